@@ -1,0 +1,1 @@
+"""Flax modules. Algorithms see only their `init` and `apply`."""

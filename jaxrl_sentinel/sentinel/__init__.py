@@ -1,0 +1,1 @@
+"""Tools that find numerical faults in any JAX program. They know nothing of RL."""

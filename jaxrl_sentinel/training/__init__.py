@@ -1,0 +1,1 @@
+"""Everything around the pure step: devices, the loop, the run folder."""

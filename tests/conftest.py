@@ -1,0 +1,11 @@
+"""Every test sees four virtual CPU devices and one shared compilation cache."""
+
+import os
+import tempfile
+from pathlib import Path
+
+# Set in the environment, so that the commands which tests start inherit them.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxrl-sentinel-tests"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

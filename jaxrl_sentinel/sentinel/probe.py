@@ -1,0 +1,55 @@
+"""`probe`: an identity that gives a place in a program a name.
+
+A probe is a primitive that lowers to nothing. It is therefore always in the jaxpr, even one that `jit` cached
+long before `locate` asks for it, and never in the compiled program.
+"""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Tree = TypeVar("Tree")
+
+# `role` says what passes through: the "value", its "tangent", or its "cotangent".
+probe_p = Primitive("probe")
+
+
+def probe(x: Tree, name: str) -> Tree:
+    """Return `x` unchanged, and mark the place so that `locate` can say where a value went bad.
+
+    `x` is any pytree. Its floating-point arrays are marked, in the forward and in the backward pass; every
+    other leaf passes through. The compiled program is the same with and without the probe.
+    """
+    if not isinstance(name, str):
+        raise TypeError(
+            f"A probe's name must be a string, not {type(name).__name__}: write probe(x, 'name')."
+        )
+
+    def mark(leaf: Any) -> Any:
+        # A concrete array is a constant of the program: no operation leads up to it.
+        if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return probe_p.bind(leaf, name=name, role="value")
+        return leaf
+
+    return jax.tree.map(mark, x)
+
+
+def _tangent(tangent: jax.Array, _: jax.Array, *, name: str, role: str) -> jax.Array:
+    return probe_p.bind(tangent, name=name, role="tangent")
+
+
+def _transpose(cotangent: Any, _: Any, *, name: str, role: str) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [cotangent]
+    return [probe_p.bind(cotangent, name=name, role="tangent" if role == "cotangent" else "cotangent")]
+
+
+probe_p.def_impl(lambda x, **_: x)
+probe_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(probe_p, lambda _, x, **__: [x])
+batching.defvectorized(probe_p)
+ad.defjvp(probe_p, _tangent)
+ad.primitive_transposes[probe_p] = _transpose

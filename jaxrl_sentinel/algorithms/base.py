@@ -1,0 +1,72 @@
+"""The audited step, which every algorithm gets by saying how it proposes an update."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrl_sentinel.algorithms.state import AXIS, Counters, Proposal, State, Tally, Update
+from jaxrl_sentinel.sentinel.check import check
+
+Policy = Callable[..., Array]
+"""`policy(obs)` gives the likeliest action, and `policy(obs, key)` draws one. Observations may be batched."""
+
+_RECENT_EPISODES = 100
+
+
+class Algorithm(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def steps_per_update(self) -> int:
+        """Environment steps, over all devices."""
+
+    @abc.abstractmethod
+    def init(self, key: PRNGKeyArray) -> State:
+        """The state for all devices together. It does not depend on how many there are."""
+
+    @abc.abstractmethod
+    def propose(self, state: State, batch: Any = None) -> Proposal:
+        """One device's part of an update. `batch` is None unless the environments run on the host."""
+
+    @abc.abstractmethod
+    def policy(self, learner: Any) -> Policy: ...
+
+    def step(self, state: State, batch: Any = None) -> tuple[State, Update]:
+        """One update, applied on every device or on none. Pure; map it over an axis named `AXIS`.
+
+        The environments move on even when the update is dropped, so that the next one sees new data.
+        """
+        proposal = self.propose(state, batch)
+        residues = jax.tree.leaves((proposal.stages, proposal.environment))
+        update = Update(
+            before=check(state.replicated, AXIS),
+            after=check(State(proposal.learner, None, None), AXIS, finite=proposal.stages),  # type: ignore[arg-type]
+            environment=check(None, AXIS, finite=proposal.environment),
+            learner=proposal.learner,
+            metrics=proposal.metrics,
+            tally=proposal.tally,
+            residue=lax.psum(sum(residues, jnp.float32(0)), AXIS),
+        )
+        applied = update.applied
+        learner = jax.tree.map(lambda new, old: jnp.where(applied, new, old), proposal.learner, state.learner)
+        counters = _count(state.counters, self.steps_per_update, applied, proposal.tally)
+        return State(learner, counters, proposal.local), update
+
+
+def _count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Counters:
+    # A moving average over episodes, advanced by all of this update's episodes at once.
+    ended = tally.finished + tally.quarantined
+    kept = (1 - 1 / _RECENT_EPISODES) ** ended.astype(jnp.float32)
+    rate = kept * counters.quarantine_rate + (1 - kept) * tally.quarantined / jnp.maximum(ended, 1)
+    return Counters(
+        updates=counters.updates.add(1),
+        env_steps=counters.env_steps.add(steps),
+        skipped=counters.skipped.add(~applied),
+        skipped_in_a_row=jnp.where(applied, 0, counters.skipped_in_a_row + 1),
+        quarantined=counters.quarantined.add(tally.quarantined),
+        quarantine_rate=rate,
+    )

@@ -1,0 +1,46 @@
+"""PPO's clipped objective."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl_sentinel.algorithms.ppo.config import Config
+from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.sentinel.probe import probe
+
+_MAX_LOG_RATIO = 20.0
+"""Far beyond any clip range, and far below where `exp` overflows."""
+
+
+class Samples(NamedTuple):
+    obs: Float[Array, "N *observation"]
+    sample: Array
+    log_prob: Float[Array, "N"]
+    advantage: Float[Array, "N"]
+    value_target: Float[Array, "N"]
+    weight: Float[Array, "N"]
+    """Zero for transitions that are left out. The mean over the whole batch is one."""
+
+
+def loss(
+    config: Config, distribution: Distribution, value: Float[Array, "N"], samples: Samples
+) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+    def mean(x: Array) -> Array:
+        return (samples.weight * x).mean()
+
+    log_ratio = jnp.minimum(distribution.log_prob(samples.sample) - samples.log_prob, _MAX_LOG_RATIO)
+    ratio = jnp.exp(log_ratio)
+    clipped = jnp.clip(ratio, 1 - config.clipping_epsilon, 1 + config.clipping_epsilon)
+    policy_loss = -mean(jnp.minimum(ratio * samples.advantage, clipped * samples.advantage))
+    v_loss = config.vf_coefficient * mean(0.5 * jnp.square(value - samples.value_target))
+    entropy = mean(distribution.entropy())
+    entropy_loss = -config.entropy_cost * entropy
+    return probe(policy_loss + v_loss + entropy_loss, "loss"), {
+        "policy_loss": policy_loss,
+        "v_loss": v_loss,
+        "entropy_loss": entropy_loss,
+        "entropy": entropy,
+        "kl_mean": mean(ratio - 1 - log_ratio),
+        "clip_fraction": mean(ratio != clipped),
+    }

@@ -1,0 +1,95 @@
+"""Collects experience from on-device environments, and quarantines what went non-finite."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxrl_sentinel.algorithms.state import AXIS, Tally
+from jaxrl_sentinel.envs.batch import EnvBatch, Episodes, Outcome, select_rows
+from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.sentinel.fingerprint import residue
+
+
+class Batch(NamedTuple):
+    """Transitions, `[T, B]` first."""
+
+    obs: Float[Array, "T B *observation"]
+    sample: Array
+    log_prob: Float[Array, "T B"]
+    reward: Float[Array, "T B"]
+    next_obs: Float[Array, "T B *observation"]
+    """Where the step led, before any reset."""
+    terminated: Bool[Array, "T B"]
+    truncated: Bool[Array, "T B"]
+    valid: Bool[Array, "T B"]
+    """False for transitions that are to be left out. Their other fields are zero."""
+
+
+class Rollout(NamedTuple):
+    episodes: Episodes
+    batch: Batch
+    tally: Tally
+    residue: Any
+
+
+def split_each(keys: PRNGKeyArray, count: int) -> PRNGKeyArray:
+    """`[B]` keys to `[count, B]`. With a key for each environment, results do not depend on the devices."""
+    return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
+
+
+def collect(
+    envs: EnvBatch, episodes: Episodes, act: Callable[[Array], Distribution], keys: PRNGKeyArray, length: int
+) -> Rollout:
+    """Takes `length` steps in each environment."""
+
+    def advance(
+        episodes: Episodes, keys: PRNGKeyArray
+    ) -> tuple[Episodes, tuple[Array, Array, Array, Outcome]]:
+        action_keys, reset_keys = split_each(keys, 2)
+        distribution = act(episodes.obs)
+        sample = jax.vmap(type(distribution).sample)(distribution, action_keys)
+        after, outcome = envs.step(episodes, distribution.action(sample), reset_keys)
+        return after, (episodes.obs, sample, distribution.log_prob(sample), outcome)
+
+    episodes, (obs, sample, log_prob, outcome) = lax.scan(advance, episodes, split_each(keys, length))
+    valid = ~_doomed(outcome)
+    batch = Batch(
+        obs, sample, log_prob, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, valid
+    )
+    given = OrderedDict(
+        obs=obs, next_obs=outcome.obs, reward=outcome.reward, total_reward=outcome.total_reward
+    )
+    return Rollout(
+        episodes,
+        select_rows(valid, batch, jax.tree.map(jnp.zeros_like, batch)),
+        _tally(outcome),
+        residue(given),
+    )
+
+
+def _doomed(outcome: Outcome) -> Bool[Array, "T B"]:
+    """Every step of an episode that broke. A simulator gives huge values before it gives infinite ones."""
+
+    def look_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        broken, ended = step
+        doomed = broken | (later & ~ended)
+        return doomed, doomed
+
+    steps = (outcome.broken, outcome.ended)
+    return lax.scan(look_back, jnp.zeros_like(outcome.broken[0]), steps, reverse=True)[1]
+
+
+def _tally(outcome: Outcome) -> Tally:
+    finished = outcome.ended & ~outcome.broken
+    tally = Tally(
+        finished=finished.sum(dtype=jnp.uint32),
+        quarantined=outcome.broken.sum(dtype=jnp.uint32),
+        total_reward=jnp.where(finished, outcome.total_reward, 0).sum(),
+        total_length=jnp.where(finished, outcome.length, 0).sum(dtype=jnp.float32),
+    )
+    return lax.psum(tally, AXIS)

@@ -1,0 +1,87 @@
+"""What goes into a training step and what comes out, for every algorithm."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, UInt32
+
+from jaxrl_sentinel.rl.counter import Counter
+from jaxrl_sentinel.sentinel.check import Check
+
+AXIS = "devices"
+"""The name of the mapped axis that steps are written against."""
+
+
+class Counters(NamedTuple):
+    updates: Counter
+    """Attempted, so skipped ones count too."""
+    env_steps: Counter
+    skipped: Counter
+    skipped_in_a_row: UInt32[Array, ""]
+    quarantined: Counter
+    quarantine_rate: Float[Array, ""]
+    """The share of recent episodes that ended in quarantine."""
+
+    @classmethod
+    def zero(cls) -> Self:
+        return cls(Counter.of(), Counter.of(), Counter.of(), jnp.uint32(0), Counter.of(), jnp.float32(0))
+
+
+class State(NamedTuple):
+    """Everything that training carries from one update to the next."""
+
+    learner: Any
+    """Parameters, optimiser and normaliser. Replicated."""
+    counters: Counters
+    """Replicated."""
+    local: Any
+    """Environments and their keys. Every leaf is split over the devices along its leading axis."""
+
+    @property
+    def replicated(self) -> "State":
+        return self._replace(local=None)
+
+
+class Tally(NamedTuple):
+    """The episodes that ended during an update, on all devices. The sums leave out quarantined ones."""
+
+    finished: UInt32[Array, ""]
+    quarantined: UInt32[Array, ""]
+    total_reward: Float[Array, ""]
+    total_length: Float[Array, ""]
+
+
+class Proposal(NamedTuple):
+    """An update that has not been checked yet, with the evidence to check it by."""
+
+    learner: Any
+    local: Any
+    metrics: dict[str, Float[Array, ""]]
+    tally: Tally
+    stages: OrderedDict[str, Any]
+    """The `residue` of each stage's result on this device, in order. Any but zero rejects the update."""
+    environment: Any
+    """The `residue` of what the environments gave, before quarantine hid it."""
+    trail: OrderedDict[str, UInt32[Array, "*repeats"]]
+    """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
+
+
+class Update(NamedTuple):
+    """The record of one step. Every device holds the same, unless `learner` has diverged."""
+
+    before: Check
+    """Of the state that the step was given."""
+    after: Check
+    """Of the stages, and of the proposed learner."""
+    environment: Check
+    learner: Any
+    """As proposed, whether or not it was applied."""
+    metrics: dict[str, Float[Array, ""]]
+    tally: Tally
+    residue: Float[Array, ""]
+    """Non-finite if anything was, even a value that was quarantined. It trips `jax.debug_nans`."""
+
+    @property
+    def applied(self) -> Array:
+        return self.before.ok & self.after.ok

@@ -1,0 +1,97 @@
+"""What each command does and prints. Each returns False if it ended in a fault."""
+
+import json as jsonlib
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from jaxrl_sentinel.cli.progress import Display, describe_evaluation
+from jaxrl_sentinel.envs import brax
+from jaxrl_sentinel.training import api, explain, presets
+from jaxrl_sentinel.training.incidents import TrainingFault
+from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.settings import Settings
+
+
+def train(env: str, json: bool, **settings: Any) -> bool:
+    return _follow(lambda display: api.start(env, settings, display), json)
+
+
+def resume(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
+    return _follow(lambda display: api.restart(run_dir, env, changes, display), json)
+
+
+def evaluate(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
+    with Display() as display:
+        row = api.evaluate(run_dir, env, display, **changes)
+    _print(row if json else f"step {row['env_steps']:,}: {describe_evaluation(row)}")
+    return True
+
+
+def explain_incident(run_dir: str, env: str | None, json: bool) -> bool:
+    with Display() as display:
+        incident, diagnosis = explain.later(run_dir, env, display)
+    report = incident.read()
+    _print(report if json else f"{incident.path}: {report['message']}\n\n{diagnosis}")
+    return True
+
+
+def list_environments(json: bool) -> bool:
+    rows = []
+    for name, backends in brax.BUNDLED.items():
+        cpu, accelerator = (
+            Settings.parse(presets.lookup(name, accelerator)).run for accelerator in (False, True)
+        )
+        default = cpu.backend or next(iter(backends), None)
+        steps = {"cpu": cpu.steps, "accelerator": accelerator.steps}
+        rows.append(
+            {"library": "brax", "env": name, "backend": default, "backends": backends, "steps": steps}
+        )
+    if json:
+        _print(rows)
+        return True
+    table = Table("brax environment", "backend", "also runs on", "steps: CPU", "accelerator", box=None)
+    for row in rows:
+        others = " ".join(backend for backend in row["backends"] if backend != row["backend"])
+        table.add_row(row["env"], row["backend"], others, *(f"{steps:,}" for steps in row["steps"].values()))
+    Console(width=100).print(table)
+    return True
+
+
+COMMANDS: dict[str, Callable[..., bool]] = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate,
+    "explain": explain_incident,
+    "list": list_environments,
+}
+
+
+def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
+    with Display() as display:
+        try:
+            result = training(display)
+        except TrainingFault as fault:
+            display.say(f"\n{fault.diagnosis}")
+            result = None
+        except KeyboardInterrupt:
+            if display.run_dir is not None:
+                display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")
+            raise
+    assert display.run_dir is not None
+    summary = RunFolder(display.run_dir).read_summary()
+    if json:
+        _print(summary | {"run_dir": str(display.run_dir)})
+    elif result is not None:
+        counts = "".join(
+            f", {summary[name]:,} {name}" for name in ("quarantined", "skipped") if summary[name]
+        )
+        _print(f"Finished {summary['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}.")
+        _print(f"The run is in {result.run_dir}")
+    return result is not None
+
+
+def _print(output: Any) -> None:
+    print(output if isinstance(output, str) else jsonlib.dumps(output, allow_nan=False))

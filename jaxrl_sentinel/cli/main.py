@@ -1,0 +1,37 @@
+"""The `jaxrl-sentinel` command: its entry point, and what each way of ending means for the exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from jaxrl_sentinel.errors import UsageError
+
+FINISHED, BAD_INPUT, FAULT = 0, 2, 3
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which is handled as Ctrl-C is."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # XLA reads this when JAX is imported, and would otherwise log about CPU features on every cache hit.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        from jaxrl_sentinel.cli import commands, parser
+
+        command, options = parser.parse(sys.argv[1:] if arguments is None else arguments)
+        return FINISHED if commands.COMMANDS[command](**options) else FAULT
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt as stop:
+        return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated

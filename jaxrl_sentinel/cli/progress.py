@@ -1,0 +1,110 @@
+"""Shows a run on standard error: a live bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import sys
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from rich import progress
+from rich.console import Console
+
+from jaxrl_sentinel.training.observer import Observer
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Display(Observer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.run_dir: Path | None = None
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.fields[figures]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("starting", total=None, figures="")
+        self._figures: dict[str, Any] = {}
+        self._phases: set[str] = set()
+        self._last_line = time.monotonic()
+        self._total_steps = 0
+        self._began: tuple[float, int] | None = None
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def started(self, description: str, run_dir: Path, env_steps: int, total_steps: int) -> None:
+        self._figures["env_steps"], self._total_steps = env_steps, total_steps
+        self.run_dir = run_dir
+        self.say(f"{description}, in {run_dir}" + (f", from step {env_steps:,}" if env_steps else ""))
+
+    def phase(self, name: str) -> None:
+        if name == "training" and self._began is None:
+            self._began = time.monotonic(), self._figures["env_steps"]
+        self._bar.update(self._task, description=name)
+        if self._bar.disable and name not in self._phases:
+            self.say(f"{name}...")
+        self._phases.add(name)
+
+    def row(self, row: dict[str, Any]) -> None:
+        if evaluated := "eval/episodes" in row:
+            self._figures.pop("eval/episode_reward", None)
+        self._figures |= row
+        figures = self._describe()
+        self._bar.update(self._task, total=self._total_steps, completed=row["env_steps"], figures=figures)
+        if evaluated:
+            self.say(f"step {row['env_steps']:,}: {describe_evaluation(row)}")
+        elif self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.say(figures)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {message}", style="yellow")
+
+    def halted(self, message: str) -> None:
+        self._bar.reset(self._task, figures="")
+        self._bar.tasks[0].total = None
+        self.say(message, style="red")
+
+    def say(self, message: str, style: str | None = None) -> None:
+        self._last_line = time.monotonic()
+        self._console.print(message, style=style)
+
+    def _describe(self) -> str:
+        """A figure that does not exist yet is left out."""
+        figures, steps = self._figures, self._figures["env_steps"]
+        parts = [f"{steps / self._total_steps:.0%} of {self._total_steps:,}"]
+        if "training/sps" in figures:
+            parts.append(f"{figures['training/sps']:,.0f} steps/s")
+        if "eval/episode_reward" in figures:
+            parts.append(f"return {_amount(figures['eval/episode_reward'])}")
+        parts += [f"{figures[name]:,} {name}" for name in ("quarantined", "skipped") if figures.get(name)]
+        if self._began is not None and steps > self._began[1]:
+            pace = (time.monotonic() - self._began[0]) / (steps - self._began[1])
+            parts.append(f"{datetime.timedelta(seconds=round(pace * (self._total_steps - steps)))} left")
+        return "  ".join(parts)
+
+
+def describe_evaluation(row: dict[str, Any]) -> str:
+    good, broken = row["eval/episodes"], row["eval/nonfinite_episodes"]
+    if not good:
+        return f"no return: all {broken} episodes went non-finite"
+    mean, spread = _amount(row["eval/episode_reward"]), _amount(row["eval/episode_reward_std"])
+    return f"return {mean} ± {spread} over {good} episodes" + (
+        f"; {broken} more went non-finite" * bool(broken)
+    )
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"

@@ -1,0 +1,79 @@
+"""Action distributions. A *sample* is what `log_prob` scores; an *action* is what the environment gets."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+_MIN_SCALE = 1e-3
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(8)
+
+
+class TanhGaussian(NamedTuple):
+    """A diagonal Gaussian squashed into [-1, 1].
+
+    Samples are kept unsquashed: tanh rounds to 1 from about 9 up, where its inverse is infinite.
+    """
+
+    loc: Float[Array, "*B A"]
+    scale: Float[Array, "*B A"]
+
+    @classmethod
+    def from_outputs(cls, outputs: Float[Array, "*B 2*A"]) -> Self:
+        loc, raw_scale = jnp.split(outputs, 2, axis=-1)
+        return cls(loc, jax.nn.softplus(raw_scale) + _MIN_SCALE)
+
+    def sample(self, key: PRNGKeyArray) -> Float[Array, "*B A"]:
+        return self.loc + self.scale * jax.random.normal(key, self.loc.shape, self.loc.dtype)
+
+    def mode(self) -> Float[Array, "*B A"]:
+        return self.loc
+
+    def action(self, sample: Float[Array, "*B A"]) -> Float[Array, "*B A"]:
+        return jnp.tanh(sample)
+
+    def log_prob(self, sample: Float[Array, "*B A"]) -> Float[Array, "*B"]:
+        z = (sample - self.loc) / self.scale
+        gaussian = -0.5 * (jnp.square(z) + math.log(2 * math.pi)) - jnp.log(self.scale)
+        return (gaussian - _log_tanh_slope(sample)).sum(-1)
+
+    def entropy(self) -> Float[Array, "*B"]:
+        """The squashing term has no closed form. Gauss-Hermite quadrature needs no key and adds no noise."""
+        nodes, weights = (jnp.asarray(x, self.loc.dtype) for x in (_NODES, _WEIGHTS / _WEIGHTS.sum()))
+        slopes = _log_tanh_slope(self.loc + jnp.tensordot(nodes, self.scale, 0))
+        gaussian = 0.5 * math.log(2 * math.pi * math.e) + jnp.log(self.scale)
+        return (gaussian + jnp.tensordot(weights, slopes, 1)).sum(-1)
+
+
+class Categorical(NamedTuple):
+    """A choice of one among `A` actions."""
+
+    logits: Float[Array, "*B A"]
+
+    def sample(self, key: PRNGKeyArray) -> Int[Array, "*B"]:
+        return jax.random.categorical(key, self.logits)
+
+    def mode(self) -> Int[Array, "*B"]:
+        return self.logits.argmax(-1)
+
+    def action(self, sample: Int[Array, "*B"]) -> Int[Array, "*B"]:
+        return sample
+
+    def log_prob(self, sample: Int[Array, "*B"]) -> Float[Array, "*B"]:
+        chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
+
+    def entropy(self) -> Float[Array, "*B"]:
+        log_p = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
+
+
+Distribution = TanhGaussian | Categorical
+
+
+def _log_tanh_slope(x: Array) -> Array:
+    """log(1 - tanh(x)²), in a form that stays finite where tanh saturates."""
+    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))

@@ -1,0 +1,169 @@
+"""The exact, host-side comparison of a pytree's replicas."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.sentinel import copies
+from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
+from jaxrl_sentinel.sentinel.copies import Copy
+
+
+class ReplicationError(AssertionError):
+    """An audit failed. `report` holds the details."""
+
+    report: AuditReport
+
+
+class DivergedError(ReplicationError):
+    """Replicas differ."""
+
+
+class NonFiniteError(ReplicationError):
+    """Replicas agree, but hold a NaN or an infinity."""
+
+
+def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
+    """Checks that every copy of every leaf is finite and has the same bits. Any NaN equals any NaN.
+
+    Args:
+        tree: any pytree. Leaves that are not numbers are passed over.
+        stacked: whether the leading axis of each leaf counts replicas. By default it does for the
+            outputs of `jax.pmap`, and other arrays are compared wherever their sharding repeats a block.
+    """
+    findings, counts = [], []
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        path = jax.tree_util.keystr(keys)
+        _require_readable(path, leaf)
+        if not copies.is_numeric(leaf):
+            continue
+        groups = copies.groups(leaf, stacked)
+        counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
+        if finding := _examine(path, groups):
+            findings.append(finding)
+    return AuditReport(tuple(findings), len(counts), sum(n > 1 for n in counts), max(counts, default=0))
+
+
+def assert_is_replicated(tree: Any, debug: Any = None) -> None:
+    """Stands in for `brax.training.pmap.assert_is_replicated`, and says what is wrong.
+
+    Raises:
+        DivergedError: replicas differ.
+        NonFiniteError: they agree, but hold a NaN or an infinity.
+    """
+    report = audit(tree, stacked=_stacked_in_one_place(tree) or None)
+    if report.verdict != "healthy":
+        kind = DivergedError if report.verdict == "diverged" else NonFiniteError
+        error = kind(str(report) if debug is None else f"{debug}: {report}")
+        error.report = report
+        raise error
+    if not report.leaves_compared and jax.device_count() > 1:
+        warnings.warn("assert_is_replicated compared nothing: no leaf has more than one copy", stacklevel=2)
+
+
+def _stacked_in_one_place(tree: Any) -> bool:
+    """Brax also accepts replicas that were stacked on the host or on a single device."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if copies.is_numeric(leaf)]
+    if any(
+        isinstance(x, jax.core.Tracer) or isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
+        for x in leaves
+    ):
+        return False
+    sizes = {np.shape(leaf)[0] if np.ndim(leaf) else 0 for leaf in leaves}
+    return len(sizes) == 1 and 0 < sizes.pop() <= jax.local_device_count()
+
+
+def _require_readable(path: str, leaf: Any) -> None:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError("audit reads finished arrays. Inside jit, pmap or shard_map, use `check` instead.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(f"{path or 'The array'} was deleted or donated. Audit the step's output instead.")
+
+
+def _examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
+    """Differences are measured against the majority, or against the first copy when there is none."""
+    outvoted: list[Copy] = []
+    unsound: list[Copy] = []
+    differences: list[tuple[np.ndarray, list[Copy]]] = []
+    nonfinite: list[tuple[np.ndarray, list[Copy]]] = []
+    decided = True
+    for group in groups:
+        votes = _votes(group)
+        if any(votes):
+            winner = majority(votes)
+            decided &= winner is not None
+            reference = group[winner or 0]
+            outvoted += [group[i] for i in dissenters(votes)]
+            differences += [(_differs(c.values, reference.values), [c, reference]) for c in group]
+        masks = {vote: ~_finite(group[vote].values) for vote in set(votes)}
+        for copy, vote in zip(group, votes, strict=True):
+            if masks[vote].any():
+                unsound.append(copy)
+                nonfinite.append((masks[vote], [copy]))
+    if not (culprits := outvoted or unsound):
+        return None
+    evidence = [(mask, sides) for mask, sides in differences or nonfinite if mask.any()]
+    first_index, first_values = min((_first(mask, sides) for mask, sides in evidence), key=lambda f: f[0])
+    gaps = [_gaps(a.values[mask], b.values[mask]) for mask, (a, b) in differences]
+    return LeafFinding(
+        path=path,
+        verdict="diverged" if outvoted else "nonfinite",
+        replicas=tuple(sorted({copy.replica for copy in culprits})),
+        nonfinite_replicas=tuple(sorted({copy.replica for copy in unsound})),
+        majority=decided,
+        devices=tuple(dict.fromkeys(c.device for c in sorted(culprits, key=lambda c: c.replica) if c.device)),
+        count=_count(evidence),
+        first_index=first_index,
+        first_values=first_values,
+        max_difference=max((float(gap.max()) for gap in gaps if gap.size), default=None),
+    )
+
+
+def _votes(group: list[Copy]) -> list[int]:
+    """For each copy, the position of the first one that equals it."""
+    votes: list[int] = []
+    for position, copy in enumerate(group):
+        equal = (vote for vote in set(votes) if not _differs(copy.values, group[vote].values).any())
+        votes.append(next(equal, position))
+    return votes
+
+
+def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if np.iscomplexobj(a):
+        return _differs(a.real, b.real) | _differs(a.imag, b.imag)
+    if not _is_inexact(a):
+        return np.asarray(a != b)
+    mask = np.asarray(a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}"))
+    return np.asarray(mask & ~(np.isnan(a) & np.isnan(b))) if mask.any() else mask
+
+
+def _is_inexact(values: np.ndarray) -> bool:
+    return jax.dtypes.issubdtype(values.dtype, np.inexact)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isfinite(values)) if _is_inexact(values) else np.broadcast_to(True, values.shape)
+
+
+def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """|a - b| wherever both are finite, in a type wide enough that integers neither wrap nor round."""
+    both = _finite(a) & _finite(b)
+    wide = np.complex128 if _is_inexact(a) else object
+    with np.errstate(over="ignore"):
+        return np.abs(a[both].astype(wide) - b[both].astype(wide))
+
+
+def _first(mask: np.ndarray, sides: list[Copy]) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    local = np.unravel_index(mask.argmax(), mask.shape)
+    index = tuple(int(start + i) for start, i in zip(sides[0].offset, local, strict=True))
+    return index, tuple(str(side.values[local]) for side in sides)
+
+
+def _count(evidence: list[tuple[np.ndarray, list[Copy]]]) -> int:
+    """An element counts once, however many replicas have it wrong."""
+    blocks: dict[tuple[int, ...], np.ndarray] = {}
+    for mask, (copy, *_) in evidence:
+        blocks[copy.offset] = blocks.get(copy.offset, mask) | mask
+    return sum(int(mask.sum()) for mask in blocks.values())

@@ -1,0 +1,67 @@
+"""The audit's cheap form, which runs inside a mapped step."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
+from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """What every device saw, known to all of them. A pytree, so a step can return it."""
+
+    table: jax.Array
+    """`[devices, leaves, 2]`: each leaf's fingerprint, and whether it is non-finite."""
+    paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    compared: int = dataclasses.field(metadata={"static": True})
+    """How many of the leaves have a fingerprint."""
+
+    @property
+    def ok(self) -> jax.Array:
+        """True if everything is finite and all replicas agree. Every device gets the same answer."""
+        fingerprints, nonfinite = self.table[..., 0], self.table[..., 1]
+        return ((fingerprints == fingerprints[..., :1, :]) & (nonfinite == 0)).all(axis=(-2, -1))
+
+    def report(self) -> AuditReport:
+        """Names the leaves and replicas, on the host. Of checks stacked by a loop, it takes the first bad one."""
+        on_host = np.asarray(self.table)
+        tables = on_host.reshape(int(np.prod(on_host.shape[:-3])), *on_host.shape[-3:])
+        table = tables[np.argmin(dataclasses.replace(self, table=tables).ok)]  # type: ignore[arg-type]
+        findings = (_finding(path, *table[:, i].T.tolist()) for i, path in enumerate(self.paths))
+        devices = len(table)
+        return AuditReport(
+            tuple(filter(None, findings)), len(self.paths), self.compared * (devices > 1), devices
+        )
+
+
+def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
+    """Audits from inside `pmap` or `shard_map`, with one collective and no transfer to the host.
+
+    Args:
+        replicated: a pytree that must be finite, and the same on every device.
+        axis_name: the mapped axis, or a tuple of mesh axes.
+        finite: a pytree that must be finite but may differ between devices, such as local gradients.
+    """
+    same, others = jax.tree.leaves_with_path(replicated), jax.tree.leaves_with_path(finite)
+    fingerprints = [jnp.uint32(0)] * len(others) + [fingerprint(leaf) for _, leaf in same]
+    nonfinite = [residue(leaf) != 0 for _, leaf in others + same]
+    row = jnp.stack([jnp.array(fingerprints, jnp.uint32), jnp.array(nonfinite, jnp.uint32)], axis=-1)
+    # A psum of rows in their places, because shard_map does not count an all_gather as replicated.
+    mine = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
+    table = lax.psum(jnp.where(mine[:, None, None], row, jnp.uint32(0)), axis_name)
+    return Check(table, tuple(jax.tree_util.keystr(keys) for keys, _ in others + same), len(same))
+
+
+def _finding(path: str, fingerprints: list[int], nonfinite: list[int]) -> LeafFinding | None:
+    unsound = tuple(replica for replica, flag in enumerate(nonfinite) if flag)
+    if outvoted := dissenters(fingerprints):
+        return LeafFinding(path, "diverged", tuple(outvoted), unsound, majority(fingerprints) is not None)
+    return LeafFinding(path, "nonfinite", unsound, unsound) if unsound else None

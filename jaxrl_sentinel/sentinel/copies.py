@@ -1,0 +1,77 @@
+"""Finds the copies that an array has on its devices, and reads each from its own buffer.
+
+`np.asarray` will not do: on an array that is declared replicated it reads the first device alone.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Copy(NamedTuple):
+    replica: int
+    device: str | None
+    offset: tuple[int, ...]
+    """Where this block starts in the whole array."""
+    values: np.ndarray
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype == bool or jax.dtypes.issubdtype(leaf.dtype, np.number)
+    return isinstance(leaf, jax.Array | int | float | complex)
+
+
+def groups(leaf: Any, stacked: bool | None) -> list[list[Copy]]:
+    """The leaf's blocks, each as the list of copies that ought to be equal."""
+    if stacked is None:
+        stacked = _is_pmap_output(leaf)
+    stacked = stacked and np.ndim(leaf) > 0
+    blocks: dict[tuple[int, ...], list[Copy]] = defaultdict(list)
+    for shard in _shards(leaf):
+        for copy in _rows(shard) if stacked else [shard]:
+            blocks[copy.offset].append(copy)
+    return [sorted(block, key=lambda copy: copy.replica) for _, block in sorted(blocks.items())]
+
+
+def _is_pmap_output(leaf: Any) -> bool:
+    """`pmap` leaves one row on each device of a mesh with a single automatic axis."""
+    sharding = getattr(leaf, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return False
+    mesh = sharding.mesh
+    return (
+        mesh.axis_types == (jax.sharding.AxisType.Auto,)
+        and tuple(sharding.spec)[:1] == mesh.axis_names
+        and leaf.shape[0] == mesh.size
+    )
+
+
+def _shards(leaf: Any) -> list[Copy]:
+    if not isinstance(leaf, jax.Array):
+        values = np.asarray(float(leaf) if np.asarray(leaf).dtype == object else leaf)  # a huge Python int
+        return [Copy(0, None, (0,) * values.ndim, values)]
+    if isinstance(leaf.sharding, jax.NamedSharding):
+        order = list(np.ravel(leaf.sharding.mesh.devices))
+    else:
+        order = sorted(leaf.sharding.device_set, key=lambda device: device.id)
+    shards = []
+    for shard in leaf.addressable_shards:
+        values = np.asarray(jax.random.key_data(shard.data) if is_key(leaf) else shard.data)
+        offset = tuple(part.start or 0 for part in shard.index[: leaf.ndim])
+        offset += (0,) * (values.ndim - leaf.ndim)
+        shards.append(Copy(order.index(shard.device), str(shard.device), offset, values))
+    return shards
+
+
+def _rows(shard: Copy) -> list[Copy]:
+    return [
+        Copy(shard.offset[0] + row, shard.device, shard.offset[1:], np.asarray(values))
+        for row, values in enumerate(shard.values)
+    ]

@@ -1,0 +1,55 @@
+"""Scalars that summarise an array on its device: a hash of its bits, and a trace of what is not finite."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrl_sentinel.sentinel.copies import is_key
+
+
+def fingerprint(tree: Any) -> jax.Array:
+    """A 32-bit hash that depends on every bit and on its position. All NaNs hash alike.
+
+    Each word goes through a bijection keyed by its position before the words are summed. So a change to
+    one word always shows, and any other change is missed about once in 2**32.
+    """
+    total = jnp.uint32(0)
+    for leaf in jax.tree.leaves(tree):
+        words = _words(jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)).ravel()
+        salt = lax.iota(jnp.uint32, words.size) * jnp.uint32(0x9E3779B9)
+        total = _mix(total) + _mix(words + salt).sum(dtype=jnp.uint32)
+    return total
+
+
+def residue(tree: Any) -> Any:
+    """One float32 for each leaf: zero if the leaf is finite, else the sum of its non-finite elements.
+
+    Unlike a boolean flag, a residue descends from the fault, so `locate` can follow it back.
+    """
+    return jax.tree.map(_residue, tree)
+
+
+def _residue(leaf: Any) -> jax.Array:
+    if is_key(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+        return jnp.float32(0)
+    if jnp.iscomplexobj(leaf):
+        return _residue(jnp.real(leaf)) + _residue(jnp.imag(leaf))
+    return jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), leaf).astype(jnp.float32).sum()
+
+
+def _words(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return jnp.stack([_words(x.real), _words(x.imag)])
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
+        x = jnp.where(jnp.isnan(x), ~jnp.zeros_like(bits), bits)
+    return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype.itemsize >= 4 else x.astype(jnp.uint32)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """The finaliser of MurmurHash3: a bijection in which every input bit affects every output bit."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,0 +1,121 @@
+"""Starting, resuming and evaluating runs."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl_sentinel.algorithms.base import Policy
+from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training import config_file, explain, loop, store
+from jaxrl_sentinel.training.incidents import Incident, TrainingFault
+from jaxrl_sentinel.training.job import Job, object_label
+from jaxrl_sentinel.training.observer import Observer, ProgressFn
+from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.settings import RESUMABLE, resolve
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    policy: Policy = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    metrics: dict[str, Any]
+    """The last row of `metrics.jsonl`, which holds the final evaluation."""
+    run_dir: Path
+
+
+def train(
+    env: Any, algo: str | None = None, progress_fn: ProgressFn | None = None, **settings: Any
+) -> Result:
+    """Trains a policy, auditing every update.
+
+    Args:
+        env: a Brax name, "module:attr" or "file.py:attr"; or a `brax.envs.Env`, its class, or a factory.
+        algo: "ppo", which is the default.
+        progress_fn: called as `progress_fn(env_steps, metrics)` after each evaluation.
+        **settings: the command line's flags, with underscores: `steps="10M"`, `out="runs/a"`, and so on.
+
+    Raises:
+        ValueError: the input is bad. Nothing was written.
+        TrainingFault: an update was not finite, or replicas diverged. The message holds the diagnosis.
+    """
+    return start(env, settings | {"algo": algo}, Observer(progress_fn))
+
+
+def resume(
+    run_dir: PathLike, env: Any = None, progress_fn: ProgressFn | None = None, **settings: Any
+) -> Result:
+    """Continues a run from its newest intact checkpoint, exactly as if it had never stopped.
+
+    `env` is needed only if `train` was given a Python object, or the environment's file has moved.
+    `settings` may raise `steps`, or change the devices, the checkpoint interval or the handling of faults.
+    """
+    return restart(run_dir, env, settings, Observer(progress_fn))
+
+
+def start(env: Any, given: Mapping[str, Any], observer: Observer) -> Result:
+    values = {name: value for name, value in given.items() if value is not None}
+    if (config := values.pop("config", None)) is not None:
+        values = config_file.read(Path(config).expanduser()) | values
+    out = values.pop("out", None)
+    if not isinstance(out, PathLike | None) or out == "":
+        raise UsageError(f"out must be the path of a folder, not {out!r}.")
+    settings = resolve(values | {"env": env if isinstance(env, str) else object_label(env)})
+    folder = RunFolder.unused(out, settings.run.env)
+    observer.phase("loading the environment")
+    job = Job.create(settings, None if isinstance(env, str) else env)
+    with folder.claimed():
+        folder.require_empty()
+        return run(job, folder, None, observer)
+
+
+def restart(run_dir: PathLike, env: Any, changes: Mapping[str, Any], observer: Observer) -> Result:
+    if fixed := sorted(set(changes) - set(RESUMABLE)):
+        raise UsageError(f"{', '.join(fixed)} cannot change on resuming. These can: {', '.join(RESUMABLE)}.")
+    folder = RunFolder.existing(run_dir)
+    with folder.claimed():
+        job = Job.reopen(folder, env, observer, **changes)
+        job.settings.algorithm.require_divisible(job.mesh.size)
+        leaves = folder.checkpoints.newest(observer.warn)
+        state = None if leaves is None else store.rebuild(job.template, leaves)
+        if state is not None:
+            if int(state.counters.updates) > job.settings.total_updates:
+                raise UsageError(f"steps is {job.settings.run.steps:,}, but the run has already taken more.")
+            folder.checkpoints.set_aside_after(int(state.counters.env_steps))
+        return run(job, folder, state, observer)
+
+
+def evaluate(run_dir: PathLike, env: Any, observer: Observer, **changes: Any) -> dict[str, Any]:
+    """Evaluates the newest intact checkpoint."""
+    folder = RunFolder.existing(run_dir)
+    job = Job.reopen(folder, env, observer, **changes)
+    state = store.rebuild(job.template._replace(local=None), folder.checkpoints.require_newest(observer.warn))
+    observer.phase("evaluating")
+    return {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
+
+
+def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) -> Result:
+    """Trains in a claimed folder, from `state` or from the start, and explains a fault before raising it."""
+    settings = job.settings
+    folder.begin(settings, job.envs.env.spec)
+    total_steps = settings.total_updates * job.algorithm.steps_per_update
+    observer.started(
+        str(job), folder.path, 0 if state is None else int(state.counters.env_steps), total_steps
+    )
+    observer.phase("compiling")
+    # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
+    with jax.debug_nans(False), jax.debug_infs(False):
+        try:
+            state, metrics = loop.run(job, folder, job.init() if state is None else state, observer)
+        except TrainingFault as fault:
+            assert fault.incident is not None
+            observer.halted(f"{fault}\nThe last good state and the report are in {fault.incident}")
+            diagnosis = explain.after_halt(job, Incident(fault.incident), observer)
+            raise TrainingFault(f"{fault}\n\n{diagnosis}", fault.incident, diagnosis) from None
+    return Result(job.algorithm.policy(jax.device_get(state.learner)), state, metrics, folder.path)

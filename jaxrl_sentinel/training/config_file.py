@@ -1,0 +1,32 @@
+"""Reads TOML config files as people save them."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from jaxrl_sentinel.errors import UsageError
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The file's settings. Names may be spelled as their flags are, with hyphens."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's `>` writes
+        # Stray bytes from a legacy encoding are harmless in comments, and fail as a bad value anywhere else.
+        text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Text, and numbers with a suffix, need quotes: steps = "10M".'
+        ) from error
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise UsageError(f"{path} has a section [{key}]. Put every setting at the top level.")
+        if (name := key.replace("-", "_")) in settings:
+            raise UsageError(f"{path} sets {name} twice.")
+        settings[name] = value
+    return settings

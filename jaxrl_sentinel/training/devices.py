@@ -1,0 +1,67 @@
+"""Chooses the devices, and maps a step over them."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.algorithms.state import AXIS, State
+from jaxrl_sentinel.errors import UsageError
+
+REPLICATED, SPLIT = jax.P(), jax.P(AXIS)
+STATE: Any = State(learner=REPLICATED, counters=REPLICATED, local=SPLIT)  # type: ignore[arg-type]
+BATCH = jax.P(None, AXIS)
+"""A batch from the host is `[T, B]`."""
+
+
+def choose(count: int | None) -> list[Any]:
+    """All accelerators or, with none, one CPU device for each core. `count` overrides the number."""
+    preset = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.getenv("XLA_FLAGS", "")
+    if count is not None or not preset:
+        with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
+            jax.config.update("jax_num_cpu_devices", count or usable_cores())
+    found = jax.local_devices()
+    if count is not None and count > len(found):
+        hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
+        platform = found[0].platform
+        raise UsageError(
+            f"devices is {count}, but JAX has {len(found)} ({platform}).{hint * (platform == 'cpu')}"
+        )
+    return found[:count]
+
+
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """A container sees all of its host's cores, but may only have a quota of them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, quota_file.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def enable_compilation_cache() -> None:
+    """Uses the user's cache folder, unless JAX has been given one or it cannot be made."""
+    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+        with contextlib.suppress(OSError, RuntimeError):
+            folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl-sentinel"
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def mesh_of(devices: Sequence[Any]) -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(np.array(devices), (AXIS,))
+
+
+def mapped(fn: Callable[..., Any], mesh: jax.sharding.Mesh, in_specs: Any, out_specs: Any) -> Any:
+    """Replication is audited rather than inferred: simulators have loops that `check_vma` rejects."""
+    return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
+
+
+def shardings(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
+    """A sharding for each leaf of `tree`, from specs for its subtrees."""
+    return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), jax.tree.broadcast(specs, tree))

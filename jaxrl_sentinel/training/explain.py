@@ -1,0 +1,2 @@
+def after_halt(job, incident, observer):
+    return ""

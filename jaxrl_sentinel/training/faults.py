@@ -1,0 +1,105 @@
+"""Reads the checks that a step made on the devices, and decides what they mean for the run."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+from jaxrl_sentinel.algorithms.state import Counters, State, Update
+from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.sentinel.audit_report import AuditReport
+from jaxrl_sentinel.training.settings import RunConfig
+
+Kind = Literal["nonfinite", "diverged", "quarantine", "debug_nans"]
+
+
+class Attempt(NamedTuple):
+    """One call of the step. Holding on to its input is what lets the host look late."""
+
+    state: State
+    batch: Any
+    result: State
+    update: Update
+    tripped: bool = False
+    """`jax.debug_nans` raised."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    update: int
+    """Counted from 1."""
+    message: str
+    report: AuditReport
+    halts: bool
+    replay: Attempt | None
+    """The attempt that starts from the last good state and leads to the fault, if there was one."""
+    suspect: State | None = None
+    """The state whose replicas differ."""
+
+
+def corrupted(state: State, number: int, previous: Attempt | None) -> Fault | None:
+    """Audits a state that passed when it was made, before update `number` or a checkpoint relies on it."""
+    report = audit(state.replicated, stacked=False)
+    if report.verdict == "healthy":
+        return None
+    message = f"The state was found {'diverged' if report.verdict == 'diverged' else 'non-finite'} before update {number}."
+    return Fault(report.verdict, number, message, report, True, previous, state.replicated)
+
+
+def judge(attempt: Attempt, number: int, previous: Attempt | None, run: RunConfig) -> Fault | None:
+    """The fault of update `number`, if it stops the run or is the first of its kind."""
+    update, counters = attempt.update, attempt.result.counters
+    if not update.before.ok:
+        report = update.before.report()
+        message = f"Update {number} read a bad state from the devices."
+        kind: Kind = "diverged" if report.verdict == "diverged" else "nonfinite"
+        return corrupted(attempt.state, number, previous) or Fault(
+            kind, number, message, report, True, previous
+        )
+    fault = None if update.after.ok else _rejected(attempt, number, counters, run)
+    if not update.environment.ok and not (fault and fault.halts):
+        quarantine = _quarantined(attempt, number, counters, run)
+        fault = quarantine if quarantine and (quarantine.halts or not fault) else fault
+    if fault is None and attempt.tripped:
+        message = f"jax.debug_nans found a NaN in the environments' state after update {number}."
+        return Fault("debug_nans", number, message, audit(attempt.result, stacked=False), True, attempt)
+    return fault
+
+
+def _rejected(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:
+    proposed = attempt.state._replace(learner=attempt.update.learner).replicated
+    report = _with_details(attempt.update.after.report(), audit(proposed, stacked=False))
+    if report.verdict == "diverged":
+        message = f"Replicas diverged in update {number}. It was not applied."
+        return Fault("diverged", number, message, report, True, attempt, proposed)
+    message = f"Update {number} was not finite, first in {report.leaves[0].path}. It was not applied."
+    if run.on_fault == "halt" or run.debug_nans:
+        return Fault("nonfinite", number, message, report, True, attempt)
+    if (streak := int(counters.skipped_in_a_row)) >= run.max_consecutive_skips:
+        message += f" That makes {streak} in a row (max_consecutive_skips)."
+        return Fault("nonfinite", number, message, report, True, attempt)
+    if int(counters.skipped) == 1:
+        return Fault(
+            "nonfinite", number, f"{message} Further skips are only counted.", report, False, attempt
+        )
+    return None
+
+
+def _quarantined(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:
+    count, rate = int(attempt.update.tally.quarantined), float(counters.quarantine_rate)
+    message = f"{count:,} episode{'s' * (count != 1)} went non-finite in update {number}."
+    halts = run.debug_nans or rate > run.max_quarantine_rate
+    if rate > run.max_quarantine_rate:
+        message += (
+            f" That makes {rate:.0%} of recent episodes; max_quarantine_rate is {run.max_quarantine_rate:g}."
+        )
+    elif not halts:
+        if int(counters.quarantined) > count:
+            return None
+        message += " Such episodes are quarantined: reset, left out of training, and counted."
+    return Fault("quarantine", number, message, attempt.update.environment.report(), halts, attempt)
+
+
+def _with_details(coarse: AuditReport, exact: AuditReport) -> AuditReport:
+    """Where the host could examine a leaf itself, its finding replaces the fingerprint's."""
+    details = {leaf.path: leaf for leaf in exact.leaves}
+    return dataclasses.replace(coarse, leaves=tuple(details.get(leaf.path, leaf) for leaf in coarse.leaves))

@@ -1,0 +1,128 @@
+"""The one training loop. It knows steps and states, and nothing of any algorithm or environment."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+import jax
+
+from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.training import faults, interrupts, store
+from jaxrl_sentinel.training.faults import Attempt, Fault
+from jaxrl_sentinel.training.incidents import Incident, TrainingFault
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.metrics import Meter, MetricsLog, Row, counted
+from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.run_folder import RunFolder, Status
+from jaxrl_sentinel.training.schedule import Schedule
+
+
+def run(job: Job, folder: RunFolder, state: State, observer: Observer) -> tuple[State, Row]:
+    """Trains from `state` to the end. Returns the final state and the row of its evaluation."""
+    with contextlib.closing(MetricsLog(folder, int(state.counters.env_steps))) as log:
+        loop = _Loop(job, folder, log, observer, state)
+        loop.train()
+        return loop.state, log.latest("eval/episodes")
+
+
+class _Loop:
+    def __init__(
+        self, job: Job, folder: RunFolder, log: MetricsLog, observer: Observer, state: State
+    ) -> None:
+        self.job, self.folder, self.log, self.observer = job, folder, log, observer
+        self.schedule = Schedule.of(job.settings)
+        walltime = log.latest("training/walltime").get("training/walltime", 0.0)
+        self.meter = Meter(job.algorithm.steps_per_update, walltime)
+        self.state, self.done = state, int(state.counters.updates)
+        self.previous: Attempt | None = None
+
+    def train(self) -> None:
+        if self.done < self.schedule.total:
+            self.job.compile()
+        if self.done == 0:
+            self.report()
+        with interrupts.deferred() as stop:
+            try:
+                while self.done < self.schedule.total and not stop.is_set():
+                    self.observer.phase("training")
+                    self.meter.start_clock()
+                    for attempt in self.attempts(self.schedule.next_pause(self.done) - self.done):
+                        self.accept(attempt)
+                        if stop.is_set():
+                            break
+                    if self.schedule.saves(self.done) and self.done < self.schedule.total:
+                        self.save("interrupted")  # which is what the summary should say if the process dies
+            except TrainingFault:
+                raise
+            except BaseException:  # a failing `progress_fn`, say, need not cost the progress
+                self.save("interrupted")
+                raise
+            self.save("finished" if self.done >= self.schedule.total else "interrupted")
+
+    def attempts(self, count: int) -> Iterator[Attempt]:
+        """Keeps one update ahead of the caller, so that the devices never wait for the host."""
+        pending = self.attempt(self.state)
+        for _ in range(count - 1):
+            ahead = self.attempt(pending.result)
+            yield pending
+            pending = ahead
+        yield pending
+
+    def attempt(self, state: State) -> Attempt:
+        batch = self.job.feed(state)
+        if not self.job.settings.run.debug_nans:
+            return Attempt(state, batch, *self.job.step(state, batch))
+        try:
+            with jax.debug_nans(True):
+                return Attempt(state, batch, *self.job.step(state, batch))
+        except FloatingPointError:
+            return Attempt(state, batch, *self.job.step(state, batch), tripped=True)
+
+    def accept(self, attempt: Attempt) -> None:
+        update = attempt.update
+        on_host = jax.device_get(update._replace(learner=None))._replace(learner=update.learner)
+        attempt = attempt._replace(update=on_host)
+        self.meter.add(on_host)
+        if fault := faults.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
+            if fault.halts:
+                self.halt(fault)
+            incident = Incident.record(self.folder, fault, self.job.mesh.size)
+            self.observer.warn(
+                f"{fault.message} To find the line, run: jaxrl-sentinel explain {incident.path}"
+            )
+        self.state, self.done, self.previous = attempt.result, self.done + 1, attempt
+        self.report()
+
+    def report(self) -> None:
+        if not self.schedule.logs(self.done):
+            return
+        row = counted(self.state.counters) | self.meter.take()
+        if self.schedule.evaluates(self.done):
+            self.observer.phase("evaluating")
+            row |= self.job.evaluate(self.state)
+        self.log.write(row)
+        self.observer.row(row)
+
+    def save(self, status: Status) -> None:
+        if fault := faults.corrupted(self.state, self.done + 1, self.previous):
+            self.halt(fault)
+        self.folder.checkpoints.save(self.state)
+        self.summarize(status, self.state)
+
+    def halt(self, fault: Fault) -> NoReturn:
+        incident = Incident.record(self.folder, fault, self.job.mesh.size)
+        if fault.replay is None:
+            self.folder.update_summary("fault", {})
+        else:
+            self.folder.checkpoints.save(fault.replay.state)
+            tried = counted(fault.replay.result.counters)
+            self.summarize(
+                "fault", fault.replay.state, quarantined=tried["quarantined"], skipped=tried["skipped"]
+            )
+        raise TrainingFault(f"{fault.message}\n{fault.report}", incident.path)
+
+    def summarize(self, status: Status, state: State, **counts: int) -> None:
+        facts = counted(state.counters) | counts
+        facts["eval/episode_reward"] = self.log.latest("eval/episodes").get("eval/episode_reward")
+        facts["state_digest"] = store.digest(store.flatten(state.replicated))
+        self.folder.update_summary(status, facts)

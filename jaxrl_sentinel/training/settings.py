@@ -1,0 +1,96 @@
+"""A run's settings, resolved from defaults, a preset, a config file and the user's arguments, in that order."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from jaxrl_sentinel.algorithms import ppo
+from jaxrl_sentinel.envs import user_code
+from jaxrl_sentinel.errors import unknown
+from jaxrl_sentinel.schema import Schema, setting
+from jaxrl_sentinel.training import devices, presets
+
+_CHECKPOINTS_BY_DEFAULT = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Schema):
+    """The settings that do not depend on the algorithm."""
+
+    library: Literal["brax"] = setting("brax", "Where the environment comes from.")
+    env: str = setting("humanoidstandup", "A name from `list`, module:attr or file.py:attr.")
+    algo: Literal["ppo"] = setting("ppo", "The algorithm.")
+    backend: str | None = setting(None, "Brax's physics: generalized, mjx, positional or spring.")
+    devices: int | None = setting(
+        None, "How many to use. By default all accelerators, or all cores.", high=4096
+    )
+    steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
+    seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
+    episode_length: int = setting(1000, "The time limit, in steps.")
+    num_evals: int = setting(6, "Evaluations, evenly spaced from the start to the end.")
+    num_eval_envs: int = setting(16, "Episodes in an evaluation.")
+    checkpoint_every: int | None = setting(None, "Steps between checkpoints.", high=2**63 - 1)
+    on_fault: Literal["halt", "skip"] = setting("halt", "What to do about a non-finite update.")
+    max_consecutive_skips: int = setting(10, "Stop once this many updates in a row were skipped.")
+    max_quarantine_rate: float = setting(
+        0.2, "Stop once more of the recent episodes broke.", high=1, zero=True
+    )
+    debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
+
+
+ALGORITHM_CONFIGS = {"ppo": ppo.Config}
+
+RESUMABLE = (
+    "steps",
+    "devices",
+    "checkpoint_every",
+    "on_fault",
+    "max_consecutive_skips",
+    "max_quarantine_rate",
+    "debug_nans",
+)
+"""The settings that may change when a run is resumed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run: RunConfig
+    algorithm: ppo.Config
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        run = RunConfig(**_pick(RunConfig, values))
+        config = ALGORITHM_CONFIGS[run.algo]
+        known = [field.name for schema in (RunConfig, config) for field in dataclasses.fields(schema)]
+        for name in values:
+            if name not in known:
+                raise unknown("setting", name, known)
+        return cls(run, config(**_pick(config, values)))
+
+    def to_dict(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self.run) | dataclasses.asdict(self.algorithm)
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def total_updates(self) -> int:
+        return -(-self.run.steps // self.algorithm.steps_per_update)
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """Fills in what the user left open. This starts JAX, because the preset depends on the hardware."""
+    given = {name: value for name, value in given.items() if value is not None}
+    asked = Settings.parse(given).run
+    chosen = devices.choose(asked.devices)
+    preset = presets.lookup(asked.env, accelerator=chosen[0].platform != "cpu")
+    settings = Settings.parse(preset | given)
+    run = dataclasses.replace(
+        settings.run,
+        env=user_code.absolute(asked.env),
+        devices=len(chosen),
+        checkpoint_every=settings.run.checkpoint_every or -(-settings.run.steps // _CHECKPOINTS_BY_DEFAULT),
+    )
+    return Settings(run, settings.algorithm.fit(len(chosen), fixed=given))
+
+
+def _pick(schema: type[Schema], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in dataclasses.fields(schema) if field.name in values}

@@ -1,0 +1,100 @@
+"""Stores a pytree with Orbax, and proves on loading that every leaf is what was stored.
+
+Orbax by itself restores flipped bits without complaint, and writes diverged replicas as a mosaic.
+"""
+
+import hashlib
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.copies import is_key
+
+Leaves = dict[str, np.ndarray]
+"""Arrays by their path in the tree."""
+
+_MANIFEST, _ARRAYS = "manifest.json", "arrays"
+
+
+class DamagedError(Exception):
+    """The files do not hold what was written to them."""
+
+
+def flatten(tree: Any) -> Leaves:
+    return {
+        jax.tree_util.keystr(keys): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        for keys, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def digest(leaves: Leaves) -> str:
+    """SHA-256 over each leaf's path, type, shape and bytes."""
+    hasher = hashlib.sha256()
+    for path, values in leaves.items():
+        hasher.update(f"{path} {values.dtype.name} {list(values.shape)}\n".encode())
+        hasher.update(values.tobytes())
+    return hasher.hexdigest()
+
+
+def save(folder: Path, tree: Any) -> None:
+    """The folder appears whole or not at all. Audit replicated leaves first: one copy of each is stored."""
+    leaves = flatten(tree)
+    manifest = [
+        {"path": path, "dtype": values.dtype.name, "shape": values.shape, "sha256": digest({path: values})}
+        for path, values in leaves.items()
+    ]
+    draft = folder.resolve().with_name(f"{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    # Orbax refuses empty arrays; the manifest says all there is to say about those.
+    _checkpointer().save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
+    (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+    draft.rename(folder)
+
+
+def load(folder: Path) -> Leaves:
+    leaves = {}
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        arrays = _checkpointer().restore(folder.resolve() / _ARRAYS)
+        for i, entry in enumerate(manifest):
+            empty = 0 in entry["shape"]
+            values = np.zeros(entry["shape"], entry["dtype"]) if empty else np.asarray(arrays[str(i)])
+            if digest({entry["path"]: values}) != entry["sha256"]:
+                raise DamagedError(f"{entry['path']} does not match its digest")
+            leaves[entry["path"]] = values
+    except Exception as error:  # Orbax raises a bare Exception for a truncated file
+        raise DamagedError(str(error).partition("\n")[0][:200] or type(error).__name__) from error
+    return leaves
+
+
+def rebuild(template: Any, leaves: Leaves) -> Any:
+    """The stored leaves in the structure of `template`, on the devices that its shardings name."""
+
+    def place(keys: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        path = jax.tree_util.keystr(keys)
+        typed_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
+        raw = jax.eval_shape(jax.random.key_data, wanted) if typed_key else wanted
+        values = leaves.get(path)
+        if values is None or (values.shape, values.dtype) != (raw.shape, raw.dtype):
+            stored = "nothing" if values is None else f"{values.dtype}{list(values.shape)}"
+            raise UsageError(
+                f"The stored state does not fit: {path} should be {raw.dtype}{list(raw.shape)}, but {stored} "
+                "is stored. Has the environment or config.toml changed since?"
+            )
+        return jax.device_put(jax.random.wrap_key_data(values) if typed_key else values, wanted.sharding)
+
+    return jax.tree.map_with_path(place, template)
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
+
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
+    return ocp.PyTreeCheckpointer()

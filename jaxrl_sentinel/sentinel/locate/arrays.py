@@ -1,0 +1,49 @@
+"""Small helpers for the NumPy arrays that a replay works on."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+Arrays = Sequence[np.ndarray]
+
+
+@functools.cache
+def is_float(dtype: Any) -> bool:
+    """Whether the dtype can hold a NaN. Unlike NumPy's own test, this knows bfloat16 and PRNG keys."""
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def bad(x: np.ndarray) -> np.ndarray:
+    """Where `x` is NaN or infinite."""
+    return np.asarray(~np.isfinite(x)) if is_float(x.dtype) else np.zeros(x.shape, bool)
+
+
+def nans(x: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isnan(x)) if is_float(x.dtype) else np.zeros(x.shape, bool)
+
+
+def any_bad(x: np.ndarray) -> bool:
+    return is_float(x.dtype) and not np.isfinite(x).all()
+
+
+def magnitude(x: np.ndarray, axis: tuple[int, ...] | None = None) -> Any:
+    """The largest finite absolute value in `x`, or 0."""
+    return np.where(np.isfinite(x), np.abs(x), 0).astype(np.float64).max(axis=axis, initial=0.0)
+
+
+def first(mask: np.ndarray) -> tuple[int, ...]:
+    """The index of the first true element."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def align(x: Any, ndim: int) -> Any:
+    """`x` with trailing axes of size one, so that its leading axes line up with those of a larger array."""
+    return x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
+def per_step(mask: np.ndarray) -> np.ndarray:
+    """Whether anything is set in each slice along the leading axis."""
+    return mask.any(axis=tuple(range(1, mask.ndim)))

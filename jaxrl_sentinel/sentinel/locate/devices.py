@@ -1,0 +1,139 @@
+"""Replays a program written for many devices on one, with the devices as leading axes of every value."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from jaxrl_sentinel.sentinel.locate.arrays import align, bad, is_float
+from jaxrl_sentinel.sentinel.locate.program import Axes
+
+# Collectives that differ from a plain one only in what the type checker knows about the result.
+PLAIN_COLLECTIVES = {"psum_invariant": "psum", "all_gather_invariant": "all_gather"}
+COLLECTIVES = frozenset(
+    {"all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter", *PLAIN_COLLECTIVES}
+)
+
+
+def namespace(x: Any) -> Any:
+    return jnp if isinstance(x, jax.Array) else np
+
+
+def stretch(x: Any, shape: tuple[int, ...]) -> Any:
+    return namespace(x).broadcast_to(align(x, len(shape)), shape)
+
+
+def to_host(x: Any) -> np.ndarray:
+    """`x` as a NumPy array. Where the copies of a replicated array differ, a non-finite element shows."""
+    if not isinstance(x, jax.Array):
+        return np.asarray(x)
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
+    if not (x.is_fully_addressable or x.is_fully_replicated):
+        raise ValueError(
+            "locate replays in one process, and an array is spread over several. Gather the arguments to the "
+            "host and call it on a function that uses this process's devices only."
+        )
+    whole = np.asarray(x)
+    if len(x.addressable_shards) > 1 and is_float(x.dtype):
+        whole = whole.copy()
+        for shard in x.addressable_shards:
+            copy = np.asarray(shard.data)
+            whole[shard.index] = np.where(bad(copy), copy, whole[shard.index])
+    return whole
+
+
+def platform_branch(platforms: Sequence[Sequence[str] | None]) -> int:
+    """Which branch of a `lax.platform_dependent` runs here."""
+    client = jax.devices()[0].client
+    here = {client.platform} | {name for name in ("cuda", "rocm") if name in client.platform_version.lower()}
+    return next(i for i, names in enumerate(platforms) if names is None or here.intersection(names))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a `shard_map` divides one array. The first `outer` axes belong to enclosing ones."""
+
+    outer: int
+    axes: Axes
+    spec: tuple[Any, ...]
+
+    def _dividers(self, ndim: int) -> list[list[str]]:
+        """For each dimension of the array, the mesh axes that divide it, major first."""
+        entries = [entry if isinstance(entry, tuple) else (entry,) for entry in self.spec]
+        entries += [()] * (ndim - len(entries))
+        return [[name for name in entry if name in dict(self.axes)] for entry in entries]
+
+    def shard(self, x: Any) -> Any:
+        """From the whole array to one shard per device."""
+        sizes, outer, whole = dict(self.axes), x.shape[: self.outer], x.shape[self.outer :]
+        labels: list[Any] = []
+        for dim, names in enumerate(self._dividers(len(whole))):
+            sizes[dim] = whole[dim] // math.prod(sizes[name] for name in names)  # type: ignore[index]
+            labels += [*names, dim]
+        copied = [name for name, _ in self.axes if name not in labels]
+        x = x.reshape(*outer, *(1 for _ in copied), *(sizes[label] for label in labels))
+        order: list[Any] = [*(name for name, _ in self.axes), *range(len(whole))]
+        x = self._reorder(x, copied + labels, order)
+        return namespace(x).broadcast_to(x, (*outer, *(sizes[label] for label in order)))
+
+    def unshard(self, x: Any) -> Any:
+        """From one shard per device to the whole array."""
+        shard = x.shape[self.outer + len(self.axes) :]
+        dividers, sizes = self._dividers(len(shard)), dict(self.axes)
+        order = [label for dim, names in enumerate(dividers) for label in (*names, dim)]
+        copied = [name for name in sizes if name not in order]
+        x = self._reorder(x, [*sizes, *range(len(shard))], copied + order)
+        for _ in copied:
+            x = _worst_copy(x, self.outer)
+        whole = [
+            n * math.prod(sizes[name] for name in names) for n, names in zip(shard, dividers, strict=True)
+        ]
+        return x.reshape((*x.shape[: self.outer], *whole))
+
+    def _reorder(self, x: Any, have: list[Any], want: list[Any]) -> Any:
+        return x.transpose((*range(self.outer), *(self.outer + have.index(label) for label in want)))
+
+
+def _worst_copy(x: Any, axis: int) -> Any:
+    """Removes an axis of supposedly equal copies, keeping any non-finite element."""
+    xp = namespace(x)
+    worst, *others = xp.moveaxis(x, axis, 0)
+    for copy in others if is_float(x.dtype) else ():
+        worst = xp.where(xp.isfinite(worst) & ~xp.isfinite(copy), copy, worst)
+    return worst
+
+
+def on_every_device(function: Callable[..., Any], axes: Axes) -> Callable[..., Any]:
+    for name, size in reversed(axes):
+        function = jax.vmap(function, axis_name=name, axis_size=size)
+    return function
+
+
+def bind_collective(primitive: Primitive, x: jax.Array, params: dict[str, Any]) -> Any:
+    """Binds a collective under `vmap`, which by itself knows neither groups nor partial permutations."""
+    names = params.get("axis_name", params.get("axes"))
+    if primitive.name == "psum_invariant":
+        return lax.psum(x, names)
+    if primitive.name == "all_gather_invariant":
+        return lax.all_gather(x, names, axis=params["all_gather_dimension"], tiled=params["tiled"])
+    if primitive.name == "ppermute":
+        sources = np.full(lax.axis_size(names), -1)
+        for source, destination in params["perm"]:
+            sources[destination] = source
+        mine = jnp.asarray(sources)[lax.axis_index(names)]
+        return jnp.where(mine < 0, jnp.zeros_like(x), lax.all_gather(x, names)[mine])
+    if params.get("axis_index_groups") is None:
+        return primitive.bind(x, **params)
+    groups = np.array(params["axis_index_groups"])
+    group, place = divmod(jnp.asarray(np.argsort(groups, axis=None))[lax.axis_index(names)], groups.shape[1])
+    within = params | {"axis_index_groups": None, "axes" if "axes" in params else "axis_name": ("group",)}
+    members = lax.all_gather(x, names)[jnp.asarray(groups)[group]]
+    results = jax.vmap(lambda member: primitive.bind(member, **within), axis_name="group")(members)
+    return jax.tree.map(lambda result: result[place], results)

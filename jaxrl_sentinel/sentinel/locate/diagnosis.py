@@ -1,0 +1,130 @@
+"""What `locate` returns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+from jaxrl_sentinel.sentinel.locate import text
+from jaxrl_sentinel.sentinel.report import Report
+
+Number = float | int | bool | complex
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """`value` is the operand's element at the fault. Where no one element is, its finite range is given."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    value: Number | None = None
+    min: Number | None = None
+    max: Number | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One execution of one primitive, seen at the first element that went wrong."""
+
+    primitive: str
+    operands: tuple[Operand, ...]
+    result: Operand
+    phase: Literal["forward", "backward"]
+    frames: tuple[Frame, ...]  # innermost first, without JAX's own files
+    steps: tuple[int, ...]  # one per enclosing loop, outermost first, in forward time
+    index: tuple[int, ...]  # within one device's result
+    count: int  # offending elements, over all devices
+    replica: int | None
+    replicas: tuple[int, ...]  # every device with an offending element
+    opaque: bool  # the operation could not be entered
+
+
+@dataclasses.dataclass(frozen=True)
+class Element:
+    """The first offending element of an argument or an output, and how many there are."""
+
+    path: str
+    index: tuple[int, ...]
+    value: Number
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What passed a probe."""
+
+    name: str
+    role: Literal["value", "tangent", "cotangent"]
+    steps: tuple[int, ...]
+    magnitude: float  # the largest finite absolute value
+    nonfinite: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Probes:
+    """The last probe upstream of the fault, and the first that the bad value passed."""
+
+    before: Reading | None
+    after: Reading | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """A loop's carry grew until it overflowed."""
+
+    of: Literal["value", "gradient"]
+    per_step: float  # the geometric mean
+    horizon: int  # this many steps stayed finite
+    safe_horizon: int  # and for this many, so did the square
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Operations that fail when compiled together, but not one at a time. None listed: the whole function."""
+
+    primitives: tuple[str, ...]
+    lines: tuple[Frame, ...]
+    steps: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis(Report):
+    """Why a function's output is not finite. Print it, or call `to_dict()`."""
+
+    verdict: Literal["clean", "located", "input", "unreproduced"]
+    origin: Operation | None = None
+    input: Element | None = None
+    output: Element | None = None
+    chain: tuple[Operation, ...] = ()  # where an infinity became a NaN, and where it spread to other devices
+    probes: Probes | None = None
+    growth: Growth | None = None
+    piece: Piece | None = None
+    cause: str | None = None
+    remedy: str | None = None
+    note: str | None = None
+
+    def __str__(self) -> str:
+        return text.describe(self)
+
+    def try_precision(self) -> dict[str, bool]:
+        """Run the function twice more, and say whether each of two changes removes the fault.
+
+        The keys are "float64" (every float widened, random numbers unchanged) and "highest_matmul".
+        """
+        experiment: Callable[[], dict[str, bool]] | None = vars(self).get("_experiment")
+        if experiment is None:
+            raise ValueError(
+                "There is nothing to rerun: this diagnosis is clean, or was copied without its function. "
+                "Call try_precision() on what locate returned for the failing call."
+            )
+        return experiment()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_experiment"}

@@ -1,0 +1,97 @@
+"""Everything that depends on how a particular version of JAX lays out a jaxpr."""
+
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+# Primitives that only run a jaxpr on their operands, and the parameter that holds it.
+_CALLS = {
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "composite": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_partitioning": "call",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "eval_jaxpr": "call_jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "remat_opt": "fwd_jaxpr",
+}
+
+# Primitives that change where a value lives or what is known about it, but not the value.
+IDENTITIES = frozenset(
+    """copy device_put layout_constraint mesh_cast name preduced pvary relayout reshard sharding_constraint
+    stage stop_gradient with_memory_space_constraint""".split()  # noqa: SIM905
+)
+
+
+def split(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr and the values of its constants, whether or not it comes wrapped in a `ClosedJaxpr`."""
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def prune(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """Like `split`, without the equations at any depth that the outputs do not need."""
+    jaxpr, consts = split(closed)
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
+
+
+def callee(eqn: JaxprEqn, operands: list[Any]) -> tuple[Any, list[Any]] | None:
+    """The jaxpr that `eqn` merely calls, and the operands it passes on."""
+    if eqn.primitive.name == "custom_linear_solve":
+        counts = eqn.params["const_lengths"]
+        start = counts.matvec + counts.vecmat
+        return eqn.params["jaxprs"].solve, operands[start : start + counts.solve] + operands[sum(counts) :]
+    body = eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
+    return None if body is None else (body, operands)
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+        return len(list(consts)), len(list(carry))
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def manual_axes(eqn: JaxprEqn) -> tuple[tuple[str, int], ...]:
+    """Name and size of each mesh axis that a `shard_map` maps over."""
+    sizes = eqn.params["mesh"].shape
+    return tuple((name, size) for name, size in sizes.items() if name in eqn.params["newly_manual_axes"])
+
+
+def unplaced(params: dict[str, Any]) -> dict[str, Any]:
+    """An equation's parameters without its placement on a mesh, so that it runs on one device."""
+    return {key: None if key in ("sharding", "out_sharding") else value for key, value in params.items()}
+
+
+def holds_only_arrays(closed: Any) -> bool:
+    """False if the jaxpr itself handles references or tokens, which cannot be replayed one at a time."""
+    jaxpr, _ = split(closed)
+    variables = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    return all(isinstance(var.aval, jax.core.ShapedArray) for var in variables)
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    return jaxprs_in_params(eqn.params)
+
+
+def is_transposed(eqn: JaxprEqn, enclosing: bool) -> bool:
+    """Whether `eqn` computes cotangents. What `remat` recomputes on the way back does not count."""
+    for entry in eqn.source_info.name_stack.stack:
+        if (type(entry).__name__, entry.name) == ("Transform", "transpose"):
+            enclosing = True
+        elif entry.name == "rematted_computation":
+            enclosing = False
+    return enclosing
+
+
+def call_stack(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:
+    """The code objects and bytecode offsets that staged `eqn`, innermost first."""
+    traceback = eqn.source_info.traceback
+    return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))

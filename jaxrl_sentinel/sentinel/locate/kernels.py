@@ -1,0 +1,106 @@
+"""Runs one operation.
+
+Compiling even one operation takes tens of milliseconds, and a simulator step has thousands. So operations that
+only move data run in NumPy, and elementwise ones run on flat tiles, which takes one compilation per primitive
+and dtype rather than one per shape. Rounding, and the flushing of subnormals, remain those of the backend.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from jaxrl_sentinel.sentinel.locate import devices
+from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.locate.moves import host_move
+from jaxrl_sentinel.sentinel.locate.program import Axes, Op
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi digamma div eq erf erf_inv
+    erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite
+    le lgamma log log1p log2 log2p1 logistic lt max min mul ne neg nextafter not one_minus_square or polygamma
+    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi
+    xor zeta""".split()  # noqa: SIM905
+)
+
+_SMALL_TILE, _LARGE_TILE = 512, 32768
+
+# A scatter's parameters include its combining function, typed for one dtype on one mesh. These make it anew.
+_SCATTERS: dict[str, Callable[..., Any]] = {
+    f"scatter-{name}": getattr(lax, f"scatter_{name}") for name in ("add", "max", "min", "mul", "sub")
+}
+_SCATTER_PARAMS = ("dimension_numbers", "indices_are_sorted", "mode", "unique_indices")
+
+Kernel = Callable[..., list[Any]]
+
+
+def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kernel:
+    """`op` as a jitted function, optionally with another primitive or other parameters."""
+    if (move := op.move) is not None:
+        return lambda x: [move(x)]
+    params = tuple(sorted((op.params | overrides).items()))
+    return _kernel(primitive or op.primitive, params, op.axes, tuple(var.key_dtype for var in op.ins))
+
+
+def runner(op: Op) -> Callable[..., Arrays]:
+    """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays."""
+    if move := host_move(op):
+        return move
+    if not any(var.key_dtype for var in op.ins):
+        if op.name == "select_n":
+            return _select
+        if op.name == "reduce_sum" and op.outs[0].dtype.itemsize >= 4:
+            axes = tuple(len(op.axes) + axis for axis in op.params["axes"])
+            return lambda x: [np.asarray(x.sum(axes, x.dtype))]
+        if op.name in ELEMENTWISE and 0 not in op.outs[0].shape:
+            flat = _kernel(op.primitive, tuple(sorted(op.params.items())), (), (None,) * len(op.ins))
+            return functools.partial(_tiled, flat, op.outs[0].shape)
+    compiled = kernel(op)
+    return lambda *ins: [np.asarray(out) for out in compiled(*ins)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel(primitive: Primitive, items: tuple[Any, ...], axes: Axes, key_dtypes: Sequence[Any]) -> Kernel:
+    params = dict(items)
+    if axes and primitive.name == "pure_callback":
+        params["vmap_method"] = "sequential"
+
+    def bind(*ins: jax.Array) -> list[jax.Array]:
+        pairs = zip(ins, key_dtypes, strict=True)
+        operands = [x if dtype is None else jax.random.wrap_key_data(x, dtype=dtype) for x, dtype in pairs]
+        if primitive.name in devices.COLLECTIVES:
+            outs = [devices.bind_collective(primitive, x, params) for x in operands]
+        elif primitive.name in _SCATTERS:
+            outs = _SCATTERS[primitive.name](*operands, **{key: params[key] for key in _SCATTER_PARAMS})
+        else:
+            outs = primitive.bind(*operands, **primitive.get_bind_params(params))
+        return [_raw(out) for out in jax.tree.leaves(outs)]
+
+    return jax.jit(devices.on_every_device(bind, axes), inline=True)
+
+
+def _raw(x: jax.Array) -> jax.Array:
+    return jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def _select(which: np.ndarray, *cases: np.ndarray) -> Arrays:
+    which, out = align(which, cases[0].ndim), cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        out = np.where(which >= number, case, out)
+    return [out]
+
+
+def _tiled(flat: Kernel, shape: tuple[int, ...], *ins: np.ndarray) -> Arrays:
+    size = int(np.prod(shape))
+    tile = _SMALL_TILE if size <= 8 * _SMALL_TILE else _LARGE_TILE
+    padded = [np.ones(size + -size % tile, x.dtype) for x in ins]
+    for buffer, x in zip(padded, ins, strict=True):
+        buffer[:size].reshape(shape)[...] = align(x, len(shape))
+    tiles = [flat(*(buffer[i : i + tile] for buffer in padded))[0] for i in range(0, size, tile)]
+    return [np.concatenate([np.asarray(tile) for tile in tiles])[:size].reshape(shape)]

@@ -1,0 +1,56 @@
+"""Reruns a program with more precision, to see whether that removes a fault."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrl_sentinel.sentinel.locate.arrays import Arrays, bad, is_float
+from jaxrl_sentinel.sentinel.locate.call import undisturbed
+from jaxrl_sentinel.sentinel.locate.flow import Opaque, flow_of
+from jaxrl_sentinel.sentinel.locate.kernels import kernel
+from jaxrl_sentinel.sentinel.locate.program import Block, Op
+from jaxrl_sentinel.sentinel.locate.progress import announce
+from jaxrl_sentinel.sentinel.locate.staging import Values, plainly, stage
+
+
+def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool]:
+    """`faulty` marks, for each output, the elements that must become finite."""
+
+    def removes_fault(run: Callable[[Values], Values]) -> bool:
+        outs = jax.jit(run)(list(ins))
+        return not any((bad(np.asarray(out)) & mask).any() for out, mask in zip(outs, faulty, strict=True))
+
+    with undisturbed():
+        announce("running again with the highest matmul precision")
+        highest = removes_fault(lambda ins: stage(program, ins, _at_highest_precision))
+        announce("running again in float64")
+        with jax.enable_x64(True):
+            wide = removes_fault(lambda ins: stage(program, list(map(_widen, ins)), _in_float64, _widen))
+    return {"float64": wide, "highest_matmul": highest}
+
+
+def _at_highest_precision(op: Op, ins: Values) -> Values:
+    if "precision" not in op.params:
+        return plainly(op, ins)
+    return kernel(op, precision=(lax.Precision.HIGHEST, lax.Precision.HIGHEST))(*ins)
+
+
+def _in_float64(op: Op, ins: Values) -> Values:
+    if flow_of(op) is Opaque:
+        # Callbacks expect the dtypes they were traced with, and bit-casts make random numbers out of them.
+        narrow = [x.astype(var.dtype) for x, var in zip(ins, op.ins, strict=True)]
+        return list(map(_widen, plainly(op, narrow)))
+    dtypes = {key: _wide(value) for key, value in op.params.items() if isinstance(value, np.dtype)}
+    return list(map(_widen, kernel(op, op.primitive, **dtypes)(*ins)))
+
+
+def _wide(dtype: Any) -> np.dtype:
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64) if is_float(dtype) else dtype
+
+
+def _widen(x: Any) -> jax.Array:
+    return jnp.asarray(x).astype(_wide(x.dtype))

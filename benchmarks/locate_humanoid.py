@@ -1,7 +1,7 @@
 """Time `locate` on a backward fault in one step of one environment of a humanoidstandup rollout.
 
-The baseline is the cold time to trace, compile and run the gradient. Each measurement has a process of its own
-and no compilation cache, and the time for `locate` includes its own cold run of the gradient.
+The baseline is the cold time to trace, compile and run the gradient. Each measurement has a process of its
+own and no compilation cache, and the time for `locate` includes its own cold run of the gradient.
 """
 
 import argparse

@@ -27,7 +27,7 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
     While all is well, the cost is one check of the outputs, which waits for them, and a copy of any argument
     that `fn` donates. Apply it outside `jax.jit` and every other transformation.
     """
-    # By the structure of the arguments: the leaves that `fn` donates, and the infinities it returns on purpose.
+    # Per structure of arguments: the leaves that `fn` donates, and the infinities it returns on purpose.
     donated: dict[Any, set[int]] = {}
     deliberate: dict[Any, set[tuple[int, int]]] = collections.defaultdict(set)
 
@@ -76,8 +76,8 @@ _TRACED = (
     "debug_nans(jax.jit(fn))."
 )
 _LOST = (
-    "An output is not finite, but the call cannot be replayed: the function donated an argument that it had not "
-    "donated before, so no copy was kept. From now on one is."
+    "An output is not finite, but the call cannot be replayed: the function donated an argument that it had "
+    "not donated before, so no copy was kept. From now on one is."
 )
 
 

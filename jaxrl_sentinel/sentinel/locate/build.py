@@ -221,7 +221,7 @@ def _see_through(formal: list[Var], actual: list[Var]) -> list[Var]:
 
 
 def _fold(x: Var, out: Var, site: Site) -> bool:
-    """Keeps a NaN or infinite scalar a constant while it is cast and broadcast on the way to its first use."""
+    """Keeps a NaN or infinite scalar a constant while it is cast and broadcast for its first use."""
     if x.value is None or not any_bad(x.value) or (x.value.size > 1 and any(x.value.strides)):
         return False
     with np.errstate(invalid="ignore"):

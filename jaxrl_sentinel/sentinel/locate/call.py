@@ -62,8 +62,8 @@ class Call:
                 )
             if isinstance(leaf, jax.Array) and leaf.is_deleted():
                 raise ValueError(
-                    f"{path} has been deleted, probably by being donated. Keep a copy from before the failing "
-                    "call, or wrap the function in debug_nans, which does."
+                    f"{path} has been deleted, probably by being donated. Keep a copy from before the "
+                    "failing call, or wrap the function in debug_nans, which does."
                 )
         return call
 
@@ -101,16 +101,17 @@ class Call:
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise TypeError(
-                f"{paths[0]} is not finite, but locate cannot trace the function to find out why. It must work "
-                "under jax.jit: no Python branching on array values, and no conversion to NumPy or float. "
-                f"Pass the largest part of it that does. Tracing raised {type(error).__name__}: {reason}"
+                f"{paths[0]} is not finite, but locate cannot trace the function to find out why. It must "
+                "work under jax.jit: no Python branching on array values, and no conversion to NumPy or "
+                "float. Pass the largest part of it that does. "
+                f"Tracing raised {type(error).__name__}: {reason}"
             ) from error
 
 
 def named_outputs(result: Any, arguments: Any, given: set[int]) -> dict[str, Any]:
     """The floating-point leaves of a result, by path.
 
-    NNX updates its arguments in place. So a leaf of `arguments` whose id is not among those `given` counts too.
+    NNX updates its arguments in place, so a leaf of `arguments` whose id is not in `given` counts too.
     """
     outputs = {
         f"output{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(result)

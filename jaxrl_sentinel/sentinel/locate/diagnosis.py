@@ -114,7 +114,7 @@ class Diagnosis(Report):
         return text.describe(self)
 
     def try_precision(self) -> dict[str, bool]:
-        """Run the function twice more, and say whether each of two changes removes the fault.
+        """Rerun the function, and say whether each of two changes removes the fault.
 
         The keys are "float64" (every float widened, random numbers unchanged) and "highest_matmul".
         """

@@ -33,7 +33,7 @@ class Flow(abc.ABC):
 
     @abc.abstractmethod
     def pull(self, tags: Arrays) -> Sequence[np.ndarray | None]:
-        """For each operand, the tags of the results that its elements feed, whether or not they are finite."""
+        """For each operand, the tags of the results that its elements feed, finite or not."""
 
 
 class Move(Flow):
@@ -249,8 +249,8 @@ _KINDS: dict[type[Flow], str] = {
         dynamic_update_slice fft gather ppermute psum psum_invariant reduce_scatter reduce_window_sum scatter
         scatter-add scatter-mul scatter-sub tile triangular_solve""",
     Ranking: "approx_top_k select_and_gather_add select_and_scatter_add sort top_k",
-    Extremum: """cumlogsumexp cummax cummin pmax pmin reduce_max reduce_min reduce_window_max reduce_window_min
-        scatter-max scatter-min""",
+    Extremum: """cumlogsumexp cummax cummin pmax pmin reduce_max reduce_min reduce_window_max
+        reduce_window_min scatter-max scatter-min""",
     Factorisation: """cholesky cholesky_update eig eigh geqrf hessenberg householder_product lu qr schur svd
         tridiagonal tridiagonal_solve""",
 }

@@ -1,8 +1,9 @@
 """Runs one operation.
 
-Compiling even one operation takes tens of milliseconds, and a simulator step has thousands. So operations that
-only move data run in NumPy, and elementwise ones run on flat tiles, which takes one compilation per primitive
-and dtype rather than one per shape. Rounding, and the flushing of subnormals, remain those of the backend.
+Compiling even one operation takes tens of milliseconds, and a simulator step has thousands. So operations
+that only move data run in NumPy, and elementwise ones run on flat tiles, which takes one compilation per
+primitive and dtype rather than one per shape. Rounding, and the flushing of subnormals, remain those of the
+backend.
 """
 
 import functools

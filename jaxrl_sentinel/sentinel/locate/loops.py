@@ -1,8 +1,8 @@
 """Carries tags back through a loop while opening as few iterations as it can.
 
-Iterations that no tag reaches are never looked at. Of the others, most merely pass a bad value on, just as the
-one before did. So once an opened iteration leaves the tagged part of the carry as it found it, it becomes a
-`Precedent`, and earlier iterations are compared with it, compiled, until one behaves differently.
+Iterations that no tag reaches are never looked at. Of the others, most merely pass a bad value on, just as
+the one before did. So once an opened iteration leaves the tagged part of the carry as it found it, it becomes
+a `Precedent`, and earlier iterations are compared with it, compiled, until one behaves differently.
 """
 
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ class LoopSearch:
         return pulled
 
     def _skip(self, start: int, stop: int, carries: Arrays) -> int:
-        """Passes over the iterations just before `stop` that follow the precedent, and returns their number."""
+        """Passes over the iterations just before `stop` that follow the precedent, and counts them."""
         if self.precedent is None:
             return 0
         width = 1 if self.loop.size > LARGE else 8 if self.passed is None else stop - start

@@ -1,8 +1,8 @@
 """Tells, without opening them, which iterations of a loop pass bad values on as an opened one did.
 
-The test is an experiment on the compiled body. With the tagged inputs replaced by finite stand-ins, the tagged
-outputs must come out finite: nothing is made here, and nothing else flows in. With only a group of them left
-bad, the same outputs must go bad as in the opened iteration: nothing is reset, masked or rerouted.
+The test is an experiment on the compiled body. With the tagged inputs replaced by finite stand-ins, the
+tagged outputs must come out finite: nothing is made here, and nothing else flows in. With only a group of
+them left bad, the same outputs must go bad as in the opened iteration: nothing is reset, masked or rerouted.
 """
 
 import dataclasses
@@ -72,7 +72,7 @@ class Precedent:
 
     @functools.cached_property
     def groups(self) -> list[Masks]:
-        """The sets of tagged inputs to leave bad: first none, then parts of the consts, the carry and the xs."""
+        """The sets of tagged inputs to leave bad: none, then parts of the consts, the carry and the xs."""
         roles = self.loop.split(range(len(self.tags)))
         parts = [part for role in roles if (part := {i: self.ins[i] for i in role if i in self.ins})]
         if self.loop.size <= LARGE:

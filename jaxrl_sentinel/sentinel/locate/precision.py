@@ -20,16 +20,23 @@ from jaxrl_sentinel.sentinel.locate.staging import Values, plainly, stage
 def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool]:
     """`faulty` marks, for each output, the elements that must become finite."""
 
-    def removes_fault(run: Callable[[Values], Values]) -> bool:
-        outs = jax.jit(run)(list(ins))
+    def cures(run: Callable[[Values], Values], compiled: bool) -> bool:
+        outs = (jax.jit(run) if compiled else run)(list(ins))
         return not any((bad(np.asarray(out)) & mask).any() for out, mask in zip(outs, faulty, strict=True))
 
     with undisturbed():
+        # Compiling can by itself remove a fault, or cause one. Precision must be the only thing that changes.
+        announce("running again unchanged")
+        compiled = next((c for c in (True, False) if not cures(lambda xs: stage(program, xs), c)), None)
+        if compiled is None:
+            raise ValueError(
+                "The fault does not recur when the function is rerun, so nothing can be compared."
+            )
         announce("running again with the highest matmul precision")
-        highest = removes_fault(lambda ins: stage(program, ins, _at_highest_precision))
+        highest = cures(lambda xs: stage(program, xs, _at_highest_precision), compiled)
         announce("running again in float64")
         with jax.enable_x64(True):
-            wide = removes_fault(lambda ins: stage(program, list(map(_widen, ins)), _in_float64, _widen))
+            wide = cures(lambda xs: stage(program, list(map(_widen, xs)), _in_float64, _widen), compiled)
     return {"float64": wide, "highest_matmul": highest}
 
 

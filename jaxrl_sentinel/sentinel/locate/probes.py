@@ -25,7 +25,7 @@ def find_probes(replay: Replay, top: Level, origin: Event, trail: list[Event]) -
     if len(upstream) < len(trail):
         *_, (level, position) = descend(replay, top, trail[len(upstream)].place.moment, holds_probe)
         after = _reading(level, position)
-    # A bad derivative factor is often computed on the way forward. The harm is done where a cotangent meets it.
+    # A bad derivative factor is often computed on the way forward. It does harm where it meets a cotangent.
     if not (origin.tag & FORWARD or origin.op.site.backward):
         origin = next((event for event in upstream if event.op.site.backward), origin)
     before = _upstream_of(replay, top, origin.place.moment)

@@ -8,44 +8,80 @@ from jaxrl_sentinel.sentinel.locate.program import Op, Var
 from jaxrl_sentinel.sentinel.locate.trail import FORWARD, Event
 
 REMEDIES = {
-    "where_guard": "A `where` discards this value, but not its derivative: the zero cotangent still meets the "
-    "bad factor. Guard the input too: `safe = jnp.where(ok, x, 1.0)`, then `jnp.where(ok, f(safe), 0.0)`.",
-    "norm_at_zero": "A norm has no derivative at zero. Use `jnp.sqrt(jnp.sum(x * x, axis) + eps)` or "
-    "`optax.safe_norm`. An epsilon added after the norm protects only the value.",
-    "root_at_zero": "The slope of a root is infinite at zero. Put an epsilon inside it: `jnp.sqrt(x + eps)`.",
-    "root_of_negative": "A root or fractional power was taken of a negative number. If rounding made it "
-    "negative, use `jnp.maximum(x, eps)`; if not, find out why it is.",
-    "log_of_zero": "A logarithm was taken of zero. Stay in log space (`jax.nn.log_softmax`, `log_sigmoid`), use "
-    "`jax.scipy.special.xlogy` for `p * log(p)`, or add an epsilon.",
-    "log_of_negative": "A logarithm was taken of a negative number. Keep its argument positive, with "
-    "`jax.nn.softplus` or `jnp.maximum(x, eps)`.",
-    "arccos_at_one": "arccos and arcsin have infinite slope at ±1 and no value beyond. Clip to "
-    "`[-1 + eps, 1 - eps]`, or get the angle from `jnp.arctan2`.",
-    "arctanh_at_one": "arctanh is infinite at ±1, which tanh reaches by rounding. Keep the value from before "
-    "the tanh instead of recovering it, or clip to `[-1 + eps, 1 - eps]`.",
-    "exp_overflow": "An exponential overflowed. Clip its argument, subtract the maximum first, or use "
-    "`jax.nn.softplus`, `softmax` or `logsumexp`.",
-    "zero_times_inf": "0 × inf is NaN, so multiplying does not mask an infinity. Select instead, before the "
-    "product: `p * jnp.where(p > 0, x, 0.0)`.",
-    "inf_minus_inf": "Two infinities cancelled, as they do in a softmax over a row that is all masked. Leave "
-    "one entry unmasked, or mask with a large finite number such as `jnp.finfo(x.dtype).min`.",
-    "float16_underflow": "A float16 divisor is zero. float16 rounds anything below 3e-8 to zero, which includes "
-    "the usual epsilon and the square of 1e-4. Keep this computation, and any optimiser state, in float32.",
-    "float16_overflow": "float16 ends at 65,504. Do this step in float32 or bfloat16, or scale it down.",
-    "zero_spread": "All the values are equal, so their spread is zero. Normalise by `jnp.sqrt(x.var() + eps)`, "
-    "which protects the derivative as well.",
-    "division_by_zero": "A divisor is zero. Add an epsilon, or replace it first: `jnp.where(d == 0, 1.0, d)`.",
-    "cholesky": "The matrix is not positive definite, at least not in this precision. Add jitter, "
-    "`a + eps * jnp.eye(n)`, and use `try_precision()` to see whether rounding is to blame.",
-    "singular_matrix": "The matrix is singular. Add `eps * jnp.eye(n)`, or use `jnp.linalg.lstsq`.",
-    "index_out_of_range": "An index is out of range, and this lookup yields NaN for it. Fix the index, or pass "
-    '`mode="clip"` or a `fill_value`.',
-    "nan_constant": "This NaN was not computed: it is a literal, or part of an array that the function closes "
-    "over. Find out why it is used here.",
-    "overflow": "The result is too large for its dtype. Scale or clip the operands.",
-    "growth": "No one step is at fault. Bound the state, shorten the time step, or add damping.",
-    "gradient_growth": "No one step is at fault. Differentiate through at most {safe_horizon} steps, cutting "
-    "the rest off with `lax.stop_gradient`, or clip the cotangent at every step. Clipping at the end is too late.",
+    "where_guard": (
+        "A `where` discards this value, but not its derivative: the zero cotangent still meets the bad "
+        "factor. Guard the input too: `safe = jnp.where(ok, x, 1.0)`, then `jnp.where(ok, f(safe), 0.0)`."
+    ),
+    "norm_at_zero": (
+        "A norm has no derivative at zero. Use `jnp.sqrt(jnp.sum(x * x, axis) + eps)` or `optax.safe_norm`."
+        " An epsilon added after the norm protects only the value."
+    ),
+    "root_at_zero": (
+        "The slope of a root is infinite at zero. Put an epsilon inside it: `jnp.sqrt(x + eps)`."
+    ),
+    "root_of_negative": (
+        "A root or fractional power was taken of a negative number. If rounding made it negative, use "
+        "`jnp.maximum(x, eps)`; if not, find out why it is."
+    ),
+    "log_of_zero": (
+        "A logarithm was taken of zero. Stay in log space (`jax.nn.log_softmax`, `log_sigmoid`), use "
+        "`jax.scipy.special.xlogy` for `p * log(p)`, or add an epsilon."
+    ),
+    "log_of_negative": (
+        "A logarithm was taken of a negative number. Keep its argument positive, with `jax.nn.softplus` or "
+        "`jnp.maximum(x, eps)`."
+    ),
+    "arccos_at_one": (
+        "arccos and arcsin have infinite slope at ±1 and no value beyond. Clip to `[-1 + eps, 1 - eps]`, or"
+        " get the angle from `jnp.arctan2`."
+    ),
+    "arctanh_at_one": (
+        "arctanh is infinite at ±1, which tanh reaches by rounding. Keep the value from before the tanh "
+        "instead of recovering it, or clip to `[-1 + eps, 1 - eps]`."
+    ),
+    "exp_overflow": (
+        "An exponential overflowed. Clip its argument, subtract the maximum first, or use "
+        "`jax.nn.softplus`, `softmax` or `logsumexp`."
+    ),
+    "zero_times_inf": (
+        "0 × inf is NaN, so multiplying does not mask an infinity. Select instead, before the product: `p *"
+        " jnp.where(p > 0, x, 0.0)`."
+    ),
+    "inf_minus_inf": (
+        "Two infinities cancelled, as they do in a softmax over a row that is all masked. Leave one entry "
+        "unmasked, or mask with a large finite number such as `jnp.finfo(x.dtype).min`."
+    ),
+    "float16_underflow": (
+        "A float16 divisor is zero. float16 rounds anything below 3e-8 to zero, which includes the usual "
+        "epsilon and the square of 1e-4. Keep this computation, and any optimiser state, in float32."
+    ),
+    "float16_overflow": ("float16 ends at 65,504. Do this step in float32 or bfloat16, or scale it down."),
+    "zero_spread": (
+        "All the values are equal, so their spread is zero. Normalise by `jnp.sqrt(x.var() + eps)`, which "
+        "protects the derivative as well."
+    ),
+    "division_by_zero": (
+        "A divisor is zero. Add an epsilon, or replace it first: `jnp.where(d == 0, 1.0, d)`."
+    ),
+    "cholesky": (
+        "The matrix is not positive definite, at least not in this precision. Add jitter, `a + eps * "
+        "jnp.eye(n)`, and use `try_precision()` to see whether rounding is to blame."
+    ),
+    "singular_matrix": ("The matrix is singular. Add `eps * jnp.eye(n)`, or use `jnp.linalg.lstsq`."),
+    "index_out_of_range": (
+        'An index is out of range, and this lookup yields NaN for it. Fix the index, or pass `mode="clip"` '
+        "or a `fill_value`."
+    ),
+    "nan_constant": (
+        "This NaN was not computed: it is a literal, or part of an array that the function closes over. "
+        "Find out why it is used here."
+    ),
+    "overflow": ("The result is too large for its dtype. Scale or clip the operands."),
+    "growth": ("No one step is at fault. Bound the state, shorten the time step, or add damping."),
+    "gradient_growth": (
+        "No one step is at fault. Differentiate through at most {safe_horizon} steps, cutting the rest off "
+        "with `lax.stop_gradient`, or clip the cotangent at every step. Clipping at the end is too late."
+    ),
 }
 
 
@@ -95,8 +131,8 @@ _BY_PRIMITIVE = {
     "triangular_solve": "singular_matrix",
 }
 _ARITHMETIC = frozenset(
-    """add add_any conv_general_dilated convert_element_type cumprod cumsum div dot_general integer_pow mul pow
-    psum reduce_prod reduce_sum square sub""".split()  # noqa: SIM905
+    """add add_any conv_general_dilated convert_element_type cumprod cumsum div dot_general integer_pow mul
+    pow psum reduce_prod reduce_sum square sub""".split()  # noqa: SIM905
 )
 
 

@@ -1,4 +1,4 @@
-"""Runs parts of a program on the host's behalf: compiled where it can, one operation at a time where it must."""
+"""Runs parts of a program: compiled where it can, one operation at a time where it must."""
 
 import dataclasses
 import functools
@@ -164,7 +164,7 @@ class Tape:
         return [*carry, *ys]
 
     def rewind(self, wanted: Callable[[int, int], bool]) -> Iterator[tuple[int, int, Arrays]]:
-        """Yields the wanted chunks, last first: bounds, and the carry before each iteration and after the last.
+        """Yields the wanted chunks, last first: their bounds, and every carry from before to after them.
 
         The range is bisected, and only the carry at the start of each half is kept on the way down.
         """

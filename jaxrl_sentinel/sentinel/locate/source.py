@@ -50,7 +50,7 @@ class Site:
         return next((call for eqn in self.outwards() for call in _own_calls(eqn)), None)
 
     def jax_functions(self) -> set[str]:
-        """The names of the jitted JAX functions, such as "norm", that lie between here and that expression."""
+        """The jitted JAX functions, such as "norm", that lie between this equation and that expression."""
         names = set()
         for eqn in self.outwards():
             if eqn is not self.eqn and eqn.primitive.name == "jit":

@@ -47,7 +47,8 @@ def written_at(frames: Sequence[Frame]) -> str:
 def _headline(d: Diagnosis) -> str:
     if d.origin is not None:
         where = f" at {_position(d.origin.frames[0])}" if d.origin.frames else ""
-        return f"located: {d.origin.primitive} made {_number(d.origin.result.value)}{where}, {d.origin.phase} pass"
+        made = _number(d.origin.result.value)
+        return f"located: {d.origin.primitive} made {made}{where}, {d.origin.phase} pass"
     if d.input is not None:
         return f"input: {d.input.path} already holds {_number(d.input.value)}"
     if d.verdict == "unreproduced":

@@ -124,23 +124,19 @@ class _Inquiry:
             growth=growth,
             cause=cause,
             remedy=remedy,
-            note=self._note(origin, staged),
+            note=self._source_of_infinity(origin) if origin.kind == "conversion" else None,
         )
 
-    def _note(self, origin: Event, staged: set[str]) -> str | None:
-        if origin.kind == "conversion":
+    def _source_of_infinity(self, conversion: Event) -> str | None:
+        def leads_here(tag: int) -> bool:
+            return any(event.place == conversion.place for event in self.search.trail.follow(tag))
 
-            def leads_here(tag: int) -> bool:
-                return any(event.place == origin.place for event in self.search.trail.follow(tag))
-
-            for path, tags in self.reached.items():
-                if any(map(leads_here, np.unique(tags[tags > 0]).tolist())):
-                    return f"The infinity came in with {path}."
-            for site, tag in self.search.infinities.items():
-                if leads_here(tag):
-                    return f"The infinity is a constant, {text.written_at(site.frames())}."
-        if origin.op.site.backward and "custom_vjp_call" in staged:
-            return "The operation is in the backward rule of the custom_vjp function that this line calls."
+        for path, tags in self.reached.items():
+            if any(map(leads_here, np.unique(tags[tags > 0]).tolist())):
+                return f"The infinity came in with {path}."
+        for site, tag in self.search.infinities.items():
+            if leads_here(tag):
+                return f"The infinity is a constant, {text.written_at(site.frames())}."
         return None
 
     def _output(self, number: int) -> Element:

@@ -35,7 +35,8 @@ class Agent:
             raise ValueError(f"Expected observations of shape {shape}, or a batch of them, not {obs.shape}.")
         if self.normalize_observations:
             obs = normalizer.normalize(obs)
-        outputs, value = probe(self._network.apply({"params": params}, obs.reshape(*batch, -1)), "policy")
+        heads: Any = self._network.apply({"params": params}, obs.reshape(*batch, math.prod(shape)))
+        outputs, value = probe(heads, "policy")
         return Categorical(outputs) if self.spec.discrete else TanhGaussian.from_outputs(outputs), value
 
     def policy(self, params: Any, normalizer: Normalizer) -> Policy:

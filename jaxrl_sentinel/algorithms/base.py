@@ -49,7 +49,7 @@ class Algorithm(abc.ABC):
             learner=proposal.learner,
             metrics=proposal.metrics,
             tally=proposal.tally,
-            residue=lax.psum(sum(residues, jnp.float32(0)), AXIS),
+            residue=lax.psum(jnp.array(residues).sum(), AXIS),
         )
         applied = update.applied
         learner = jax.tree.map(lambda new, old: jnp.where(applied, new, old), proposal.learner, state.learner)

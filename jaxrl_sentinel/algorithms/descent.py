@@ -55,7 +55,7 @@ def descend(
     samples: Any,
     indices: Int[Array, "minibatches size"],
 ) -> tuple[tuple[Any, optax.OptState], Evidence]:
-    """Takes one optimiser step from `start`, the parameters and optimiser state, for each row of `indices`."""
+    """Takes an optimiser step for each row of `indices`. `start` is the parameters and optimiser state."""
 
     def step(carry: tuple[Any, optax.OptState], rows: Array) -> tuple[tuple[Any, optax.OptState], Evidence]:
         params, opt_state = carry

@@ -52,11 +52,12 @@ def collect(
     ) -> tuple[Episodes, tuple[Array, Array, Array, Outcome]]:
         action_keys, reset_keys = split_each(keys, 2)
         distribution = act(episodes.obs)
-        sample = jax.vmap(type(distribution).sample)(distribution, action_keys)
+        sample = jax.vmap(lambda one, key: one.sample(key))(distribution, action_keys)
         after, outcome = envs.step(episodes, distribution.action(sample), reset_keys)
         return after, (episodes.obs, sample, distribution.log_prob(sample), outcome)
 
-    episodes, (obs, sample, log_prob, outcome) = lax.scan(advance, episodes, split_each(keys, length))
+    episodes, steps = lax.scan(advance, episodes, split_each(keys, length))
+    obs, sample, log_prob, outcome = steps
     valid = ~_doomed(outcome)
     batch = Batch(
         obs, sample, log_prob, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, valid
@@ -67,7 +68,7 @@ def collect(
     return Rollout(
         episodes,
         select_rows(valid, batch, jax.tree.map(jnp.zeros_like, batch)),
-        _tally(outcome),
+        _tally(outcome, envs.episode_length),
         residue(given),
     )
 
@@ -84,8 +85,9 @@ def _doomed(outcome: Outcome) -> Bool[Array, "T B"]:
     return lax.scan(look_back, jnp.zeros_like(outcome.broken[0]), steps, reverse=True)[1]
 
 
-def _tally(outcome: Outcome) -> Tally:
-    finished = outcome.ended & ~outcome.broken
+def _tally(outcome: Outcome, episode_length: int) -> Tally:
+    """Episodes that staggering cut short say nothing about the return, so they are not counted."""
+    finished = (outcome.terminated | (outcome.length == episode_length)) & ~outcome.broken
     tally = Tally(
         finished=finished.sum(dtype=jnp.uint32),
         quarantined=outcome.broken.sum(dtype=jnp.uint32),

@@ -39,7 +39,7 @@ def explain_incident(run_dir: str, env: str | None, json: bool) -> bool:
 
 
 def list_environments(json: bool) -> bool:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name, backends in brax.BUNDLED.items():
         cpu, accelerator = (
             Settings.parse(presets.lookup(name, accelerator)).run for accelerator in (False, True)

@@ -24,7 +24,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     folder = _positional("run_dir", "DIR", "A run folder.")
     env = _option("env", "ENV", "The environment, if it has moved or was a Python object.")
     as_json = _switch("json", "Print JSON.")
-    commands = {
+    commands: dict[str, Any] = {
         "train": _command(
             "Train a policy. A setting that is not given comes from --config, or else from the preset.",
             _positional("library", "{brax}", _SETTINGS["library"].metadata["doc"]),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -19,6 +20,8 @@ class Episodes(NamedTuple):
     obs: Float[Array, "B *observation"]
     length: Int[Array, "B"]
     total_reward: Float[Array, "B"]
+    limit: Int[Array, "B"]
+    """The length at which the episode is truncated."""
 
 
 class Outcome(NamedTuple):
@@ -45,18 +48,28 @@ class EnvBatch:
 
     def reset(self, keys: PRNGKeyArray) -> Episodes:
         state, first = jax.vmap(self.env.reset)(keys)
-        return Episodes(state, first.obs, jnp.zeros(len(keys), jnp.int32), jnp.zeros(len(keys), jnp.float32))
+        zeros = jnp.zeros(len(keys), jnp.int32)
+        return Episodes(state, first.obs, zeros, jnp.float32(zeros), zeros + self.episode_length)
+
+    def stagger(self, episodes: Episodes) -> Episodes:
+        """Cuts these episodes short at evenly spread times, so that later ones do not run in lockstep.
+
+        Otherwise every batch would show one stretch of an episode, and the policy would forget the rest.
+        """
+        count = len(episodes.limit)
+        limits = np.ceil(np.arange(1, count + 1) * self.episode_length / count)
+        return episodes._replace(limit=jnp.asarray(limits, jnp.int32))
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:
         """Steps every environment. Those whose episode ends start afresh, in all their state, from `keys`."""
         state, step = jax.vmap(self.env.step)(episodes.state, actions)
         obs, reward = probe((step.obs, step.reward), "simulator")
-        after = Episodes(state, obs, episodes.length + 1, episodes.total_reward + reward)
+        after = Episodes(state, obs, episodes.length + 1, episodes.total_reward + reward, episodes.limit)
         outcome = Outcome(
             obs=obs,
             reward=reward,
             terminated=step.terminated,
-            truncated=(after.length >= self.episode_length) & ~step.terminated,
+            truncated=(after.length >= after.limit) & ~step.terminated,
             broken=~(finite_rows(episodes.obs) & finite_rows(obs) & finite_rows(after.total_reward)),
             length=after.length,
             total_reward=after.total_reward,

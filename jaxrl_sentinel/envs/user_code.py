@@ -52,7 +52,7 @@ def blamed(action: str) -> Iterator[None]:
 
 
 def _is_users(filename: str) -> bool:
-    libraries = [Path(__file__).parents[1], sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
+    libraries = [str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
     return not filename.startswith("<") and not any(map(Path(filename).is_relative_to, libraries))
 
 

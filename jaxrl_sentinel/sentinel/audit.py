@@ -66,10 +66,8 @@ def assert_is_replicated(tree: Any, debug: Any = None) -> None:
 def _stacked_in_one_place(tree: Any) -> bool:
     """Brax also accepts replicas that were stacked on the host or on a single device."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if copies.is_numeric(leaf)]
-    if any(
-        isinstance(x, jax.core.Tracer) or isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
-        for x in leaves
-    ):
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    if any(isinstance(x, jax.core.Tracer) or len(x.sharding.device_set) > 1 for x in arrays):
         return False
     sizes = {np.shape(leaf)[0] if np.ndim(leaf) else 0 for leaf in leaves}
     return len(sizes) == 1 and 0 < sizes.pop() <= jax.local_device_count()

@@ -1,6 +1,7 @@
 """The audit's cheap form, which runs inside a mapped step."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax import lax
 
 from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
 from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+
+_SMALL = 2**16
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +34,7 @@ class Check:
         return ((fingerprints == fingerprints[..., :1, :]) & (nonfinite == 0)).all(axis=(-2, -1))
 
     def report(self) -> AuditReport:
-        """Names the leaves and replicas, on the host. Of checks stacked by a loop, it takes the first bad one."""
+        """Names the leaves and replicas, on the host. Of a stack of checks, it takes the first bad one."""
         on_host = np.asarray(self.table)
         tables = on_host.reshape(int(np.prod(on_host.shape[:-3])), *on_host.shape[-3:])
         table = tables[np.argmin(dataclasses.replace(self, table=tables).ok)]  # type: ignore[arg-type]
@@ -51,13 +54,26 @@ def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
         finite: a pytree that must be finite but may differ between devices, such as local gradients.
     """
     same, others = jax.tree.leaves_with_path(replicated), jax.tree.leaves_with_path(finite)
-    fingerprints = [jnp.uint32(0)] * len(others) + [fingerprint(leaf) for _, leaf in same]
-    nonfinite = [residue(leaf) != 0 for _, leaf in others + same]
-    row = jnp.stack([jnp.array(fingerprints, jnp.uint32), jnp.array(nonfinite, jnp.uint32)], axis=-1)
+    row = jnp.concatenate([_summarize(others, compare=False), _summarize(same, compare=True)])
     # A psum of rows in their places, because shard_map does not count an all_gather as replicated.
     mine = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
     table = lax.psum(jnp.where(mine[:, None, None], row, jnp.uint32(0)), axis_name)
     return Check(table, tuple(jax.tree_util.keystr(keys) for keys, _ in others + same), len(same))
+
+
+def _summarize(leaves: list[tuple[Any, Any]], compare: bool) -> jax.Array:
+    """`[leaves, 2]`. Small leaves of one shape and type share their kernels, which saves compile time."""
+    arrays = [jnp.asarray(leaf) for _, leaf in leaves]
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for i, x in enumerate(arrays):
+        groups[(x.shape, x.dtype) if x.size <= _SMALL else i].append(i)
+
+    def summary(x: jax.Array) -> jax.Array:
+        return jnp.array([fingerprint(x) if compare else 0, residue(x) != 0], jnp.uint32)
+
+    rows = [jax.vmap(summary)(jnp.stack([arrays[i] for i in group])) for group in groups.values()]
+    order = np.argsort([i for group in groups.values() for i in group])
+    return jnp.concatenate(rows)[order] if rows else jnp.zeros((0, 2), jnp.uint32)
 
 
 def _finding(path: str, fingerprints: list[int], nonfinite: list[int]) -> LeafFinding | None:

@@ -21,7 +21,9 @@ BATCH = jax.P(None, AXIS)
 
 def choose(count: int | None) -> list[Any]:
     """All accelerators or, with none, one CPU device for each core. `count` overrides the number."""
-    preset = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.getenv("XLA_FLAGS", "")
+    preset = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv(
+        "XLA_FLAGS", ""
+    )
     if count is not None or not preset:
         with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
             jax.config.update("jax_num_cpu_devices", count or usable_cores())
@@ -46,7 +48,8 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 def enable_compilation_cache() -> None:
     """Uses the user's cache folder, unless JAX has been given one or it cannot be made."""
-    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+    config = jax.config.values
+    if config["jax_compilation_cache_dir"] is None and config["jax_enable_compilation_cache"]:
         with contextlib.suppress(OSError, RuntimeError):
             folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl-sentinel"
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,2 +1,73 @@
-def after_halt(job, incident, observer):
-    return ""
+"""Replays an incident from its last good state, to find its cause."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl_sentinel.algorithms.state import Proposal
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.fingerprint import residue
+from jaxrl_sentinel.sentinel.locate import locate, locate_progress
+from jaxrl_sentinel.training import divergence
+from jaxrl_sentinel.training.checkpoints import numbered
+from jaxrl_sentinel.training.incidents import Incident
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.run_folder import RunFolder
+
+_SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
+    "nonfinite": lambda proposal: proposal.stages | {"learner": residue(proposal.learner)},
+    "quarantine": lambda proposal: proposal.environment,
+    "debug_nans": lambda proposal: residue(proposal.local),
+}
+"""What to follow back for each kind of incident. A quarantined NaN is not the cause of a rejected update."""
+
+_NO_STATE = "There is no good state to replay from: the state was already bad when the run began or resumed."
+_CLEAN = (
+    "The replay from the same state stayed finite. If the code and packages are as they were, suspect the "
+    "machine, or a kernel that is not deterministic."
+)
+
+
+def diagnose(job: Job, incident: Incident, observer: Observer) -> str:
+    """Adds the findings to the incident's `report.json`, and returns them as text."""
+    report, state = incident.read(), incident.load("state", job.template)
+    if state is None:
+        return _NO_STATE
+    batch = incident.load("batch", job.batch_template)
+    observer.phase("replaying")
+    if report["kind"] == "diverged":
+        finding = divergence.replay(job, state, batch, report)
+        incident.amend({"replay": finding.to_dict()})
+        return str(finding)
+    with locate_progress(lambda activity: observer.phase(f"replaying: {activity}")):
+        diagnosis = locate(job.inspector(_SUSPECTS[report["kind"]]), state, batch)
+    incident.amend({"locate": diagnosis.to_dict()})
+    return _CLEAN if diagnosis.verdict == "clean" else str(diagnosis)
+
+
+def after_halt(job: Job, incident: Incident, observer: Observer) -> str:
+    """As `diagnose`, but a replay that fails does not hide the fault that it was meant to explain."""
+    try:
+        return diagnose(job, incident, observer)
+    except Exception as error:
+        retry = f"To try again, run: jaxrl-sentinel explain {incident.path}"
+        return f"The replay failed ({type(error).__name__}: {error}). {retry}"
+
+
+def later(path: str | os.PathLike[str], env: Any, observer: Observer) -> tuple[Incident, str]:
+    """Diagnoses the incident at `path`, or the newest one of the run at `path`."""
+    incident = Incident(Path(path).expanduser())
+    if incident.report.is_file():
+        folder = RunFolder.existing(incident.path.resolve().parents[1])
+    else:
+        folder = RunFolder.existing(path)
+        if not (found := numbered(folder.incidents)):
+            raise UsageError(f"The run in {folder.path} has had no incident.")
+        incident = Incident(found[-1])
+    job = Job.reopen(folder, env, observer, devices=len(incident.read()["devices"]))
+    with jax.debug_nans(False), jax.debug_infs(False):
+        return incident, diagnose(job, incident, observer)

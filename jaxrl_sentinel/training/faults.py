@@ -41,7 +41,8 @@ def corrupted(state: State, number: int, previous: Attempt | None) -> Fault | No
     report = audit(state.replicated, stacked=False)
     if report.verdict == "healthy":
         return None
-    message = f"The state was found {'diverged' if report.verdict == 'diverged' else 'non-finite'} before update {number}."
+    problem = "Replicas had diverged" if report.verdict == "diverged" else "The state was not finite"
+    message = f"{problem} before update {number} began."
     return Fault(report.verdict, number, message, report, True, previous, state.replicated)
 
 

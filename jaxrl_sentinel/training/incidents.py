@@ -31,7 +31,7 @@ class Incident:
     path: Path
 
     @classmethod
-    def record(cls, folder: RunFolder, fault: Fault, devices: int) -> Self:
+    def record(cls, folder: RunFolder, fault: Fault, mesh: jax.sharding.Mesh) -> Self:
         earlier = numbered(folder.incidents)
         incident = cls(folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1))
         incident.path.mkdir(parents=True)
@@ -40,25 +40,29 @@ class Incident:
             "kind": fault.kind,
             "update": fault.update,
             "halted": fault.halts,
-            "devices": devices,
+            "devices": [str(device) for device in mesh.devices],
             "message": f"{fault.message}\n{fault.report}",
             "audit": fault.report.to_dict(),
             "replica_digests": {p: d for p, d in replica_digests(fault.suspect).items() if p in suspects},
             "locate": None,
             "replay": None,
         }
-        write_json(incident.path / "report.json", report)
+        write_json(incident.report, report)
         if fault.replay is not None:
             store.save(incident.path / "state", fault.replay.state)
             if fault.replay.batch is not None:
                 store.save(incident.path / "batch", fault.replay.batch)
         return incident
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
     def read(self) -> dict[str, Any]:
-        return read_json(self.path / "report.json")
+        return read_json(self.report)
 
     def amend(self, findings: dict[str, Any]) -> None:
-        write_json(self.path / "report.json", self.read() | findings)
+        write_json(self.report, self.read() | findings)
 
     def load(self, name: str, template: Any) -> Any:
         """The stored "state" or "batch", or None if there is none."""

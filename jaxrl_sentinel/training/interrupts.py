@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextlib.contextmanager
 def deferred() -> Iterator[threading.Event]:
-    """Yields an event that the first signal sets. That signal is delivered on leaving; a second one at once."""
+    """Yields an event that the first signal sets. It is delivered on leaving, and a second one at once."""
     asked, received = threading.Event(), []
     on_main = threading.current_thread() is threading.main_thread()  # no other thread may set handlers
     previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main}

@@ -1,6 +1,7 @@
 """An algorithm bound to its environment and devices: the compiled programs that the loop calls."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.state import State, Update
+from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs import brax, user_code
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.errors import UsageError
@@ -63,7 +64,8 @@ class Job:
     def __str__(self) -> str:
         run, count = self.settings.run, self.mesh.size
         env = run.env.rpartition(":")[2] + (f" ({run.backend})" if run.backend else "")
-        return f"{run.algo.upper()} on {env}, {count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
+        hardware = f"{count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
+        return f"{run.algo.upper()} on {env}, {hardware}"
 
     @functools.cached_property
     def template(self) -> State:
@@ -91,6 +93,14 @@ class Job:
         """Returns without waiting for the devices. `state` is not donated: it is the last good one."""
         self.compile()
         return self._compiled_step(state, batch)
+
+    def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
+        """A program that gives part of every device's proposal, stacked, for replaying a fault."""
+
+        def inspect(state: State, batch: Any) -> Any:
+            return jax.tree.map(lambda x: x[None], select(self.algorithm.propose(state, batch)))
+
+        return devices.mapped(inspect, self.mesh, (STATE, BATCH), SPLIT)
 
     def evaluate(self, state: State) -> dict[str, float]:
         """Every evaluation of a run starts from the same states, so that returns can be compared."""

@@ -86,7 +86,7 @@ class _Loop:
         if fault := faults.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
             if fault.halts:
                 self.halt(fault)
-            incident = Incident.record(self.folder, fault, self.job.mesh.size)
+            incident = Incident.record(self.folder, fault, self.job.mesh)
             self.observer.warn(
                 f"{fault.message} To find the line, run: jaxrl-sentinel explain {incident.path}"
             )
@@ -110,7 +110,7 @@ class _Loop:
         self.summarize(status, self.state)
 
     def halt(self, fault: Fault) -> NoReturn:
-        incident = Incident.record(self.folder, fault, self.job.mesh.size)
+        incident = Incident.record(self.folder, fault, self.job.mesh)
         if fault.replay is None:
             self.folder.update_summary("fault", {})
         else:

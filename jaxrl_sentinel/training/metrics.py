@@ -22,6 +22,7 @@ class Meter:
 
     def __init__(self, steps_per_update: int, walltime: float) -> None:
         self._steps_per_update, self._walltime = steps_per_update, walltime
+        self._latest: Row
         self._clear()
         self.start_clock()
 
@@ -52,7 +53,7 @@ class Meter:
     def _clear(self) -> None:
         self._updates = self._episodes = 0
         self._seconds = self._reward = self._length = 0.0
-        self._latest: Row = {}
+        self._latest = {}
 
 
 class MetricsLog:

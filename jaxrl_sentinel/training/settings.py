@@ -1,4 +1,4 @@
-"""A run's settings, resolved from defaults, a preset, a config file and the user's arguments, in that order."""
+"""A run's settings, from defaults, a preset, a config file and the user's arguments, in that order."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -88,7 +88,8 @@ def rebuild(template: Any, leaves: Leaves) -> Any:
                 f"The stored state does not fit: {path} should be {raw.dtype}{list(raw.shape)}, but {stored} "
                 "is stored. Has the environment or config.toml changed since?"
             )
-        return jax.device_put(jax.random.wrap_key_data(values) if typed_key else values, wanted.sharding)
+        placed = jax.device_put(values, wanted.sharding)
+        return jax.random.wrap_key_data(placed) if typed_key else placed
 
     return jax.tree.map_with_path(place, template)
 

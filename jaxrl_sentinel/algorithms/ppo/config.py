@@ -54,8 +54,8 @@ class Config(Schema):
             raise UsageError(f"num_envs ({self.num_envs}) must be divisible by the {devices} devices.")
         if self.batch_size * self.num_minibatches % self.num_envs:
             raise UsageError(
-                f"batch_size × num_minibatches ({self.batch_size} × {self.num_minibatches}) must be divisible "
-                f"by num_envs ({self.num_envs}), so that every environment gives as many trajectories."
+                f"batch_size × num_minibatches ({self.batch_size} × {self.num_minibatches}) must be "
+                f"divisible by num_envs ({self.num_envs}), so that every environment gives as many trajectories."
             )
         if self.batch_size * self.unroll_length % devices:
             raise UsageError(

@@ -43,7 +43,7 @@ class PPO(Algorithm):
         params, normalizer = self.agent.init(agent_key)
         keys, reset_keys = split_each(jax.random.split(env_key, self.config.num_envs), 2)
         learner = Learner(params, self.optimizer.init(params), normalizer)
-        return State(learner, Counters.zero(), Local(self.envs.reset(reset_keys), keys))
+        return State(learner, Counters.zero(), Local(self.envs.stagger(self.envs.reset(reset_keys)), keys))
 
     def propose(self, state: State, batch: Any = None) -> Proposal:
         self.config.require_divisible(lax.axis_size(AXIS))

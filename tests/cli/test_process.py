@@ -1,0 +1,101 @@
+"""The command line as its own process: signals, terminals, and real Brax environments."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from jaxrl_sentinel.training.devices import usable_cores
+from tests.runs import USER_ENVS, flags, incident, rows, strict, summary
+from tests.toys import STEPS
+
+COMMAND = [sys.executable, "-m", "jaxrl_sentinel"]
+TOTAL = 600 * STEPS
+
+
+def call(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
+    )
+
+
+def training(out, env="Flaky"):
+    return ["train", "brax", f"{USER_ENVS}:{env}", *flags(out=out, steps=TOTAL, max_quarantine_rate=1)]
+
+
+def signal_once_saved(arguments, out, number):
+    """Signals the command as soon as it has written a new checkpoint. Returns its exit status."""
+    before = set(out.glob("checkpoints/*[0-9]"))
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+        while not set(out.glob("checkpoints/*[0-9]")) - before:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        process.send_signal(number)
+        assert "Traceback" not in process.stderr.read()
+    return process.returncode
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A run on a terminal, and what it showed there."""
+    out, (screen, terminal) = tmp_path_factory.mktemp("unbroken"), pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*COMMAND, *training(out)], stdout=terminal, stderr=terminal, env=env) as process:
+        os.close(terminal)
+        shown = b""
+        with open(screen, "rb", buffering=0) as reader, pytest.raises((OSError, EOFError)):
+            while chunk := reader.read(65536):
+                shown += chunk
+            raise EOFError
+    assert process.returncode == 0, shown.decode()
+    return out, shown.decode()
+
+
+def test_a_terminal_gets_a_live_bar(unbroken):
+    _, shown = unbroken
+    assert all(part in shown for part in ("compiling", "━", "steps/s", "return", " left", "Finished"))
+    assert "compiling..." not in shown
+
+
+def test_a_run_survives_sigterm_and_sigkill_with_the_same_digest(unbroken, tmp_path):
+    assert signal_once_saved(training(tmp_path), tmp_path, signal.SIGTERM) == 128 + signal.SIGTERM
+    stopped = summary(tmp_path)
+    assert (
+        stopped["status"] == "interrupted" and stopped["env_steps"] == rows(tmp_path)[-1]["env_steps"] < TOTAL
+    )
+    assert (tmp_path / "checkpoints" / str(stopped["env_steps"])).is_dir()
+
+    assert signal_once_saved(["resume", tmp_path], tmp_path, signal.SIGKILL) == -signal.SIGKILL
+    assert summary(tmp_path)["env_steps"] < TOTAL
+
+    assert call("resume", tmp_path).returncode == 0
+    assert summary(tmp_path) == summary(unbroken[0])
+    assert [row["env_steps"] for row in rows(tmp_path)] == list(range(0, TOTAL + 1, STEPS))
+
+
+def test_explain_names_the_line_of_a_quarantine_in_a_new_process(unbroken):
+    out, shown = unbroken
+    assert "jaxrl-sentinel explain" in shown and incident(out)["locate"] is None
+    done = call("explain", out / "incidents" / "1", "--json")
+    assert done.returncode == 0, done.stderr
+    assert strict(done.stdout) == incident(out)
+    assert incident(out)["locate"]["origin"]["frames"][0]["code"].endswith("# the NaN")
+
+
+def test_inverted_pendulum_reaches_1000_with_no_flags_and_no_noise(tmp_path):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TF_"))}
+    done = call(
+        "train", "brax", "inverted_pendulum", cwd=tmp_path, env=env | {"XDG_CACHE_HOME": str(tmp_path)}
+    )
+    assert done.returncode == 0, done.stderr
+    (run_dir,) = (tmp_path / "runs").iterdir()
+    assert summary(run_dir)["eval/episode_reward"] == 1000 and summary(run_dir)["env_steps"] <= 200_000
+    assert f"{usable_cores()} CPU device" in done.stderr or "CPU" not in done.stderr
+    assert list((tmp_path / "jaxrl-sentinel").iterdir())
+    ours = ("loading", "PPO on", "compiling", "evaluating", "training", "step ", "Finished", "The run is in")
+    lines = (done.stdout + done.stderr).splitlines()
+    assert not [line for line in lines if not line.startswith(ours) and "steps/s" not in line]

@@ -1,0 +1,33 @@
+"""Helpers for tests that make and read run folders."""
+
+import json
+from pathlib import Path
+
+from tests.toys import SMALL, STEPS
+
+USER_ENVS = Path(__file__).with_name("user_envs.py")
+TINY = SMALL | {"devices": 2, "episode_length": 20, "num_evals": 2, "num_eval_envs": 4, "steps": 8 * STEPS}
+
+
+def strict(text):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def summary(run_dir):
+    return strict((run_dir / "summary.json").read_text())
+
+
+def rows(run_dir):
+    return [strict(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def incident(run_dir, number=1):
+    return strict((run_dir / "incidents" / str(number) / "report.json").read_text())
+
+
+def flags(**settings):
+    """`TINY`, with changes, as command-line arguments."""
+    return [f"--{name.replace('_', '-')}={value}" for name, value in (TINY | settings).items()]

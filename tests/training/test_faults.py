@@ -1,0 +1,233 @@
+"""Faults are planted in the real step and run through the real loop."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.algorithms import descent, ppo
+from jaxrl_sentinel.algorithms.ppo import step as ppo_step
+from jaxrl_sentinel.sentinel.fingerprint import residue
+from jaxrl_sentinel.training import api, store
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.settings import resolve
+from tests.runs import TINY, incident, rows, summary
+from tests.toys import STEPS, Point, assert_close, flip_bit, on_replica
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+KERNEL = ".learner.params['policy']['hidden_0']['kernel']"
+
+
+class Planted(ppo.PPO):
+    """While it traces, `plant(patch, number)` may swap parts of the step. Updates count from 1."""
+
+    plant = None
+
+    def propose(self, state, batch=None):
+        with pytest.MonkeyPatch.context() as patch:
+            if self.plant is not None:
+                self.plant(patch, state.counters.updates.low + 1)
+            return super().propose(state, batch)
+
+
+def make_job(plant=None, **changes):
+    settings = resolve(TINY | {"env": "<Point>", "devices": 4, "num_evals": 1} | changes)
+    algorithm = Planted(Point(), settings.algorithm, settings.run.episode_length)
+    algorithm.plant = plant
+    return Job(settings, algorithm, algorithm.envs)
+
+
+def run(job, folder):
+    return api.run(job, RunFolder(folder), None, Observer())
+
+
+def halt(job, folder):
+    with pytest.raises(js.TrainingFault) as caught:
+        run(job, folder)
+    assert summary(folder)["status"] == "fault"
+    return str(caught.value)
+
+
+def assert_stopped_before(folder, update):
+    """The incident, the checkpoint and the summary all hold the state that a sound run had then."""
+    kept = store.load(folder / "incidents" / "1" / "state")
+    assert_close(kept, sound_state(update - 1), 1e-5)
+    assert_close(store.load(folder / "checkpoints" / str((update - 1) * STEPS)), kept)
+    assert summary(folder)["env_steps"] == (update - 1) * STEPS
+
+
+@functools.cache
+def sound_state(updates):
+    job = make_job()
+    state = job.init()
+    for _ in range(updates):
+        state, _ = job.step(state, None)
+    return store.flatten(state)
+
+
+def missing_pmean(patch, number):
+    average = descent.average
+
+    def sometimes(gradients):
+        return jax.tree.map(functools.partial(jnp.where, number >= 3), gradients, average(gradients))
+
+    patch.setattr(descent, "average", sometimes)
+
+
+def nan_reward(patch, number, updates=(3,)):
+    learn = ppo_step.learn
+
+    def spoiled(config, agent, optimizer, learner, batch, keys):
+        now = jnp.isin(number, jnp.array(updates, jnp.uint32)) & on_replica(2)
+        poison = jnp.log(jnp.where(now, -1.0, 1.0))
+        return learn(config, agent, optimizer, learner, batch._replace(reward=batch.reward + poison), keys)
+
+    patch.setattr(ppo_step, "learn", spoiled)
+
+
+def infinite_update(patch, number):
+    def overflow(updates, name):
+        return jax.tree.map(lambda x: x * jnp.exp(jnp.where(number == 3, 100.0, 0.0)), updates)
+
+    patch.setattr(descent, "probe", overflow)
+
+
+def nan_gradient(patch, number):
+    loss = ppo.learn.loss
+
+    def kinked(config, distribution, value, samples):
+        total, metrics = loss(config, distribution, value, samples)
+        gap = jnp.where((number == 3) & on_replica(1), 0.0, 1.0)
+        root = jnp.sqrt(gap + 0 * value.sum())
+        return total + (root - gap), metrics
+
+    patch.setattr(ppo.learn, "loss", kinked)
+
+
+def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):
+    message = halt(make_job(missing_pmean), tmp_path)
+    report = incident(tmp_path)
+    assert (report["update"], report["audit"]["verdict"]) == (3, "diverged")
+    leaf = next(leaf for leaf in report["audit"]["leaves"] if leaf["path"] == KERNEL)
+    assert leaf["replicas"] == [0, 1, 2, 3] and leaf["max_difference"] > 0
+    assert (report["replay"]["recurs"], report["replay"]["stage"]) == (True, "averaged gradients")
+    assert "suspect the program" in message
+    assert_stopped_before(tmp_path, 3)
+
+
+def flipping(job, after_update):
+    """Flips the lowest bit of one weight on device 1, once, between two updates."""
+    step, pending = job.step, [after_update]
+
+    def faulty(state, batch):
+        result, update = step(state, batch)
+        if int(result.counters.updates) in pending:
+            pending.clear()
+            layer = result.learner.params["policy"]["hidden_0"]
+            layer["kernel"] = flip_bit(layer["kernel"], replica=1, element=11)
+        return result, update
+
+    job.step = faulty
+    return job
+
+
+@pytest.mark.parametrize(
+    ("devices", "checkpoint_every", "outvoted"),
+    [(4, "1M", [1]), (4, STEPS, [1]), (2, "1M", [0, 1])],
+    ids=["at the next update", "before a checkpoint", "with no majority"],
+)
+def test_a_flipped_bit_is_traced_to_its_leaf_and_device(tmp_path, devices, checkpoint_every, outvoted):
+    job = make_job(devices=devices, checkpoint_every=checkpoint_every, on_fault="skip")
+    message = halt(flipping(job, after_update=3), tmp_path)
+    report = incident(tmp_path)
+    (leaf,) = report["audit"]["leaves"]
+    assert (report["update"], leaf["verdict"], leaf["path"]) == (4, "diverged", KERNEL)
+    assert (leaf["replicas"], leaf["count"], leaf["first_index"]) == (outvoted, 1, [1, 3])
+    assert (report["replay"]["recurs"], report["replay"]["replicas"]) == (False, [1])
+    assert f"suspect the machine: replica 1 ({jax.devices()[1]})" in message
+    assert not (tmp_path / "checkpoints" / str(3 * STEPS)).exists()
+    assert_stopped_before(tmp_path, 3)
+
+
+@pytest.mark.parametrize(
+    ("plant", "stage", "replicas", "primitive", "phase"),
+    [
+        (nan_reward, "['batch'].reward", [2], "jnp.log", "forward"),
+        (nan_gradient, "['gradients']['value']", [1], "jnp.sqrt", "backward"),
+        (infinite_update, "['updates']", [0, 1, 2, 3], "jnp.exp", "forward"),
+    ],
+)
+def test_a_nonfinite_update_is_traced_to_its_stage_and_line(
+    tmp_path, plant, stage, replicas, primitive, phase
+):
+    message = halt(make_job(plant), tmp_path)
+    report = incident(tmp_path)
+    first = report["audit"]["leaves"][0]
+    assert (report["update"], report["audit"]["verdict"], first["replicas"]) == (3, "nonfinite", replicas)
+    assert first["path"].startswith(stage) and f"Update 3 was not finite, first in {stage}" in message
+    origin = report["locate"]["origin"]
+    assert (origin["frames"][0]["file"], origin["phase"], origin["replica"]) == (__file__, phase, replicas[0])
+    assert primitive in origin["frames"][0]["code"] and origin["frames"][0]["code"] in message
+    assert_stopped_before(tmp_path, 3)
+
+
+@pytest.fixture(scope="module")
+def stumbling():
+    return functools.partial(make_job, functools.partial(nan_reward, updates=(3, 5, 6)), on_fault="skip")
+
+
+def test_skip_drops_and_counts_bad_updates(tmp_path, stumbling):
+    with pytest.warns(UserWarning, match="Update 3 was not finite") as warned:
+        result = run(stumbling(steps=6 * STEPS, max_consecutive_skips=3, checkpoint_every=STEPS), tmp_path)
+    assert len(warned) == len(list((tmp_path / "incidents").iterdir())) == 1
+    assert (summary(tmp_path)["status"], summary(tmp_path)["skipped"]) == ("finished", 3)
+    assert [row["skipped"] for row in rows(tmp_path)] == [0, 0, 1, 1, 2, 3]
+    assert ["training/total_loss" in row for row in rows(tmp_path)] == [True, True, False, True, False, False]
+    before, after = store.load(tmp_path / "checkpoints" / str(4 * STEPS)), store.flatten(result.state)
+    assert all(np.array_equal(before[path], after[path]) for path in before if path.startswith(".learner"))
+    assert not np.array_equal(before[".local.episodes.obs"], after[".local.episodes.obs"])
+
+
+def test_skip_stops_after_the_stated_number_in_a_row(tmp_path, stumbling):
+    with pytest.warns(UserWarning, match="Update 3"):
+        assert "2 in a row" in halt(stumbling(max_consecutive_skips=2), tmp_path)
+    assert incident(tmp_path, 2)["update"] == 6
+
+
+def test_a_state_that_starts_bad_is_reported_and_not_saved(tmp_path):
+    job = make_job()
+    state = job.init()
+    head = state.learner.params["value"]["head"]
+    head["bias"] = head["bias"] * jnp.nan
+    with pytest.raises(js.TrainingFault, match=r"(?s)before update 1.*\['head'\]\['bias'\].*no good state"):
+        api.run(job, RunFolder(tmp_path), state, Observer())
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_the_loop_takes_batches_from_the_host_and_an_incident_keeps_its_batch(tmp_path):
+    class FromHost(ppo.PPO):
+        def propose(self, state, batch=None):
+            proposal = super().propose(state)
+            proposal.stages["host"] = residue(batch)
+            return proposal
+
+    class HostJob(Job):
+        def feed(self, state):
+            batch = np.ones((3, 4), np.float32)
+            batch[2, 3] = np.nan if int(state.counters.updates) == 2 else 1
+            return jax.device_put(batch, self.batch_template.sharding)
+
+    settings = make_job().settings
+    algorithm = FromHost(Point(), settings.algorithm, settings.run.episode_length)
+    job = HostJob(settings, algorithm, algorithm.envs)
+    split = jax.NamedSharding(job.mesh, jax.P(None, "devices"))
+    job.batch_template = jax.ShapeDtypeStruct((3, 4), np.float32, sharding=split)
+    assert "Update 3 was not finite, first in ['host']" in halt(job, tmp_path)
+    found = incident(tmp_path)["locate"]
+    assert (found["verdict"], found["input"]["index"]) == ("input", [2, 3])

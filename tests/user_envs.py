@@ -1,0 +1,84 @@
+"""Brax environments as a user would write them, sound and unsound."""
+
+import jax
+import jax.numpy as jnp
+from brax import envs
+
+
+class Reach(envs.Env):
+    observation_size, action_size, backend = 1, 1, "none"
+
+    def reset(self, rng):
+        x = jax.random.uniform(rng, (1,), minval=-1, maxval=1)
+        return envs.State(
+            None, x, jnp.zeros(()), jnp.zeros(()), {"distance": jnp.zeros(())}, {"rng": rng, "t": 0}
+        )
+
+    def step(self, state, action):
+        x = jnp.clip(state.obs + 0.3 * action, -2, 2)
+        state.info["rng"], key = jax.random.split(state.info["rng"])
+        state.info["t"] += 1
+        state.metrics["distance"] = jnp.abs(x[0])
+        return state.replace(obs=x, reward=self.reward(x[0], key))
+
+    def reward(self, x, key):
+        return -jnp.abs(x)
+
+
+def make_reach():
+    return Reach()
+
+
+class Buttons(Reach):
+    """Discrete: left, stay or right."""
+
+    num_actions = 3
+
+    def step(self, state, action):
+        assert action.shape == () and action.dtype == jnp.int32
+        return super().step(state, action - 1.0)
+
+
+class Flaky(Reach):
+    chance = 0.003
+
+    def reward(self, x, key):
+        luck = jnp.sqrt(jax.random.uniform(key) - self.chance)  # the NaN
+        return luck - jnp.abs(x)
+
+
+class Broken(Flaky):
+    chance = 2.0
+
+
+class Huge(Reach):
+    """Finite rewards whose squares are not."""
+
+    def reward(self, x, key):
+        return 1e30 * x
+
+
+class HiddenNaN(Reach):
+    def reset(self, rng):
+        state = super().reset(rng)
+        return state.replace(info=state.info | {"unused": jnp.zeros(())})
+
+    def step(self, state, action):
+        state.info["unused"] = jnp.log(-1 - action[0] ** 2)  # the hidden NaN
+        return super().step(state, action)
+
+
+class Raises(Reach):
+    def reward(self, x, key):
+        return self.missing_attribute
+
+
+class GrowsInfo(Reach):
+    def step(self, state, action):
+        return state.replace(info=state.info | {"late": action})
+
+
+class DictObs(Reach):
+    def reset(self, rng):
+        state = super().reset(rng)
+        return state.replace(obs={"state": state.obs})

@@ -16,8 +16,12 @@ from jaxrl_sentinel.sentinel.locate.verdict import diagnose
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# The ways in which a value can fail to be finite, as bits.
-_NAN, _PLUS_INF, _MINUS_INF = 1, 2, 4
+# The ways in which a value can fail to be finite.
+_WAYS: tuple[Callable[[np.ndarray], Any], ...] = (
+    np.isnan,
+    lambda x: np.isinf(x) & (x.real < 0),
+    lambda x: np.isinf(x) & (x.real >= 0),
+)
 
 
 def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
@@ -27,9 +31,9 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
     While all is well, the cost is one check of the outputs, which waits for them, and a copy of any argument
     that `fn` donates. Apply it outside `jax.jit` and every other transformation.
     """
-    # Per structure of arguments: the leaves that `fn` donates, and the infinities it returns on purpose.
-    donated: dict[Any, set[int]] = {}
-    deliberate: dict[Any, set[tuple[int, int]]] = collections.defaultdict(set)
+    # Per number of argument leaves: the leaves that `fn` donates, and the infinities it returns on purpose.
+    donated: dict[int, set[int]] = {}
+    deliberate: dict[int, set[tuple[int, int]]] = collections.defaultdict(set)
 
     @functools.wraps(fn)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -37,7 +41,7 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
             return fn(*args, **kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
         # What a function donates shows only afterwards, so the first call copies everything.
-        at_risk = donated.get(structure, range(len(leaves)))
+        at_risk = donated.get(len(leaves), range(len(leaves)))
         kept = [x.copy() if i in at_risk and _is_concrete(x) else x for i, x in enumerate(leaves)]
         with jax.debug_nans(False), jax.debug_infs(False):
             result = fn(*args, **kwargs)
@@ -48,9 +52,9 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in outputs):
             warnings.warn(_TRACED, stacklevel=2)
             return result
-        donated.setdefault(structure, set()).update(i for i, x in enumerate(leaves) if _is_deleted(x))
+        donated.setdefault(len(leaves), set()).update(i for i, x in enumerate(leaves) if _is_deleted(x))
         faults = _faults(outputs)
-        if faults <= deliberate[structure]:
+        if faults <= deliberate[len(leaves)]:
             return result
 
         if any(map(_is_deleted, kept)):
@@ -61,7 +65,7 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
         except (TypeError, ValueError) as refusal:
             raise FloatingPointError(str(refusal)) from refusal
         if diagnosis.verdict == "clean":
-            deliberate[structure] |= faults
+            deliberate[len(leaves)] |= faults
             warnings.warn(f"debug_nans lets an infinity through.\n{diagnosis}", stacklevel=2)
             return result
         error = FloatingPointError(str(diagnosis))
@@ -91,29 +95,28 @@ def _is_deleted(leaf: Any) -> bool:
 
 def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
     """Pairs of an output's position and a way in which it is not finite. Every device checks its own copy."""
-    by_device: dict[Any, list[tuple[int, Any]]] = collections.defaultdict(list)
+    by_device: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
     for position, x in enumerate(outputs):
         if not isinstance(x, jax.Array):
-            by_device[None].append((position, x))
+            by_device[None][position] = np.asarray(x)
         elif len(devices := x.sharding.device_set) == 1:
-            by_device[next(iter(devices))].append((position, x))
+            by_device[next(iter(devices))][position] = x
         else:
             for shard in x.addressable_shards:
-                by_device[shard.device].append((position, shard.data))
-    pending = [(group, _classify([x for _, x in group])) for group in by_device.values()]
+                by_device[shard.device][position] = shard.data
+    groups = [group for device, group in by_device.items() if device is not None]
+    # All devices are set going before any is waited for.
+    finite = [_all_finite(list(group.values())) for group in groups]
+    suspects = [by_device[None], *(group for group, ok in zip(groups, finite, strict=True) if not ok)]
     return {
         (position, way)
-        for group, bits in pending
-        for (position, _), found in zip(group, jax.device_get(bits).tolist(), strict=True)
-        for way in (_NAN, _PLUS_INF, _MINUS_INF)
-        if found & way
+        for group in suspects
+        for position, x in group.items()
+        for way, test in enumerate(_WAYS)
+        if test(np.asarray(x)).any()
     }
 
 
 @jax.jit
-def _classify(arrays: list[jax.Array]) -> jax.Array:
-    def ways(x: jax.Array) -> jax.Array:
-        bits = jnp.where(jnp.isnan(x), _NAN, jnp.isinf(x) * jnp.where(x.real < 0, _MINUS_INF, _PLUS_INF))
-        return jnp.bitwise_or.reduce(bits.astype(np.uint8), axis=None)
-
-    return jnp.stack([ways(x) for x in arrays])
+def _all_finite(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in arrays]).all()

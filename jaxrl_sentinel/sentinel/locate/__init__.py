@@ -7,7 +7,7 @@ Read it in this order.
     program      the form in which it is replayed, made by `build` with `jaxprs`, `source` and `devices`
     replay       runs blocks and loops, with `kernels`, `moves` and `staging`
     search       follows bad elements back, through one operation by `flow`, leaving a `trail`
-    loops        does so through a loop, skipping the iterations that follow a `precedent`
+    loops        does so through a loop, taking a `shortcut` where it can: `precedent` or `lifeline`
     diagnosis    the result, put into words by `text`
 
 `growth`, `probes`, `remedies`, `shrink` and `precision` each add one finding to the diagnosis.

@@ -1,31 +1,24 @@
 """Carries tags back through a loop while opening as few iterations as it can.
 
-Iterations that no tag reaches are never looked at. Of the others, most merely pass a bad value on, just as
-the one before did. So once an opened iteration leaves the tagged part of the carry as it found it, it becomes
-a `Precedent`, and earlier iterations are compared with it, compiled, until one behaves differently.
+Iterations that no tag reaches are never looked at. Of the others, most merely pass a bad value on. So after
+each opened iteration a `Shortcut` runs the earlier ones compiled, until one does something else.
 """
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.arrays import Arrays, any_bad, nans, per_step
-from jaxrl_sentinel.sentinel.locate.precedent import Iterations, Precedent
+from jaxrl_sentinel.sentinel.locate.lifeline import Lifeline
+from jaxrl_sentinel.sentinel.locate.precedent import Precedent
 from jaxrl_sentinel.sentinel.locate.program import Loop
 from jaxrl_sentinel.sentinel.locate.progress import announce
-from jaxrl_sentinel.sentinel.locate.replay import LARGE, Tape, at
-from jaxrl_sentinel.sentinel.locate.trail import FORWARD, Place
+from jaxrl_sentinel.sentinel.locate.replay import Tape, at
+from jaxrl_sentinel.sentinel.locate.shortcut import Iterations, Shortcut
+from jaxrl_sentinel.sentinel.locate.trail import FORWARD, Place, Tags, merge
 
 if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.locate.search import Search
-
-# One array of tags per value, or None where no element is tagged.
-Tags = Sequence[np.ndarray | None]
-
-
-def merge(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
-    return a if b is None else b if a is None else np.asarray(np.maximum(a, b))
 
 
 class LoopSearch:
@@ -45,82 +38,82 @@ class LoopSearch:
         emits_nan = [np.flatnonzero(per_step(mask & nans(y)))[:1] for y, mask in tagged]
         self.first_nan = min(np.concatenate([*emits_nan, [np.inf]]))
 
-        self.precedent: Precedent | None = None
-        self.eventful = False  # whether the precedent showed something that a report could mention
-        self.passed: Iterations | None = None  # the earliest iteration skipped on that precedent
-        self.misses = self.cooldown = 0
+        self.shortcut: Shortcut | None = None
+        self.eventful = False  # whether the iteration it was made from showed anything of note
+        self.passed: Iterations | None = None  # the earliest iteration that it has passed over
+        self.misses = self.cooldown = 0  # precedents that nothing follows are tried less and less often
 
     def run(self) -> Tags:
-        if self.loop.size > LARGE and not self.place.steps:
+        if self.loop.is_large and not self.place.steps:
             announce(f"searching a loop of {self.tape.length:,} steps")
         for start, stop, carries in self.tape.rewind(self._reached):
-            while stop > start:
-                if skipped := self._skip(start, stop, carries):
-                    stop -= skipped
-                    continue
-                self._end_stretch()
-                stop -= 1
-                if self._reached(stop, stop + 1):
-                    self._visit(self._iterations(stop, stop + 1, start, carries))
+            rest = Iterations(
+                start=start,
+                count=stop - start,
+                ins=[c[:-1] for c in carries] + [x[start:stop] for x in self.tape.xs],
+                outs=[c[1:] for c in carries] + [y[start:stop] for y in self.ys],
+                y_tags=[None if tag is None else tag[start:stop] for tag in self.y_tags],
+            )
+            while rest.count:
+                if not (count := self._skip(rest)):
+                    self._end_stretch()
+                    self._visit(rest.last())
+                rest = rest.part(0, rest.count - max(count, 1))
         self._end_stretch()
         return [*self.const_tags, *self.carry_tags, *self.tape.in_running_order(self.x_tags)]
 
-    def _reached(self, start: int, stop: int) -> bool:
-        return any(tag is not None for tag in self.carry_tags) or bool(self.emits[start:stop].any())
+    @property
+    def _carrying(self) -> bool:
+        return any(tag is not None for tag in self.carry_tags)
 
-    def _iterations(self, start: int, stop: int, offset: int, carries: Arrays) -> Iterations:
-        before, after = (slice(start - offset + shift, stop - offset + shift) for shift in (0, 1))
-        return Iterations(
-            start=start,
-            count=stop - start,
-            ins=[c[before] for c in carries] + [x[start:stop] for x in self.tape.xs],
-            outs=[c[after] for c in carries] + [y[start:stop] for y in self.ys],
-            y_tags=[None if tag is None else tag[start:stop] for tag in self.y_tags],
-        )
+    def _reached(self, start: int, stop: int) -> bool:
+        return self._carrying or bool(self.emits[start:stop].any())
 
     def _visit(self, one: Iterations) -> None:
+        if not self._reached(one.start, one.start + 1):
+            return
         if one.start > self.first_nan and not any(map(any_bad, [*self.tape.consts, *one.ins])):
             self.carry_tags = [None] * self.loop.n_carry
             return
         after, sightings = self.carry_tags, self.search.sightings
         pulled = self._open(one)
+        self.eventful = self.search.sightings > sightings
         self.cooldown -= 1
-        if self.cooldown < 0 and all(map(_same_reach, after, self.carry_tags)):
-            self.precedent = Precedent(self.tape, one, pulled)
-            self.eventful = self.search.sightings > sightings
+        if self.loop.is_large and self._carrying:
+            self.shortcut = Lifeline(self.tape, one, pulled)
+            self.eventful |= any(tag is not None for tag in self.shortcut.x_tags)
+        elif self.cooldown < 0 and all(map(_same_reach, after, self.carry_tags)):
+            self.shortcut = Precedent(self.tape, one, pulled)
 
     def _open(self, one: Iterations) -> Tags:
-        y_tags = [None if tag is None or not tag.any() else tag[0, ...] for tag in one.y_tags]
         place = self.place.inside(one.start, self.tape.step(one.start))
         ins = [*self.tape.consts, *at(one.ins, 0)]
-        pulled = self.search.block(self.loop.body, ins, [*self.carry_tags, *y_tags], place)
+        pulled = self.search.block(self.loop.body, ins, [*self.carry_tags, *one.first_y_tags()], place)
         const_tags, self.carry_tags, x_tags = self.loop.split(pulled)
         self.const_tags = list(map(merge, self.const_tags, const_tags))
         self._tag_xs(x_tags, one.start, one.start + 1)
         return pulled
 
-    def _skip(self, start: int, stop: int, carries: Arrays) -> int:
-        """Passes over the iterations just before `stop` that follow the precedent, and counts them."""
-        if self.precedent is None:
+    def _skip(self, rest: Iterations) -> int:
+        """Passes over as many of the last of these iterations as the shortcut allows, and counts them."""
+        if self.shortcut is None or not (count := self.shortcut.skip(rest)):
             return 0
-        width = 1 if self.loop.size > LARGE else 8 if self.passed is None else stop - start
-        alike = self.precedent.followed_by(self._iterations(max(start, stop - width), stop, start, carries))
-        count = len(alike) if alike.all() else int(np.argmin(alike[::-1]))
-        if count:
-            self._tag_xs(self.loop.split(self.precedent.tags)[2], stop - count, stop)
-            self.passed = self._iterations(stop - count, stop - count + 1, start, carries)
+        self.passed = rest.last(count).part(0, 1)
+        self.carry_tags = self.shortcut.carry_tags
+        self._tag_xs(self.shortcut.x_tags, self.passed.start, self.passed.start + count)
         return count
 
     def _end_stretch(self) -> None:
         if self.passed is not None:
             self.misses = 0
-            if self.eventful:
-                # Whatever the precedent showed happened here too, and here first.
+            # What the opened iteration showed may have happened here too, and here first. And a lifeline
+            # holds only some of the tags, whereas those that leave the loop must be complete.
+            if self.eventful or (self.passed.start == 0 and isinstance(self.shortcut, Lifeline)):
                 self._open(self.passed)
-        elif self.precedent is not None:
+        elif self.shortcut is not None:
             self.misses += 1
             self.cooldown = self.misses // 4
-        self.precedent = self.passed = None
+        self.shortcut = self.passed = None
 
     def _tag_xs(self, tags: Tags, start: int, stop: int) -> None:
         for i, (x, tag) in enumerate(zip(self.tape.xs, tags, strict=True)):

@@ -17,6 +17,10 @@ from jaxrl_sentinel.sentinel.locate.source import Site
 # Name and size of each mesh axis that an operation is mapped over.
 Axes = tuple[tuple[str, int], ...]
 
+# Control flow of more operations than this is driven from Python. Its innermost parts are then compiled once,
+# rather than once for every level that the search descends.
+LARGE = 1000
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Var:
@@ -50,6 +54,10 @@ class Op:
     def size(self) -> int:
         return 1 + sum(block.size for block in self.blocks)
 
+    @property
+    def is_large(self) -> bool:
+        return bool(self.blocks) and self.size > LARGE
+
     def walk(self) -> Iterator["Op"]:
         """This operation and all those nested in it."""
         yield self
@@ -66,6 +74,10 @@ class Block:
     @functools.cached_property
     def size(self) -> int:
         return sum(op.size for op in self.ops)
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > LARGE
 
     def walk(self) -> Iterator[Op]:
         for op in self.ops:

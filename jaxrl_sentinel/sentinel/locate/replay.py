@@ -18,9 +18,6 @@ from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.progress import announce
 from jaxrl_sentinel.sentinel.locate.staging import stage
 
-# Control flow of more operations than this is driven from Python. Its innermost parts are then compiled once,
-# rather than once for every level that the search descends.
-LARGE = 1000
 # A loop runs in chunks of at most this many iterations and about this many bytes.
 CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
 
@@ -89,7 +86,7 @@ class Replay:
         `carries` has a leading axis. Normally its first slice starts the loop. With `restart`, iteration i
         starts afresh from slice i. The same executable serves both, so both round alike.
         """
-        if loop.size <= LARGE:
+        if not loop.is_large:
             size = chunk_size(loop)
             padded = [[_pad(x, size) for x in part] for part in (carries, xs)]
             done, stacks = self._chunk(loop)(list(consts), *padded, count, restart)
@@ -198,7 +195,7 @@ def taken_branches(op: Branch, which: np.ndarray) -> Iterator[tuple[Block, np.nd
 
 
 def chunk_size(loop: Loop) -> int:
-    moving = loop.body.outs if loop.size > LARGE else loop.body.ins[loop.n_consts :] + loop.body.outs
+    moving = loop.body.outs if loop.is_large else loop.body.ins[loop.n_consts :] + loop.body.outs
     step_bytes = sum(math.prod(var.shape) * var.dtype.itemsize for var in moving)
     steps = CHUNK_STEPS if loop.proceed is not None else min(CHUNK_STEPS, loop.length)
     return max(1, min(steps, CHUNK_BYTES // max(1, step_bytes)))
@@ -218,7 +215,7 @@ def _pad(stack: np.ndarray, size: int) -> np.ndarray:
 
 def _pieces(block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
     """`block` cut into its large control flow, which has no function, and the jitted runs in between."""
-    large = [i for i, op in enumerate(block.ops) if op.size > LARGE]
+    large = [i for i, op in enumerate(block.ops) if op.is_large]
     cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
     pieces = [(start, block.excerpt(start, stop)) for start, stop in itertools.pairwise(cuts)]
     return [(piece, None if start in large else _compile(piece)) for start, piece in pieces]
@@ -226,7 +223,7 @@ def _pieces(block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
 
 def _compile(piece: Block) -> Callable[[Arrays], Any]:
     def run(ins: Arrays) -> Any:
-        if piece.size > LARGE:
+        if piece.is_large:
             announce(f"compiling {piece.size:,} operations")
         return stage(piece, ins)
 

@@ -12,12 +12,22 @@ import numpy as np
 from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align, any_bad, bad, nans
 from jaxrl_sentinel.sentinel.locate.devices import COLLECTIVES
 from jaxrl_sentinel.sentinel.locate.flow import Flow, Move, flow_of
-from jaxrl_sentinel.sentinel.locate.loops import LoopSearch, Tags, merge
+from jaxrl_sentinel.sentinel.locate.loops import LoopSearch
 from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.progress import announce
-from jaxrl_sentinel.sentinel.locate.replay import LARGE, Opened, Replay, taken_branches
+from jaxrl_sentinel.sentinel.locate.replay import Opened, Replay, taken_branches
 from jaxrl_sentinel.sentinel.locate.source import Site
-from jaxrl_sentinel.sentinel.locate.trail import FORWARD, Event, Kind, Place, Trail, witness
+from jaxrl_sentinel.sentinel.locate.trail import (
+    FORWARD,
+    Event,
+    Kind,
+    Place,
+    Tags,
+    Trail,
+    merge,
+    only,
+    witness,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Search:
     ) -> Tags:
         """Carries the tags of a block's outputs back to its inputs."""
         if opened is None:
-            if block.size > LARGE:
+            if block.is_large:
                 announce(f"opening step {list(place.steps)}" if place.steps else "opening a branch")
             opened = self.replay.open(block, ins)
         tagged: dict[Var, np.ndarray | None] = {}
@@ -53,7 +63,7 @@ class Search:
             if tag is not None:
                 if (np.isfinite(out) & (tag > 0)).any():
                     self.mismatch = Mismatch(block, ins, place)
-                tagged[var] = merge(tagged.get(var), _on_bad(tag, out))
+                tagged[var] = merge(tagged.get(var), only(tag, bad(out)))
         for position, (operands, results) in reversed(opened.records.items()):
             op = block.ops[position]
             result_tags = [tagged.pop(var, None) for var in op.outs]
@@ -77,7 +87,7 @@ class Search:
     def _branch(self, op: Branch, ins: Arrays, tags: Tags, place: Place) -> Tags:
         pulled: Tags = [None] * (len(ins) - 1)
         for block, taken in taken_branches(op, ins[0]):
-            mine = [None if tag is None else np.asarray(tag * align(taken, tag.ndim)) for tag in tags]
+            mine = [None if tag is None else only(tag, align(taken, tag.ndim)) for tag in tags]
             behind = self.block(block, ins[1:], mine, place.inside(op.branches.index(block)))
             pulled = list(map(merge, pulled, behind))
         return [None, *pulled]
@@ -93,7 +103,7 @@ class Search:
             self.sightings += kind == "probe"
             pairs = zip(flow.outs, tags, strict=True)
             passing = [self.trail.extend(kind, op, place, ins, out, tag, tag > 0) for out, tag in pairs]
-        pulled = [_on_bad(tag, x) for tag, x in zip(flow.pull(passing), ins, strict=True)]
+        pulled = [only(tag, bad(x)) for tag, x in zip(flow.pull(passing), ins, strict=True)]
         for var, tag in zip(op.ins, pulled, strict=True):
             if tag is not None and var.value is not None:
                 self._constant(flow, var, tag, tags, place)
@@ -140,14 +150,6 @@ class Search:
         self.sightings += 1
         if self.origin is None or event.place.moment < self.origin.place.moment:
             self.origin = event
-
-
-def _on_bad(tags: np.ndarray | None, x: np.ndarray) -> np.ndarray | None:
-    """The tags that lie on non-finite elements of `x`, or None if there are none."""
-    if tags is None:
-        return None
-    tags = np.asarray(tags * bad(x), np.int32)
-    return tags if tags.any() else None
 
 
 def _landmark(op: Op, ins: Arrays) -> Kind | None:

@@ -5,8 +5,8 @@ backward pass lies between the element and the output.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,9 +17,24 @@ from jaxrl_sentinel.sentinel.locate.program import Op
 
 FORWARD = 1 << 30
 
+# One array of tags per value, or None where no element is tagged.
+Tags = Sequence[np.ndarray | None]
+
 # birth: finite operands gave a non-finite result.    constant: a NaN constant was used.
 # conversion: infinities gave a NaN.                  derivative: a bad factor met a cotangent.
 Kind = Literal["birth", "constant", "conversion", "derivative", "collective", "probe"]
+
+
+def merge(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    return a if b is None else b if a is None else np.asarray(np.maximum(a, b))
+
+
+def only(tags: np.ndarray | None, where: Any) -> np.ndarray | None:
+    """The tags on these elements, or None if there are none."""
+    if tags is None:
+        return None
+    tags = np.asarray(tags * where, np.int32)
+    return tags if tags.any() else None
 
 
 @dataclasses.dataclass(frozen=True)

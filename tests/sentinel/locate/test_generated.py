@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate import replay
+from jaxrl_sentinel.sentinel.locate import program, replay
 from tests.sentinel.locate.expect import expect
 
 # Set LOCATE_SEEDS for a longer run.
@@ -89,14 +89,14 @@ def generate(rng, lengths, depth, leaves, forward):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_one_harmful_fault_among_masked_ones(seed):
     rng, leaves, forward = np.random.default_rng(seed), [], seed % 2 == 0
-    program = generate(rng, (), 3, leaves, forward)
+    generated = generate(rng, (), 3, leaves, forward)
     culprit = leaves[rng.integers(len(leaves))]
     steps, lane = tuple(int(rng.integers(n)) for n in culprit.shape[:-1]), int(rng.integers(LANES))
     # The masked faults are roots of -1. The harmful one is the root of -7, or the slope of the root at 0.
     culprit[(*steps, lane)] = -7.0 if forward else 0.0
 
     def total(x):
-        return program(x, ()).sum()
+        return generated(x, ()).sum()
 
     fn = jax.jit(total if forward else jax.value_and_grad(total))
     origin = expect(
@@ -126,15 +126,28 @@ def faults_that_reach(faults, resets, sources, emits, kept):
     return reached.union(*(lane for i, lane in enumerate(lanes) if kept[i]))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_resets_and_rerouting_in_a_long_loop(seed, monkeypatch):
-    monkeypatch.setattr(replay, "CHUNK_STEPS", 32)
-    rng, shape, reached = np.random.default_rng(seed), (150, LANES), None
-    while not reached:
+def random_history(seed):
+    rng, shape = np.random.default_rng(seed), (150, LANES)
+    while True:
         faults, resets, moves = (rng.random(shape) < rng.choice([0.005, 0.02, 0.2]) for _ in range(3))
         sources = np.where(moves, rng.integers(LANES, size=shape), np.arange(LANES))
         emits = (rng.random(shape) < rng.choice([0, 0.01, 1])) & (np.arange(150) > rng.integers(150))[:, None]
         args = faults, resets, sources, emits, rng.random(LANES) < 0.6
-        reached = faults_that_reach(*args)
+        if reached := faults_that_reach(*args):
+            return args, reached
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_resets_and_rerouting_in_a_long_loop(seed, monkeypatch):
+    monkeypatch.setattr(replay, "CHUNK_STEPS", 32)
+    args, reached = random_history(seed)
     step, lane = min(reached)
     expect(history, *args, steps=(step,), index=(lane,))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_shortcut_for_large_loops_never_blames_a_masked_fault(seed, monkeypatch):
+    monkeypatch.setattr(program, "LARGE", 0)
+    args, reached = random_history(seed)
+    origin = expect(history, *args).origin
+    assert (*origin.steps, *origin.index) in reached

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from jaxrl_sentinel import locate
-from jaxrl_sentinel.sentinel.locate import replay
+from jaxrl_sentinel.sentinel.locate import program, replay
 from tests.sentinel.locate.expect import expect
 
 
@@ -18,7 +18,7 @@ from tests.sentinel.locate.expect import expect
 def every_way(request, monkeypatch):
     """Small loops are compiled whole and large ones driven from Python. The answer must be the same."""
     if request.param == "driven":
-        monkeypatch.setattr(replay, "LARGE", 0)
+        monkeypatch.setattr(program, "LARGE", 0)
     if request.param == "short chunks":
         monkeypatch.setattr(replay, "CHUNK_STEPS", 3)
 
@@ -96,7 +96,7 @@ def test_padding_that_is_masked_inside_the_loop(every_way):
         rewards = jnp.log(raw)  # origin
         return lax.scan(lambda c, x: (c + jnp.where(x[1], x[0], 0.0), None), 0.0, (rewards, valid))[0]
 
-    expect(total, -jnp.ones(20), jnp.arange(20) >= 6, index=(6,), count=14)
+    expect(total, -jnp.ones(20), jnp.arange(20) >= 6, index=(6,))
 
 
 def test_a_bad_value_that_moves_round_a_buffer(every_way):

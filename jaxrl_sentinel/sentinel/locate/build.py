@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxrl_sentinel.sentinel.locate import devices, jaxprs
-from jaxrl_sentinel.sentinel.locate.arrays import any_bad
+from jaxrl_sentinel.sentinel.locate.arrays import any_bad, nans
 from jaxrl_sentinel.sentinel.locate.program import Axes, Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.source import Site
 
@@ -77,7 +77,29 @@ class _Builder:
         outs = [self.var(var.aval) for var in eqn.outvars]
         if name in ("broadcast_in_dim", "convert_element_type") and _fold(ins[0], outs[0], site):
             return outs
+        if name == "select_n" and len(ins) == 3 and _is_nan_constant(ins[2]):
+            ins = [*ins[:2], self.nans_behind(ins[0], ins[2]) or ins[2]]
         return self.primitive(eqn.primitive, jaxprs.unplaced(eqn.params), ins, outs, site)
+
+    def nans_behind(self, flags: Var, like: Var) -> Var | None:
+        """If `flags` is `isnan(x)`, perhaps reduced and broadcast, the same thing done to the NaNs of x.
+
+        `median` hands NaNs on by `where(isnan(x).any(), nan, x)`. With this in place of the constant, the
+        result is the same, and can be followed back to x.
+        """
+        op, out = flags.maker, Var(flags.shape, like.dtype)
+        if op is None or op.primitive is None or op.axes != self.axes:
+            return None
+        if op.name == "ne" and op.ins[0] is op.ins[1] and op.ins[0].dtype == like.dtype:
+            zeros = Var(out.shape, out.dtype, value=np.broadcast_to(np.zeros((), out.dtype), out.shape))
+            return self.primitive(lax.select_n_p, {}, [flags, zeros, op.ins[0]], [out], op.site)[0]
+        if op.name not in ("broadcast_in_dim", "reduce_or") or not (x := self.nans_behind(op.ins[0], like)):
+            return None
+        if op.name == "reduce_or":
+            return self.primitive(lax.reduce_sum_p, op.params | {"out_sharding": None}, [x], [out], op.site)[
+                0
+            ]
+        return self.primitive(op.primitive, op.params, [x], [out], op.site)[0]
 
     def primitive(
         self, primitive: Any, params: Any, ins: list[Var], outs: list[Var], site: Site
@@ -212,6 +234,10 @@ def _like(x: Var, *leading: int) -> Var:
 
 def _is_bad_constant(x: Var) -> bool:
     return x.value is not None and any_bad(x.value)
+
+
+def _is_nan_constant(x: Var) -> bool:
+    return x.value is not None and bool(nans(x.value).all())
 
 
 def _see_through(formal: list[Var], actual: list[Var]) -> list[Var]:

@@ -37,6 +37,9 @@ def split(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
 
 def prune(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Like `split`, without the equations at any depth that the outputs do not need."""
+    # In newer versions, some functions stage a high-level primitive that stands for a jaxpr of ordinary ones.
+    if split(closed)[0].is_high and hasattr(partial_eval, "lower_jaxpr2"):
+        closed = partial_eval.lower_jaxpr2(closed)
     jaxpr, consts = split(closed)
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
 

@@ -7,6 +7,7 @@ backend.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,10 +99,10 @@ def _select(which: np.ndarray, *cases: np.ndarray) -> Arrays:
 
 
 def _tiled(flat: Kernel, shape: tuple[int, ...], *ins: np.ndarray) -> Arrays:
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     tile = _SMALL_TILE if size <= 8 * _SMALL_TILE else _LARGE_TILE
     padded = [np.ones(size + -size % tile, x.dtype) for x in ins]
     for buffer, x in zip(padded, ins, strict=True):
         buffer[:size].reshape(shape)[...] = align(x, len(shape))
     tiles = [flat(*(buffer[i : i + tile] for buffer in padded))[0] for i in range(0, size, tile)]
-    return [np.concatenate([np.asarray(tile) for tile in tiles])[:size].reshape(shape)]
+    return [np.concatenate(list(map(np.asarray, tiles)))[:size].reshape(shape)]

@@ -41,6 +41,7 @@ class LoopSearch:
         self.shortcut: Shortcut | None = None
         self.eventful = False  # whether the iteration it was made from showed anything of note
         self.passed: Iterations | None = None  # the earliest iteration that it has passed over
+        self.recurrences = 0  # opened iterations that showed something of note
         self.misses = self.cooldown = 0  # precedents that nothing follows are tried less and less often
 
     def run(self) -> Tags:
@@ -79,11 +80,15 @@ class LoopSearch:
         pulled = self._open(one)
         self.eventful = self.search.sightings > sightings
         self.cooldown -= 1
+        self.recurrences += self.eventful
+        # Muting costs a second compilation, which for a large body is worth many openings.
+        muted = self.recurrences > (8 if self.loop.is_large else 2)
+        replay = self.search.muted_replay if muted else self.search.replay
         if self.loop.is_large and self._carrying:
-            self.shortcut = Lifeline(self.tape, one, pulled)
+            self.shortcut = Lifeline(replay, self.tape, one, pulled)
             self.eventful |= any(tag is not None for tag in self.shortcut.x_tags)
         elif self.cooldown < 0 and all(map(_same_reach, after, self.carry_tags)):
-            self.shortcut = Precedent(self.tape, one, pulled)
+            self.shortcut = Precedent(replay, self.tape, one, pulled)
 
     def _open(self, one: Iterations) -> Tags:
         place = self.place.inside(one.start, self.tape.step(one.start))

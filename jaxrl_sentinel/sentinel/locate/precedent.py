@@ -11,12 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.arrays import bad, nans, per_step
-from jaxrl_sentinel.sentinel.locate.program import Loop
 from jaxrl_sentinel.sentinel.locate.shortcut import Iterations, Masks, Shortcut, masks_of
-
-# Operations whose result is never finite if any operand, or the first, is not.
-_STICKY_IN_ALL = ("add", "add_any", "mul", "sub")
-_STICKY_IN_FIRST = ("convert_element_type", "div", "neg", "probe")
 
 
 class Precedent(Shortcut):
@@ -38,17 +33,15 @@ class Precedent(Shortcut):
         for masks, mine, theirs in ((moving, ours.ins, others.ins), (self.outs, ours.outs, others.outs)):
             for i, mask in masks.items():
                 alike &= ~per_step(mask & (~bad(theirs[i]) | (nans(mine[i]) != nans(theirs[i]))))
-        if not alike[-1]:
+        if not self.tagged:
+            # The opened iteration made its bad outputs itself. So do others that are given nothing new.
+            for a, b in zip(ours.ins, others.ins, strict=True):
+                alike &= ~per_step(bad(b) & ~bad(a))
             return alike
-
-        # An accumulator keeps a bad value for certain, so a fault that recurs needs no experiment.
-        certain = np.full(others.count, all(_is_sticky(self.loop, i) for i in self.tagged))
-        for a, b in zip(ours.ins, others.ins, strict=True) if certain.any() else ():
-            certain &= ~per_step(bad(a) != bad(b))
-        if certain.all() or not self.tagged or self.expected[0].any():
-            return alike & certain
+        if not alike[-1] or self.expected[0].any():
+            return np.zeros_like(alike)
         for group, expected in zip(self.groups, self.expected, strict=True):
-            alike &= certain | ~per_step(self._experiment(others, group) != expected)
+            alike &= ~per_step(self._experiment(others, group) != expected)
             if not alike[-1]:
                 break
         return alike
@@ -63,7 +56,7 @@ class Precedent(Shortcut):
         roles = self.loop.split(range(len(self.loop.body.ins)))
         parts = [{i: self.tagged[i] for i in role if i in self.tagged} for role in roles]
         planes = [plane for part in parts for plane in _bit_planes(part)]
-        return [{}, *planes] if len(planes) > 1 else [{}]
+        return [{}, *planes] if len(planes) > 1 or self.replay.muted else [{}]
 
     @functools.cached_property
     def expected(self) -> list[np.ndarray]:
@@ -83,16 +76,3 @@ def _bit_planes(masks: Masks) -> Iterator[Masks]:
         total += int(mask.sum())
     for bit in range(min(total, 15).bit_length()):
         yield {i: np.asarray(number & (1 << bit) > 0) for i, number in numbers.items()}
-
-
-def _is_sticky(loop: Loop, position: int) -> bool:
-    """Whether this input of the body is a carry whose non-finite elements stay so in every iteration."""
-    if not 0 <= position - loop.n_consts < loop.n_carry:
-        return False
-    carried = loop.body.ins[position]
-    stuck = {carried}
-    for op in loop.body.ops:
-        sticky = op.ins if op.name in _STICKY_IN_ALL else op.ins[:1] if op.name in _STICKY_IN_FIRST else []
-        if not stuck.isdisjoint(sticky) and op.outs[0].shape == carried.shape:
-            stuck.add(op.outs[0])
-    return loop.body.outs[position - loop.n_consts] in stuck

@@ -55,7 +55,7 @@ REMEDIES = {
         "A float16 divisor is zero. float16 rounds anything below 3e-8 to zero, which includes the usual "
         "epsilon and the square of 1e-4. Keep this computation, and any optimiser state, in float32."
     ),
-    "float16_overflow": ("float16 ends at 65,504. Do this step in float32 or bfloat16, or scale it down."),
+    "float16_overflow": "float16 ends at 65,504. Do this step in float32 or bfloat16, or scale it down.",
     "zero_spread": (
         "All the values are equal, so their spread is zero. Normalise by `jnp.sqrt(x.var() + eps)`, which "
         "protects the derivative as well."
@@ -67,7 +67,7 @@ REMEDIES = {
         "The matrix is not positive definite, at least not in this precision. Add jitter, `a + eps * "
         "jnp.eye(n)`, and use `try_precision()` to see whether rounding is to blame."
     ),
-    "singular_matrix": ("The matrix is singular. Add `eps * jnp.eye(n)`, or use `jnp.linalg.lstsq`."),
+    "singular_matrix": "The matrix is singular. Add `eps * jnp.eye(n)`, or use `jnp.linalg.lstsq`.",
     "index_out_of_range": (
         'An index is out of range, and this lookup yields NaN for it. Fix the index, or pass `mode="clip"` '
         "or a `fill_value`."
@@ -76,8 +76,20 @@ REMEDIES = {
         "This NaN was not computed: it is a literal, or part of an array that the function closes over. "
         "Find out why it is used here."
     ),
-    "overflow": ("The result is too large for its dtype. Scale or clip the operands."),
-    "growth": ("No one step is at fault. Bound the state, shorten the time step, or add damping."),
+    "outside_domain": (
+        "The function returns this value for an argument that it cannot handle, such as a singular matrix or "
+        "a point outside a distribution's support. Check the argument."
+    ),
+    "repeated_eigenvalues": (
+        "Eigenvectors and singular vectors have no derivative where two of their values are equal. Add a "
+        "small, uneven diagonal to part them, or differentiate only the values."
+    ),
+    "arctan2_at_zero": (
+        "The angle of a zero vector has no derivative. Replace the vector first, as in "
+        "`jnp.arctan2(y, jnp.where((x == 0) & (y == 0), 1.0, x))`."
+    ),
+    "overflow": "The result is too large for its dtype. Scale or clip the operands.",
+    "growth": "No one step is at fault. Bound the state, shorten the time step, or add damping.",
     "gradient_growth": (
         "No one step is at fault. Differentiate through at most {safe_horizon} steps, cutting the rest off "
         "with `lax.stop_gradient`, or clip the cotangent at every step. Clipping at the end is too late."
@@ -101,7 +113,7 @@ def advise(
 def _cause(origin: Event, staged: set[str]) -> str | None:
     name, values = origin.op.name, [operand.value for operand in origin.operands]
     if origin.kind == "constant":
-        return "nan_constant"
+        return "outside_domain" if origin.op.site.is_in_jax_mathematics() else "nan_constant"
     if origin.kind == "conversion":
         cancelled = "inf_minus_inf" if name in ("add", "add_any", "sub", "reduce_sum") else None
         return "zero_times_inf" if name in ("mul", "dot_general") else cancelled
@@ -142,8 +154,15 @@ def _zero_divisor(origin: Event, divisor: Var, staged: set[str]) -> str:
         return "zero_spread"
     if staged & {"norm", "vector_norm", "hypot"}:
         return "norm_at_zero"
-    if staged & {"sqrt", "cbrt"} or (origin.op.name == "pow" and not origin.tag & FORWARD):
+    slope_of_root = origin.operands[0].value == 0.5 and any(
+        op.name == "sqrt" for op in _ancestors(divisor, 1)
+    )
+    if slope_of_root or staged & {"sqrt", "cbrt"} or (origin.op.name == "pow" and not origin.tag & FORWARD):
         return "root_at_zero"
+    if staged & {"eigh", "svd"}:
+        return "repeated_eigenvalues"
+    if "atan2" in staged:
+        return "arctan2_at_zero"
     if staged & {"log", "log1p", "log2", "log10"}:
         return "log_of_zero"
     behind = list(_ancestors(divisor, depth=6))

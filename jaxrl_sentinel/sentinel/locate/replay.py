@@ -16,7 +16,7 @@ from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align, any_bad
 from jaxrl_sentinel.sentinel.locate.kernels import runner
 from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.progress import announce
-from jaxrl_sentinel.sentinel.locate.staging import stage
+from jaxrl_sentinel.sentinel.locate.staging import Stager, stage, stage_muted
 
 # A loop runs in chunks of at most this many iterations and about this many bytes.
 CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
@@ -32,12 +32,13 @@ class Opened:
 
 
 class Replay:
-    """Holds what has been compiled in the course of one search."""
+    """Holds what has been compiled in the course of one search. If `muted`, that makes no new bad values."""
 
-    def __init__(self) -> None:
+    def __init__(self, muted: bool = False) -> None:
+        self.muted, stager = muted, stage_muted if muted else stage
         self._runner = functools.cache(runner)
-        self._pieces = functools.cache(_pieces)
-        self._chunk = functools.cache(_compile_chunk)
+        self._pieces = functools.cache(functools.partial(_pieces, stager))
+        self._chunk = functools.cache(functools.partial(_compile_chunk, stager))
 
     def open(self, block: Block, ins: Arrays, keep: Callable[[Op], bool] = lambda _: False) -> Opened:
         env = dict(zip(block.ins, ins, strict=True))
@@ -213,35 +214,35 @@ def _pad(stack: np.ndarray, size: int) -> np.ndarray:
     return padded
 
 
-def _pieces(block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
+def _pieces(stager: Stager, block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
     """`block` cut into its large control flow, which has no function, and the jitted runs in between."""
     large = [i for i, op in enumerate(block.ops) if op.is_large]
     cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
     pieces = [(start, block.excerpt(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    return [(piece, None if start in large else _compile(piece)) for start, piece in pieces]
+    return [(piece, None if start in large else _compile(stager, piece)) for start, piece in pieces]
 
 
-def _compile(piece: Block) -> Callable[[Arrays], Any]:
+def _compile(stager: Stager, piece: Block) -> Callable[[Arrays], Any]:
     def run(ins: Arrays) -> Any:
         if piece.is_large:
             announce(f"compiling {piece.size:,} operations")
-        return stage(piece, ins)
+        return stager(piece, ins)
 
     return jax.jit(run)
 
 
-def _compile_chunk(loop: Loop) -> Callable[..., Any]:
+def _compile_chunk(stager: Stager, loop: Loop) -> Callable[..., Any]:
     def chunk(consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any) -> Any:
         def unfinished(state: Any) -> Any:
             i, carry, _ = state
             if loop.proceed is None:
                 return i < count
-            return (i < count) & (restart | stage(loop.proceed, consts + carry)[0].any())
+            return (i < count) & (restart | stager(loop.proceed, consts + carry)[0].any())
 
         def step(state: Any) -> Any:
             i, carry, stacks = state
             carry = [lax.select(restart, given[i], c) for given, c in zip(carries, carry, strict=True)]
-            outs = list(stage(loop.body, consts + carry + [x[i] for x in xs]))
+            outs = list(stager(loop.body, consts + carry + [x[i] for x in xs]))
             stacks = [
                 lax.dynamic_update_index_in_dim(s, out, i, 0) for s, out in zip(stacks, outs, strict=True)
             ]

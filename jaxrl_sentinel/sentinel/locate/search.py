@@ -5,13 +5,12 @@ found reaches an output, and a value that was masked on the way is never seen.
 """
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align, any_bad, bad, nans
 from jaxrl_sentinel.sentinel.locate.devices import COLLECTIVES
-from jaxrl_sentinel.sentinel.locate.flow import Flow, Move, flow_of
+from jaxrl_sentinel.sentinel.locate.flow import Flow, Move, Test, flow_of
 from jaxrl_sentinel.sentinel.locate.loops import LoopSearch
 from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.progress import announce
@@ -43,9 +42,11 @@ class Search:
     """The findings so far. Of each sort, only the earliest is kept."""
 
     def __init__(self, replay: Replay) -> None:
-        self.replay, self.trail = replay, Trail()
+        self.replay, self.muted_replay, self.trail = replay, Replay(muted=True), Trail()
         self.origin: Event | None = None
         self.mismatch: Mismatch | None = None
+        # An infinite constant that a function such as `slogdet` returns for an argument it cannot handle.
+        self.singularity: Event | None = None
         # Where each infinite constant that was reached is written, and a tag that reached it.
         self.infinities: dict[Site, int] = {}
         self.sightings = 0  # of anything that a report could mention
@@ -127,24 +128,36 @@ class Search:
                 tags[k] = self.trail.extend("conversion", op, place, ins, out, tags[k], converted)
         return tags
 
-    def _constant(
-        self, flow: Flow, var: Var, reached: np.ndarray, tags: Sequence[np.ndarray], place: Place
-    ) -> None:
+    def _constant(self, flow: Flow, var: Var, reached: np.ndarray, tags: Arrays, place: Place) -> None:
         """A non-finite constant reaches an output. A NaN is a fault; an infinity is taken to be meant."""
-        assert var.value is not None
-        op, where = flow.op, (reached > 0) & nans(var.value)
-        if not where.any():
-            self.infinities[var.written or op.site] = int(reached.max())
-        elif var.written is not None and var.written.frames()[:1] != op.site.frames()[:1]:
-            writer = Op(name="constant", ins=[], outs=[var], site=var.written, axes=op.axes, move=np.asarray)
-            place = Place(place.moment, place.steps[: var.written.loop_depth()])
-            self._suspect(witness("constant", writer, place, [], var.value, reached, where))
+        site = var.written or flow.op.site
+        if event := self._use_of(nans, flow, var, reached, tags, place):
+            self._suspect(event)
+        elif site.is_in_jax_mathematics():
+            self.sightings += 1
+            self.singularity = self._use_of(bad, flow, var, reached, tags, place)
         else:
-            # Other operands may hold NaNs too. Without them, those that remain are the constant's.
-            alone = [x if x is var.value else np.where(bad(x), np.ones_like(x), x) for x in flow.ins]
-            for out, tag in zip(self.replay.run(op, alone), tags, strict=True):
-                if (where := (tag > 0) & nans(out)).any():
-                    self._suspect(witness("constant", op, place, flow.ins, out, tag, where))
+            self.infinities[site] = int(reached.max())
+
+    def _use_of(
+        self, test: Test, flow: Flow, var: Var, reached: np.ndarray, tags: Arrays, place: Place
+    ) -> Event | None:
+        """Where the elements of a constant that pass `test` enter the computation."""
+        op, value = flow.op, np.asarray(var.value)
+        if not (where := (reached > 0) & test(value)).any():
+            return None
+        written_elsewhere = var.written is not None and var.written.frames()[:1] != op.site.frames()[:1]
+        if written_elsewhere or op.name == "optimization_barrier":
+            site = var.written or op.site
+            writer = Op(name="constant", ins=[], outs=[var], site=site, axes=op.axes, move=np.asarray)
+            place = Place(place.moment, place.steps[: site.loop_depth()])
+            return witness("constant", writer, place, [], value, reached, where)
+        # Other operands may be bad too. Without them, the bad results that remain are the constant's.
+        alone = [x if x is var.value else np.where(bad(x), np.ones_like(x), x) for x in flow.ins]
+        for out, tag in zip(self.replay.run(op, alone), tags, strict=True):
+            if (where := (tag > 0) & test(out)).any():
+                return witness("constant", op, place, flow.ins, out, tag, where)
+        return None
 
     def _suspect(self, event: Event) -> None:
         self.sightings += 1

@@ -1,7 +1,8 @@
 """What the two ways of passing over a loop's iterations have in common.
 
 Both experiment on the compiled body: they replace some non-finite inputs of an iteration by finite stand-ins,
-and see which outputs stay bad.
+and see which outputs stay bad. A fault that recurs would spoil every experiment, so they then use a muted
+replay, which passes bad values on but makes none.
 """
 
 import abc
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.arrays import Arrays
-from jaxrl_sentinel.sentinel.locate.replay import Tape
+from jaxrl_sentinel.sentinel.locate.replay import Replay, Tape
 from jaxrl_sentinel.sentinel.locate.trail import Tags
 
 # For some of the body's inputs or outputs, by position, a set of elements.
@@ -44,8 +45,8 @@ class Iterations:
 class Shortcut(abc.ABC):
     """Made from an iteration that was opened, and the `tags` that this gave the body's inputs."""
 
-    def __init__(self, tape: Tape, opened: Iterations, tags: Tags) -> None:
-        self.tape, self.loop, self.opened = tape, tape.loop, opened
+    def __init__(self, replay: Replay, tape: Tape, opened: Iterations, tags: Tags) -> None:
+        self.replay, self.tape, self.loop, self.opened = replay, tape, tape.loop, opened
         self.tagged = masks_of(tags)
         _, self.carry_tags, self.x_tags = self.loop.split(tags)
         self._stand_ins: dict[int, np.ndarray] = {}
@@ -60,7 +61,7 @@ class Shortcut(abc.ABC):
         for i, mask in healed.items():
             if mask.any():
                 ins[i] = np.where(mask, self._stand_in(i), ins[i])
-        return self.tape.replay.iterate(self.loop, *self.loop.split(ins), these.count, True)[1]
+        return self.replay.iterate(self.loop, *self.loop.split(ins), these.count, True)[1]
 
     def _stand_in(self, i: int) -> np.ndarray:
         """Finite values for an input of the body: where possible, some that the loop really had."""

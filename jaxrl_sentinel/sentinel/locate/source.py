@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import linecache
 import os
 from collections.abc import Iterator
@@ -14,11 +15,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxrl_sentinel.sentinel.locate import jaxprs
 from jaxrl_sentinel.sentinel.locate.diagnosis import Frame
 
-_HIDDEN = (
-    f"{Path(jax.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[1]}{os.sep}",
-    contextlib.__file__,
-)
+_JAX, _SENTINEL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
+_HIDDEN = (_JAX, _SENTINEL, contextlib.__file__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -58,6 +56,14 @@ class Site:
             if _own_calls(eqn):
                 break
         return names
+
+    def is_in_jax_mathematics(self) -> bool:
+        """Whether that expression called into `jax.scipy` or `jax.numpy.linalg` to stage this equation."""
+        files = (code.co_filename for eqn in self.outwards() for code, _ in jaxprs.call_stack(eqn))
+        inside_jax = itertools.takewhile(lambda file: file.startswith(_JAX), files)
+        return any(
+            {"scipy", "linalg.py"}.intersection(Path(file).relative_to(_JAX).parts) for file in inside_jax
+        )
 
     def loop_depth(self) -> int:
         return sum(eqn.primitive.name in ("scan", "while") for eqn in list(self.outwards())[1:])

@@ -1,5 +1,7 @@
 """Turns a `Block` back into a JAX function, so that part of a program can be compiled by itself."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate.arrays import align
-from jaxrl_sentinel.sentinel.locate.kernels import kernel
+from jaxrl_sentinel.sentinel.locate.arrays import align, is_float
+from jaxrl_sentinel.sentinel.locate.kernels import ELEMENTWISE, kernel
+from jaxrl_sentinel.sentinel.locate.moves import host_move
 from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
 
 Values = Sequence[Any]
 Bind = Callable[[Op, Values], Values]
+Stager = Callable[[Block, Values], Values]
 
 
 def plainly(op: Op, ins: Values) -> Values:
@@ -48,7 +52,24 @@ def stage(
     return [read(var) for var in block.outs]
 
 
-def _loop(op: Loop, ins: Values, inner: Callable[[Block, Values], Values]) -> Values:
+def stage_muted(block: Block, ins: Values) -> Values:
+    """Like `stage`, but a bad value that does not descend from `ins` is replaced by 1."""
+
+    def mute(x: Any, inherited: Any = False) -> Any:
+        return jnp.where(jnp.isfinite(x) | inherited, x, 1) if is_float(x.dtype) else jnp.asarray(x)
+
+    def bind(op: Op, ins: Values) -> Values:
+        outs = plainly(op, ins)
+        if host_move(op) or op.name == "select_n":
+            return outs
+        flags = [~jnp.isfinite(x) for x in ins if is_float(x.dtype)]
+        flags = [align(flag, outs[0].ndim) if op.name in ELEMENTWISE else flag.any() for flag in flags]
+        return [mute(out, functools.reduce(operator.or_, flags, np.False_)) for out in outs]
+
+    return stage(block, ins, bind, mute)
+
+
+def _loop(op: Loop, ins: Values, inner: Stager) -> Values:
     consts, carry, xs = op.split(ins)
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -61,7 +82,7 @@ def _loop(op: Loop, ins: Values, inner: Callable[[Block, Values], Values]) -> Va
     return carry + ys
 
 
-def _branch(op: Branch, ins: Values, inner: Callable[[Block, Values], Values]) -> Values:
+def _branch(op: Branch, ins: Values, inner: Stager) -> Values:
     which, *operands = ins
     branches = [lambda block=block: list(inner(block, operands)) for block in op.branches]
     if not op.axes:

@@ -86,10 +86,10 @@ class _Inquiry:
             return Diagnosis("unreproduced", output=self._output(0), piece=piece)
         if diagnosis := self._blame_argument(bad):
             return diagnosis
+        if search.singularity is not None:
+            return self._located(search.singularity)
         if not search.infinities:
-            return Diagnosis(
-                "unreproduced", output=self._output(0), note="The replay lost track of the value."
-            )
+            return Diagnosis("unreproduced", output=self._output(0), note="The replay lost track of it.")
         site, tag = next(reversed(search.infinities.items()))
         note = (
             f"The infinity is a constant, {text.written_at(site.frames())}, and so is taken to be deliberate."

@@ -218,6 +218,41 @@ def test_variance_of_one_sample():
     expect(spread, jnp.ones(1))
 
 
+def test_median_hands_a_nan_on():
+    def centre(x):
+        logs = jnp.log(x)  # origin
+        return jnp.median(logs, axis=1)[1]
+
+    expect(centre, jnp.array([[-1.0, 1.0, 2.0], [1.0, 2.0, -1.0]]), primitive="log", index=(1, 2))
+
+
+def test_an_infinity_that_a_library_function_returns_is_not_a_mask():
+    def volume(a):
+        return jnp.linalg.slogdet(a)[1]  # origin
+
+    def surprise(x):
+        return -jax.scipy.stats.uniform.logpdf(x).sum()  # origin
+
+    expect(volume, jnp.ones((4, 4)), cause="outside_domain")
+    expect(surprise, jnp.array([0.5, 2.0]), index=(1,), cause="outside_domain")
+
+
+def test_derivatives_of_angles_and_eigenvectors():
+    def angle(v):
+        return jnp.arctan2(v[0], v[1])  # origin
+
+    def axes(a):
+        return jnp.linalg.eigh(a)[1].sum()  # origin
+
+    expect(jax.grad(angle), jnp.zeros(2), cause="arctan2_at_zero")
+    expect(jax.grad(axes), jnp.eye(2), cause="repeated_eigenvalues")
+
+
+def test_a_constant_output():
+    origin = locate(lambda: jnp.nan).origin
+    assert (origin.primitive, origin.frames) == ("constant", ())
+
+
 def test_complex_values():
     def spectrum(x):
         inverse = 1 / jnp.fft.fft(x)  # origin

@@ -208,7 +208,13 @@ def test_few_steps_are_opened_when_the_fault_recurs(openings):
         return lax.scan(lambda c, x: (c + jnp.log(x), c), 0.0, xs)  # origin
 
     expect(total, 3711.5 - jnp.arange(10_000), steps=(3712,))
-    assert len(openings) <= 6
+    assert len(openings) <= 12
+
+
+def test_a_reset_is_seen_among_thousands_of_recurrences(openings):
+    resets = negative_at((10_000, 2), (2000, 0), (6000, 0), (4321, 1)) < 0
+    expect(rollout, -jnp.ones((10_000, 2)), resets, steps=(4321,), index=(1,))
+    assert len(openings) <= 12
 
 
 def test_memory_does_not_follow_the_length(monkeypatch):

@@ -92,6 +92,16 @@ def test_an_iterative_solver_calls_back_into_user_code():
     expect(solve, X - 0.5, index=(1,))
 
 
+def test_a_root_finder():
+    def root(a):
+        def newton(f, x):
+            return lax.fori_loop(0, 5, lambda _, x: x - f(x) / (2 * x), x)  # origin
+
+        return lax.custom_root(lambda x: x * x - a, 1.0, newton, lambda g, y: y / g(1.0))
+
+    expect(root, jnp.float32(-1), steps=(1,), primitive="div")
+
+
 def test_a_callback_is_one_step():
     def host_log(x):
         with np.errstate(invalid="ignore"):

@@ -64,7 +64,7 @@ def start(env: Any, given: Mapping[str, Any], observer: Observer) -> Result:
     if (config := values.pop("config", None)) is not None:
         values = config_file.read(Path(config).expanduser()) | values
     out = values.pop("out", None)
-    if not isinstance(out, PathLike | None) or out == "":
+    if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
     settings = resolve(values | {"env": env if isinstance(env, str) else object_label(env)})
     folder = RunFolder.unused(out, settings.run.env)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,10 @@ BATCH = jax.P(None, AXIS)
 
 def choose(count: int | None) -> list[Any]:
     """All accelerators or, with none, one CPU device for each core. `count` overrides the number."""
-    preset = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv(
-        "XLA_FLAGS", ""
-    )
-    if count is not None or not preset:
-        with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
-            jax.config.update("jax_num_cpu_devices", count or usable_cores())
+    flagged = re.search(r"host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
+    configured = max(jax.config.values["jax_num_cpu_devices"], int(flagged[1]) if flagged else 0)
+    with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
+        jax.config.update("jax_num_cpu_devices", max(count or 1, configured or usable_cores()))
     found = jax.local_devices()
     if count is not None and count > len(found):
         hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."

@@ -36,34 +36,28 @@ class Fault:
     """The state whose replicas differ."""
 
 
-def corrupted(state: State, number: int, previous: Attempt | None) -> Fault | None:
-    """Audits a state that passed when it was made, before update `number` or a checkpoint relies on it."""
-    report = audit(state.replicated, stacked=False)
-    if report.verdict == "healthy":
-        return None
-    problem = "Replicas had diverged" if report.verdict == "diverged" else "The state was not finite"
-    message = f"{problem} before update {number} began."
-    return Fault(report.verdict, number, message, report, True, previous, state.replicated)
+def corrupted(report: AuditReport, state: State, number: int, previous: Attempt | None) -> Fault:
+    """The state passed when `previous` made it, but had gone bad before update `number`."""
+    diverged = report.verdict == "diverged"
+    message = f"{'Replicas had diverged' if diverged else 'The state was not finite'} before update {number}."
+    return Fault(
+        "diverged" if diverged else "nonfinite", number, message, report, True, previous, state.replicated
+    )
 
 
-def judge(attempt: Attempt, number: int, previous: Attempt | None, run: RunConfig) -> Fault | None:
-    """The fault of update `number`, if it stops the run or is the first of its kind."""
+def judge(attempt: Attempt, number: int, previous: Attempt | None, run: RunConfig) -> list[Fault]:
+    """The faults of update `number` that are the first of their kind, then those that stop the run."""
     update, counters = attempt.update, attempt.result.counters
     if not update.before.ok:
-        report = update.before.report()
-        message = f"Update {number} read a bad state from the devices."
-        kind: Kind = "diverged" if report.verdict == "diverged" else "nonfinite"
-        return corrupted(attempt.state, number, previous) or Fault(
-            kind, number, message, report, True, previous
-        )
-    fault = None if update.after.ok else _rejected(attempt, number, counters, run)
-    if not update.environment.ok and not (fault and fault.halts):
-        quarantine = _quarantined(attempt, number, counters, run)
-        fault = quarantine if quarantine and (quarantine.halts or not fault) else fault
-    if fault is None and attempt.tripped:
+        exact = audit(attempt.state.replicated, stacked=False)
+        return [corrupted(_with_details(update.before.report(), exact), attempt.state, number, previous)]
+    rejected = None if update.after.ok else _rejected(attempt, number, counters, run)
+    quarantined = None if update.environment.ok else _quarantined(attempt, number, counters, run)
+    faults = sorted(filter(None, [rejected, quarantined]), key=lambda fault: fault.halts)
+    if attempt.tripped and not faults:
         message = f"jax.debug_nans found a NaN in the environments' state after update {number}."
-        return Fault("debug_nans", number, message, audit(attempt.result, stacked=False), True, attempt)
-    return fault
+        return [Fault("debug_nans", number, message, audit(attempt.result, stacked=False), True, attempt)]
+    return faults
 
 
 def _rejected(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:

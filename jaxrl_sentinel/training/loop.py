@@ -7,6 +7,7 @@ from typing import NoReturn
 import jax
 
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.training import faults, interrupts, store
 from jaxrl_sentinel.training.faults import Attempt, Fault
 from jaxrl_sentinel.training.incidents import Incident, TrainingFault
@@ -39,7 +40,10 @@ class _Loop:
     def train(self) -> None:
         if self.done < self.schedule.total:
             self.job.compile()
-        if self.done == 0:
+        if (
+            self.schedule.evaluates(self.done)
+            and self.log.latest("eval/episodes").get("updates") != self.done
+        ):
             self.report()
         with interrupts.deferred() as stop:
             try:
@@ -75,7 +79,7 @@ class _Loop:
         try:
             with jax.debug_nans(True):
                 return Attempt(state, batch, *self.job.step(state, batch))
-        except FloatingPointError:
+        except Exception:  # a compiled function trips with a private type; any other error will recur here
             return Attempt(state, batch, *self.job.step(state, batch), tripped=True)
 
     def accept(self, attempt: Attempt) -> None:
@@ -83,7 +87,7 @@ class _Loop:
         on_host = jax.device_get(update._replace(learner=None))._replace(learner=update.learner)
         attempt = attempt._replace(update=on_host)
         self.meter.add(on_host)
-        if fault := faults.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
+        for fault in faults.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
             if fault.halts:
                 self.halt(fault)
             incident = Incident.record(self.folder, fault, self.job.mesh)
@@ -104,8 +108,9 @@ class _Loop:
         self.observer.row(row)
 
     def save(self, status: Status) -> None:
-        if fault := faults.corrupted(self.state, self.done + 1, self.previous):
-            self.halt(fault)
+        report = audit(self.state.replicated, stacked=False)
+        if report.verdict != "healthy":
+            self.halt(faults.corrupted(report, self.state, self.done + 1, self.previous))
         self.folder.checkpoints.save(self.state)
         self.summarize(status, self.state)
 

@@ -49,7 +49,7 @@ _ON_CPU: dict[str, Preset] = {
     "halfcheetah": {"steps": 1_000_000},
     "hopper": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
     "humanoid": {"steps": 1_000_000, "reward_scaling": 0.1},
-    "humanoidstandup": {"steps": 400_000, "num_evals": 4, "reward_scaling": 0.01},
+    "humanoidstandup": {"steps": 300_000, "num_evals": 4, "reward_scaling": 0.01, "learning_rate": 3e-4},
     "inverted_double_pendulum": {"reward_scaling": 0.1},
     "inverted_pendulum": {"steps": 196_608, "reward_scaling": 0.1},
     "walker2d": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},

@@ -1,0 +1,21 @@
+"""Brax's four backends. `benchmarks/every_environment.py` trains all of the environments on each."""
+
+import numpy as np
+import pytest
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.envs.brax import BACKENDS
+from tests.runs import TINY, summary
+from tests.toys import STEPS
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "generalized"])
+def test_a_backend_trains_resets_and_resumes(backend, tmp_path):
+    # The test of inverted_pendulum's return covers `generalized`.
+    settings = TINY | {"steps": STEPS, "episode_length": 4, "num_evals": 1}
+    js.train("inverted_pendulum", backend=backend, out=tmp_path, **settings)
+    result = js.resume(tmp_path)
+    assert (summary(tmp_path)["status"], summary(tmp_path)["quarantined"]) == ("finished", 0)
+    assert result.metrics["eval/episode_reward"] == result.metrics["episode/sum_reward"] == 4
+    assert len(np.unique(np.asarray(result.state.local.episodes.obs)[:, 0])) == TINY["num_envs"]

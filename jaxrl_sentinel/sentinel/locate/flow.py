@@ -35,6 +35,10 @@ class Flow(abc.ABC):
     def pull(self, tags: Arrays) -> Sequence[np.ndarray | None]:
         """For each operand, the tags of the results that its elements feed, finite or not."""
 
+    def may_absorb(self, operand: int) -> bool:
+        """Whether an infinity in this operand could give a finite result."""
+        return False
+
 
 class Move(Flow):
     """Every result element is a copy of one operand element."""
@@ -72,6 +76,11 @@ class Elementwise(Flow):
         if self.op.name == "div" and i == 1:
             return nans(x) | np.isinf(self.operands[0])
         return True
+
+    def may_absorb(self, operand: int) -> bool:
+        if self.op.name == "integer_pow":
+            return self.op.params["y"] <= 0
+        return operand == 1 if self.op.name == "div" else self.op.name in _ABSORBING
 
     def fed(self, test: Test) -> Arrays:
         fed = np.zeros(self.outs[0].shape, bool)
@@ -185,6 +194,9 @@ class Extremum(Flow):
         self.wiring = (Reduction if op.name in _REDUCTIONS else Wiring)(op, ins, outs)
         self.loser = np.inf if "min" in op.name else -np.inf
 
+    def may_absorb(self, operand: int) -> bool:
+        return True
+
     def fed(self, test: Test) -> Arrays:
         return [test(out) for out in self.outs]
 
@@ -231,6 +243,9 @@ class Opaque(Flow):
         return [np.max([behind(x, *result) for result in results], axis=0) for x in self.ins]
 
 
+_ABSORBING = frozenset(
+    "atan atan2 clamp erf erfc exp exp2 expm1 logistic max min pow rsqrt sign tanh".split()  # noqa: SIM905
+)
 _REDUCTIONS = {"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"}
 
 # For primitives whose derivative depends on the values, the sum that is wired the same way.

@@ -15,7 +15,7 @@ from jaxrl_sentinel.sentinel.locate.program import Loop
 from jaxrl_sentinel.sentinel.locate.progress import announce
 from jaxrl_sentinel.sentinel.locate.replay import Tape, at
 from jaxrl_sentinel.sentinel.locate.shortcut import Iterations, Shortcut
-from jaxrl_sentinel.sentinel.locate.trail import FORWARD, Place, Tags, merge
+from jaxrl_sentinel.sentinel.locate.trail import FLAGS, Place, Tags, merge
 
 if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.locate.search import Search
@@ -131,4 +131,4 @@ class LoopSearch:
 def _same_reach(a: np.ndarray | None, b: np.ndarray | None) -> bool:
     if a is None or b is None:
         return a is b
-    return np.array_equal(a > 0, b > 0) and np.array_equal(a & FORWARD, b & FORWARD)
+    return np.array_equal(a > 0, b > 0) and np.array_equal(a & FLAGS, b & FLAGS)

@@ -18,6 +18,7 @@ from jaxrl_sentinel.sentinel.locate.replay import Opened, Replay, taken_branches
 from jaxrl_sentinel.sentinel.locate.source import Site
 from jaxrl_sentinel.sentinel.locate.trail import (
     FORWARD,
+    OPEN,
     Event,
     Kind,
     Place,
@@ -95,8 +96,11 @@ class Search:
 
     def _primitive(self, flow: Flow, tags: list[np.ndarray], place: Place) -> Tags:
         op, ins = flow.op, flow.ins
+        # Only where infinities are at work does it matter which results take in a NaN.
+        with_infinities = not isinstance(flow, Move) and any((bad(x) ^ nans(x)).any() for x in ins)
+        fed_nan = flow.fed(nans) if with_infinities else None
         if not isinstance(flow, Move):
-            tags = self._examine(flow, tags, place)
+            tags = self._examine(flow, tags, fed_nan, place)
         if not any(map(any_bad, ins)):
             return [None] * len(ins)
         passing = tags
@@ -104,17 +108,15 @@ class Search:
             self.sightings += kind == "probe"
             pairs = zip(flow.outs, tags, strict=True)
             passing = [self.trail.extend(kind, op, place, ins, out, tag, tag > 0) for out, tag in pairs]
-        pulled = [only(tag, bad(x)) for tag, x in zip(flow.pull(passing), ins, strict=True)]
+        pulled = _pull(flow, passing, fed_nan)
         for var, tag in zip(op.ins, pulled, strict=True):
             if tag is not None and var.value is not None:
                 self._constant(flow, var, tag, tags, place)
         return pulled
 
-    def _examine(self, flow: Flow, tags: list[np.ndarray], place: Place) -> list[np.ndarray]:
+    def _examine(self, flow: Flow, tags: Arrays, fed_nan: Arrays | None, place: Place) -> list[np.ndarray]:
         """Notes the tagged elements that this operation made non-finite, or turned from infinite to NaN."""
-        op, ins, tags = flow.op, flow.ins, list(tags)
-        fed = flow.fed(bad)
-        fed_nan = flow.fed(nans) if any((bad(x) ^ nans(x)).any() for x in ins) else fed
+        op, ins, tags, fed = flow.op, flow.ins, list(tags), flow.fed(bad)
         for k, out in enumerate(flow.outs):
             born = (tags[k] > 0) & ~fed[k]
             if op.name == "gather" and (born & ~nans(out)).any():
@@ -122,8 +124,7 @@ class Search:
             elif born.any():
                 self._suspect(witness("birth", op, place, ins, out, tags[k], born))
             # Should the infinity turn out to be deliberate, this is the origin. If not, its maker is earlier.
-            converted = (tags[k] > 0) & fed[k] & ~fed_nan[k] & nans(out)
-            if converted.any():
+            if fed_nan and (converted := (tags[k] > 0) & fed[k] & ~fed_nan[k] & nans(out)).any():
                 self._suspect(witness("conversion", op, place, ins, out, tags[k], converted))
                 tags[k] = self.trail.extend("conversion", op, place, ins, out, tags[k], converted)
         return tags
@@ -163,6 +164,21 @@ class Search:
         self.sightings += 1
         if self.origin is None or event.place.moment < self.origin.place.moment:
             self.origin = event
+
+
+def _pull(flow: Flow, tags: Arrays, fed_nan: Arrays | None) -> Tags:
+    """Carries tags to the bad elements of an operation's operands."""
+    pulled = [only(tag, bad(x)) for tag, x in zip(flow.pull(tags), flow.ins, strict=True)]
+    if fed_nan is not None:
+        # An infinity that joins a NaN shares the blame only if it would have got through without it.
+        alone = [np.asarray(tag * (~nan | (tag & OPEN > 0))) for tag, nan in zip(tags, fed_nan, strict=True)]
+        if not all(map(np.array_equal, alone, tags)):
+            both = zip(flow.ins, pulled, flow.pull(alone), strict=True)
+            pulled = [merge(only(tag, nans(x)), only(unaided, bad(x))) for x, tag, unaided in both]
+    return [
+        np.asarray(tag & ~OPEN) if tag is not None and flow.may_absorb(i) else tag
+        for i, tag in enumerate(pulled)
+    ]
 
 
 def _landmark(op: Op, ins: Arrays) -> Kind | None:

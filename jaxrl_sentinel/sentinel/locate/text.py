@@ -120,7 +120,7 @@ def _piece(piece: Piece) -> Iterator[Row]:
         yield "line", _frame(frame)
     yield (
         "note",
-        "Fused operations round differently, so some value here is within rounding of a singularity.",
+        "Compiled together, these may round differently. Look for a value very near a singularity.",
     )
 
 

@@ -1,7 +1,7 @@
 """What happened to a non-finite element on its way to an output.
 
-A tag is the number of the next notable `Event` downstream, plus the bit `FORWARD` while no operation of a
-backward pass lies between the element and the output.
+A tag is the number of the next notable `Event` downstream, plus two bits about the way from there to the
+output: `FORWARD` if no operation of a backward pass lies on it, and `OPEN` if none could absorb an infinity.
 """
 
 import dataclasses
@@ -15,7 +15,8 @@ from jaxrl_sentinel.sentinel.locate.diagnosis import Operand, Operation
 from jaxrl_sentinel.sentinel.locate.flow import Elementwise, Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.program import Op
 
-FORWARD = 1 << 30
+FORWARD, OPEN = 1 << 30, 1 << 29
+FLAGS = FORWARD | OPEN
 
 # One array of tags per value, or None where no element is tagged.
 Tags = Sequence[np.ndarray | None]
@@ -117,7 +118,7 @@ class Trail:
 
     def start(self, output: int, where: np.ndarray) -> np.ndarray:
         self.links.append(output)
-        return np.where(where, FORWARD | len(self.links) - 1, 0).astype(np.int32)
+        return np.where(where, FLAGS | len(self.links) - 1, 0).astype(np.int32)
 
     def extend(
         self,
@@ -134,16 +135,16 @@ class Trail:
         for tag in np.unique(tags[where]):
             these = where & (tags == tag)
             self.links.append(witness(kind, op, place, ins, out, tags, these))
-            extended[these] = tag & FORWARD | len(self.links) - 1
+            extended[these] = tag & FLAGS | len(self.links) - 1
         return extended
 
     def follow(self, tag: int) -> Iterator[Event]:
-        while isinstance(link := self.links[tag & ~FORWARD], Event):
+        while isinstance(link := self.links[tag & ~FLAGS], Event):
             yield link
             tag = link.tag
 
     def output(self, tag: int) -> int:
         """The number of the output that `tag` leads to."""
-        while isinstance(link := self.links[tag & ~FORWARD], Event):
+        while isinstance(link := self.links[tag & ~FLAGS], Event):
             tag = link.tag
         return link

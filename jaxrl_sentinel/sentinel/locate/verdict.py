@@ -99,9 +99,8 @@ class _Inquiry:
     def faulty(self) -> list[np.ndarray]:
         """The output elements that a cure must make finite. Deliberate infinities stay as they are."""
         outputs = self.failed.values()
-        return list(
-            map(nans if self.search.infinities and any(nans(x).any() for x in outputs) else bad, outputs)
-        )
+        test = nans if self.search.infinities and any(nans(x).any() for x in outputs) else bad
+        return list(map(test, outputs))
 
     def _blame_argument(self, test: Callable[[np.ndarray], np.ndarray]) -> Diagnosis | None:
         for path, tags in self.reached.items():

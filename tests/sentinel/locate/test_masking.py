@@ -85,6 +85,23 @@ def test_an_infinity_that_loses_to_a_nan_is_not_blamed(combine):
     expect(f, jnp.ones(2))
 
 
+def test_an_infinity_that_would_be_absorbed_is_not_blamed_for_meeting_a_nan():
+    def policy(prior, x):
+        log_prior = jnp.log(prior)
+        scores = jnp.sqrt(x)  # origin
+        return jax.nn.softmax(log_prior + scores)
+
+    expect(policy, jnp.array([0.0, 0.5, 0.5]), jnp.array([1.0, -1.0, 1.0]), index=(1,))
+
+
+def test_an_infinity_that_would_get_through_is_blamed_before_a_later_nan():
+    def loss(x):
+        big = jnp.exp(100 * x)  # origin
+        return (big + jnp.sqrt(-x)).mean()
+
+    expect(loss, jnp.ones(2))
+
+
 def test_a_masked_nan_by_the_same_line():
     def root(x):
         return jnp.sqrt(x)  # origin

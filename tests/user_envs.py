@@ -32,7 +32,7 @@ def make_reach():
 class Buttons(Reach):
     """Discrete: left, stay or right."""
 
-    num_actions = 3
+    num_discrete_actions = 3
 
     def step(self, state, action):
         assert action.shape == () and action.dtype == jnp.int32

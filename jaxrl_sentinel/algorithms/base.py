@@ -59,9 +59,8 @@ class Algorithm(abc.ABC):
 
 def _count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Counters:
     # A moving average over episodes, advanced by all of this update's episodes at once.
-    ended = tally.finished + tally.quarantined
-    kept = (1 - 1 / _RECENT_EPISODES) ** ended.astype(jnp.float32)
-    rate = kept * counters.quarantine_rate + (1 - kept) * tally.quarantined / jnp.maximum(ended, 1)
+    kept = (1 - 1 / _RECENT_EPISODES) ** tally.ended.astype(jnp.float32)
+    rate = kept * counters.quarantine_rate + (1 - kept) * tally.quarantined / jnp.maximum(tally.ended, 1)
     return Counters(
         updates=counters.updates.add(1),
         env_steps=counters.env_steps.add(steps),

@@ -86,9 +86,10 @@ def _doomed(outcome: Outcome) -> Bool[Array, "T B"]:
 
 
 def _tally(outcome: Outcome, episode_length: int) -> Tally:
-    """Episodes that staggering cut short say nothing about the return, so they are not counted."""
+    """Episodes that staggering cut short say nothing about the return, so they have not finished."""
     finished = (outcome.terminated | (outcome.length == episode_length)) & ~outcome.broken
     tally = Tally(
+        ended=outcome.ended.sum(dtype=jnp.uint32),
         finished=finished.sum(dtype=jnp.uint32),
         quarantined=outcome.broken.sum(dtype=jnp.uint32),
         total_reward=jnp.where(finished, outcome.total_reward, 0).sum(),

@@ -44,10 +44,12 @@ class State(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """The episodes that ended during an update, on all devices. The sums leave out quarantined ones."""
+    """The episodes that ended during an update, on all devices."""
 
-    finished: UInt32[Array, ""]
+    ended: UInt32[Array, ""]
     quarantined: UInt32[Array, ""]
+    finished: UInt32[Array, ""]
+    """Those that ran their full course. The sums are over these."""
     total_reward: Float[Array, ""]
     total_length: Float[Array, ""]
 

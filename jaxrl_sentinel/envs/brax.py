@@ -1,11 +1,6 @@
 """Brax environments, bundled or a user's own, behind the `Env` protocol."""
 
-import contextlib
-import importlib.metadata
 import inspect
-import io
-import warnings
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_sentinel.envs import user_code
+from jaxrl_sentinel.envs import brax_setup, user_code
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.errors import UsageError, unknown
 
@@ -35,11 +30,9 @@ BUNDLED: dict[str, tuple[str, ...]] = {
 }
 """Brax's environments and the backends that each supports. `fast` has no physics."""
 
-_INSTALL = "In the project's folder, run: pip install '.[brax]'"
-
 
 class BraxEnv:
-    """Adapts a `brax.envs.Env`. If it has a `num_actions` attribute, its action is an integer below that."""
+    """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
 
     def __init__(self, env: Any) -> None:
         self.unwrapped = env
@@ -48,17 +41,18 @@ class BraxEnv:
         with user_code.blamed(f"{type(env).__name__}.reset"):
             state = jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), jnp.uint32))
             self.spec = _spec(env, state)
-        shape, dtype = ((), jnp.int32) if self.spec.discrete else ((self.spec.action_size,), jnp.float32)
+        action = jnp.int32(0) if self.spec.discrete else jnp.zeros(self.spec.action_size, jnp.float32)
         with user_code.blamed(f"{type(env).__name__}.step"):
-            jax.eval_shape(
-                lambda key, a: self.step(self.reset(key)[0], a), jax.random.key(0), jnp.zeros(shape, dtype)
-            )
+            # A 0 from `reset` may be a float after a step. Widen the types until steps stop changing them.
+            state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+            self._types: list[Any] = []
+            while (types := [leaf.dtype for leaf in jax.tree.leaves(state)]) != self._types:
+                state, self._types = jax.eval_shape(self._step, state, action), types
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         # Brax environments are written for raw keys, and many keep one in their state.
-        state = self._reset(jax.random.key_data(key))
-        state = state.replace(reward=jnp.asarray(state.reward, float), done=jnp.asarray(state.done, float))
-        state = _cast(state, state)
+        leaves, structure = jax.tree.flatten(self._reset(jax.random.key_data(key)))
+        state = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types))
         return state, _time_step(state)
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
@@ -72,40 +66,24 @@ class BraxEnv:
             raise UsageError(
                 f"reset and step must return states of the same layout, but differ in {', '.join(changed)}."
             )
-        return _cast(after, state)
+        return jax.tree.map(_widened, after, state)
 
 
 def load(env: Any, backend: str | None = None) -> BraxEnv:
     """`env` is a Brax name, `module:attr`, `file.py:attr`, or an instance, class or factory."""
-    envs = _import_brax()
+    envs = brax_setup.import_envs()
     label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     if isinstance(env, str):
         env = user_code.load(env) if user_code.is_reference(env) else _registered(envs, env, backend)
-    with _quiet(), user_code.blamed(f"Making {label}"):
+    with brax_setup.quiet(), user_code.blamed(f"Making {label}"):
         if callable(env) and not isinstance(env, envs.Env):
             env = env(**_backend_argument(env, backend, label))
+        elif backend not in (None, getattr(env, "backend", None)):
+            raise UsageError(f"{label} is already made, so its backend cannot be changed to {backend}.")
         if not isinstance(env, envs.Env):
             raise UsageError(f"{label} gives a {type(env).__name__}, not a brax.envs.Env.")
         _refuse_training_wrappers(envs, env)
         return BraxEnv(env)
-
-
-def _import_brax() -> ModuleType:
-    try:
-        if int(importlib.metadata.version("mujoco").split(".")[0]) >= 4:
-            raise UsageError(f"Brax does not work with MuJoCo 4. {_INSTALL}")
-        with _quiet(), contextlib.redirect_stdout(io.StringIO()):  # MJX prints that Warp is not installed
-            return importlib.import_module("brax.envs")
-    except ImportError as error:
-        raise UsageError(f"The brax extra is not installed ({error}). {_INSTALL}") from error
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Brax and its dependencies warn about their own upkeep, which a user can do nothing about."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*(not actively being maintained|no longer maintained)")
-        yield
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:
@@ -145,7 +123,7 @@ def _spec(env: Any, state: Any) -> Spec:
         raise UsageError(f"The observation must be one array, not a {type(state.obs).__name__}.")
     if state.reward.shape or state.done.shape:
         raise UsageError(f"reward and done must be scalars, not {state.reward.shape} and {state.done.shape}.")
-    choices = getattr(env, "num_actions", None)
+    choices = getattr(env, "num_discrete_actions", None)
     return Spec(state.obs.shape, int(choices or env.action_size), discrete=bool(choices))
 
 
@@ -155,9 +133,9 @@ def _layout(state: Any) -> set[str]:
     }
 
 
-def _cast(tree: Any, like: Any) -> Any:
-    """Gives every leaf a fixed, strong type, so that states can be carried through a loop and stored."""
-    return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), tree, like)
+def _widened(new: Any, old: Array) -> Array:
+    """`new` in a strong type that holds both, so that states can be carried through a loop and stored."""
+    return jnp.asarray(new, jnp.result_type(new, old))
 
 
 def _time_step(state: Any) -> TimeStep:

@@ -33,8 +33,8 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
         stacked: whether the leading axis of each leaf counts replicas. By default it does for the
             outputs of `jax.pmap`, and other arrays are compared wherever their sharding repeats a block.
     """
-    findings, counts = [], []
-    for keys, leaf in jax.tree.leaves_with_path(tree):
+    findings, counts, leaves = [], [], jax.tree.leaves_with_path(tree)
+    for keys, leaf in leaves:
         path = jax.tree_util.keystr(keys)
         _require_readable(path, leaf)
         if not copies.is_numeric(leaf):
@@ -43,7 +43,13 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
         counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
         if finding := _examine(path, groups):
             findings.append(finding)
-    return AuditReport(tuple(findings), len(counts), sum(n > 1 for n in counts), max(counts, default=0))
+    return AuditReport(
+        tuple(findings),
+        len(counts),
+        sum(n > 1 for n in counts),
+        max(counts, default=0),
+        len(leaves) - len(counts),
+    )
 
 
 def assert_is_replicated(tree: Any, debug: Any = None) -> None:
@@ -53,24 +59,29 @@ def assert_is_replicated(tree: Any, debug: Any = None) -> None:
         DivergedError: replicas differ.
         NonFiniteError: they agree, but hold a NaN or an infinity.
     """
-    report = audit(tree, stacked=_stacked_in_one_place(tree) or None)
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if copies.is_numeric(leaf) and np.ndim(leaf)]
+    stacked = _has_device_axis(arrays)
+    report = audit(tree, stacked=stacked or None)
     if report.verdict != "healthy":
         kind = DivergedError if report.verdict == "diverged" else NonFiniteError
         error = kind(str(report) if debug is None else f"{debug}: {report}")
         error.report = report
         raise error
-    if not report.leaves_compared and jax.device_count() > 1:
-        warnings.warn("assert_is_replicated compared nothing: no leaf has more than one copy", stacklevel=2)
+    unplaced = not stacked and not all(map(copies.is_on_mesh, arrays))
+    if unplaced or report.leaves_skipped or (not report.leaves_compared and jax.device_count() > 1):
+        warnings.warn(f"assert_is_replicated could not compare everything. {report}", stacklevel=2)
 
 
-def _stacked_in_one_place(tree: Any) -> bool:
-    """Brax also accepts replicas that were stacked on the host or on a single device."""
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if copies.is_numeric(leaf)]
-    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    if any(isinstance(x, jax.core.Tracer) or len(x.sharding.device_set) > 1 for x in arrays):
-        return False
-    sizes = {np.shape(leaf)[0] if np.ndim(leaf) else 0 for leaf in leaves}
-    return len(sizes) == 1 and 0 < sizes.pop() <= jax.local_device_count()
+def _has_device_axis(arrays: list[Any]) -> bool:
+    """Brax's convention: every leading axis counts devices, wherever the arrays are."""
+
+    def has_rows(array: Any) -> bool:
+        if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+            return True
+        return array.sharding.num_devices == 1 or array.sharding.shard_shape(array.shape)[0] == 1 < len(array)
+
+    sizes = {len(array) for array in arrays}
+    return len(sizes) == 1 and sizes.pop() <= jax.local_device_count() and all(map(has_rows, arrays))
 
 
 def _require_readable(path: str, leaf: Any) -> None:

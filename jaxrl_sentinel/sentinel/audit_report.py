@@ -76,6 +76,8 @@ class AuditReport(Report):
     """The leaves that had more than one copy. The others were checked for finiteness alone."""
     copies: int
     """The most copies that any leaf had."""
+    leaves_skipped: int = 0
+    """Leaves that are not numbers, such as a class that was never registered as a pytree."""
 
     @property
     def verdict(self) -> Verdict:
@@ -91,7 +93,8 @@ class AuditReport(Report):
         lines = [f"  {leaf}" for leaf in worst_first[:_LEAVES_SHOWN]]
         if len(self.leaves) > _LEAVES_SHOWN:
             lines.append(f"  and {len(self.leaves) - _LEAVES_SHOWN} more")
-        return "\n".join([f"{self._finding()} {self._coverage()}", *lines])
+        skipped = f" Skipped {self.leaves_skipped} that held no array." * bool(self.leaves_skipped)
+        return "\n".join([f"{self._finding()} {self._coverage()}{skipped}", *lines])
 
     def _finding(self) -> str:
         count = sum(leaf.verdict == self.verdict for leaf in self.leaves)

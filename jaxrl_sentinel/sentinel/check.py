@@ -1,6 +1,7 @@
 """The audit's cheap form, which runs inside a mapped step."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
+from jaxrl_sentinel.sentinel.copies import is_numeric
 from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
 
 _SMALL = 2**16
@@ -35,8 +37,15 @@ class Check:
 
     def report(self) -> AuditReport:
         """Names the leaves and replicas, on the host. Of a stack of checks, it takes the first bad one."""
-        on_host = np.asarray(self.table)
-        tables = on_host.reshape(int(np.prod(on_host.shape[:-3])), *on_host.shape[-3:])
+        # Every buffer is read: along mesh axes that were not checked, devices hold different tables.
+        buffers = (
+            [s.data for s in self.table.addressable_shards]
+            if isinstance(self.table, jax.Array)
+            else [self.table]
+        )
+        tables = np.concatenate(
+            [np.reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:])) for x in jax.device_get(buffers)]
+        )
         table = tables[np.argmin(dataclasses.replace(self, table=tables).ok)]  # type: ignore[arg-type]
         findings = (_finding(path, *table[:, i].T.tolist()) for i, path in enumerate(self.paths))
         devices = len(table)
@@ -53,17 +62,23 @@ def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
         axis_name: the mapped axis, or a tuple of mesh axes.
         finite: a pytree that must be finite but may differ between devices, such as local gradients.
     """
-    same, others = jax.tree.leaves_with_path(replicated), jax.tree.leaves_with_path(finite)
+    same, others = _by_path(replicated), _by_path(finite)
+    if same.keys() & others.keys():  # gradients have the structure of their parameters
+        others = {f"finite{path}": leaf for path, leaf in others.items()}
     row = jnp.concatenate([_summarize(others, compare=False), _summarize(same, compare=True)])
     # A psum of rows in their places, because shard_map does not count an all_gather as replicated.
     mine = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
     table = lax.psum(jnp.where(mine[:, None, None], row, jnp.uint32(0)), axis_name)
-    return Check(table, tuple(jax.tree_util.keystr(keys) for keys, _ in others + same), len(same))
+    return Check(table, (*others, *same), len(same))
 
 
-def _summarize(leaves: list[tuple[Any, Any]], compare: bool) -> jax.Array:
+def _by_path(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(tree) if is_numeric(x)}
+
+
+def _summarize(leaves: dict[str, Any], compare: bool) -> jax.Array:
     """`[leaves, 2]`. Small leaves of one shape and type share their kernels, which saves compile time."""
-    arrays = [jnp.asarray(leaf) for _, leaf in leaves]
+    arrays = [jnp.asarray(leaf) for leaf in leaves.values()]
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for i, x in enumerate(arrays):
         groups[(x.shape, x.dtype) if x.size <= _SMALL else i].append(i)

@@ -28,6 +28,10 @@ def is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | int | float | complex)
 
 
+def is_on_mesh(leaf: Any) -> bool:
+    return isinstance(getattr(leaf, "sharding", None), jax.NamedSharding)
+
+
 def groups(leaf: Any, stacked: bool | None) -> list[list[Copy]]:
     """The leaf's blocks, each as the list of copies that ought to be equal."""
     if stacked is None:
@@ -42,13 +46,12 @@ def groups(leaf: Any, stacked: bool | None) -> list[list[Copy]]:
 
 def _is_pmap_output(leaf: Any) -> bool:
     """`pmap` leaves one row on each device of a mesh with a single automatic axis."""
-    sharding = getattr(leaf, "sharding", None)
-    if not isinstance(sharding, jax.NamedSharding):
+    if not is_on_mesh(leaf):
         return False
-    mesh = sharding.mesh
+    mesh = leaf.sharding.mesh
     return (
         mesh.axis_types == (jax.sharding.AxisType.Auto,)
-        and tuple(sharding.spec)[:1] == mesh.axis_names
+        and tuple(leaf.sharding.spec)[:1] == mesh.axis_names
         and leaf.shape[0] == mesh.size
     )
 

@@ -83,6 +83,8 @@ def restart(run_dir: PathLike, env: Any, changes: Mapping[str, Any], observer: O
         job = Job.reopen(folder, env, observer, **changes)
         job.settings.algorithm.require_divisible(job.mesh.size)
         leaves = folder.checkpoints.newest(observer.warn)
+        if leaves is None and folder.read_summary().get("env_steps"):
+            raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
         state = None if leaves is None else store.rebuild(job.template, leaves)
         if state is not None:
             if int(state.counters.updates) > job.settings.total_updates:

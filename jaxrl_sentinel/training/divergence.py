@@ -25,7 +25,8 @@ class Replay(Report):
     def __str__(self) -> str:
         if self.recurs:
             return (
-                f"The divergence recurs on replay, so suspect the program. Replicas first part at: {self.stage}.\n"
+                "The divergence recurs on replay, so suspect the program. "
+                f"Replicas first part at: {self.stage}.\n"
                 "Look there for a value from one device that is used without a pmean or psum."
             )
         return (

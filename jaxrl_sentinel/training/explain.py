@@ -25,7 +25,7 @@ _SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
 }
 """What to follow back for each kind of incident. A quarantined NaN is not the cause of a rejected update."""
 
-_NO_STATE = "There is no good state to replay from: the state was already bad when the run began or resumed."
+_NO_STATE = "There is no good state to replay from: the earliest one at hand was already bad."
 _CLEAN = (
     "The replay from the same state stayed finite. If the code and packages are as they were, suspect the "
     "machine, or a kernel that is not deterministic."

@@ -35,6 +35,11 @@ class Fault:
     suspect: State | None = None
     """The state whose replicas differ."""
 
+    def __str__(self) -> str:
+        if self.kind == "quarantine":  # environments are not replicas, so there is no comparison to report
+            return "\n  ".join([self.message, *map(str, self.report.leaves)])
+        return f"{self.message}\n{self.report}"
+
 
 def corrupted(report: AuditReport, state: State, number: int, previous: Attempt | None) -> Fault:
     """The state passed when `previous` made it, but had gone bad before update `number`."""

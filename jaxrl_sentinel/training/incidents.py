@@ -1,6 +1,7 @@
 """An incident: a fault's report, and the last good state to replay it from."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,7 +34,8 @@ class Incident:
     @classmethod
     def record(cls, folder: RunFolder, fault: Fault, mesh: jax.sharding.Mesh) -> Self:
         earlier = numbered(folder.incidents)
-        incident = cls(folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1))
+        incident = cls(folder.incidents / "partial")  # renamed once it is whole
+        shutil.rmtree(incident.path, ignore_errors=True)
         incident.path.mkdir(parents=True)
         suspects = {leaf.path for leaf in fault.report.leaves if leaf.verdict == "diverged"}
         report = {
@@ -41,7 +43,7 @@ class Incident:
             "update": fault.update,
             "halted": fault.halts,
             "devices": [str(device) for device in mesh.devices],
-            "message": f"{fault.message}\n{fault.report}",
+            "message": str(fault),
             "audit": fault.report.to_dict(),
             "replica_digests": {p: d for p, d in replica_digests(fault.suspect).items() if p in suspects},
             "locate": None,
@@ -52,7 +54,7 @@ class Incident:
             store.save(incident.path / "state", fault.replay.state)
             if fault.replay.batch is not None:
                 store.save(incident.path / "batch", fault.replay.batch)
-        return incident
+        return cls(incident.path.rename(folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1)))
 
     @property
     def report(self) -> Path:

@@ -1,6 +1,7 @@
 """The one training loop. It knows steps and states, and nothing of any algorithm or environment."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -59,7 +60,8 @@ class _Loop:
             except TrainingFault:
                 raise
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
-                self.save("interrupted")
+                if not stop.is_set():  # but a second signal means "now"
+                    self.save("interrupted")
                 raise
             self.save("finished" if self.done >= self.schedule.total else "interrupted")
 
@@ -115,6 +117,8 @@ class _Loop:
         self.summarize(status, self.state)
 
     def halt(self, fault: Fault) -> NoReturn:
+        if fault.replay is not None and audit(fault.replay.state.replicated, False).verdict != "healthy":
+            fault = dataclasses.replace(fault, replay=None)  # memory that failed once may have failed twice
         incident = Incident.record(self.folder, fault, self.job.mesh)
         if fault.replay is None:
             self.folder.update_summary("fault", {})
@@ -124,7 +128,7 @@ class _Loop:
             self.summarize(
                 "fault", fault.replay.state, quarantined=tried["quarantined"], skipped=tried["skipped"]
             )
-        raise TrainingFault(f"{fault.message}\n{fault.report}", incident.path)
+        raise TrainingFault(str(fault), incident.path)
 
     def summarize(self, status: Status, state: State, **counts: int) -> None:
         facts = counted(state.counters) | counts

@@ -132,7 +132,11 @@ class RunFolder:
         return Spec(tuple(spec["observation_shape"]), spec["action_size"], spec["discrete"])
 
     def read_summary(self) -> dict[str, Any]:
-        return read_json(self.summary) if self.summary.exists() else {}
+        """Empty if the file is missing or damaged. Resuming writes it again."""
+        try:
+            return read_json(self.summary)
+        except UsageError:
+            return {}
 
     def update_summary(self, status: Status, facts: dict[str, Any]) -> None:
         header = {"format_version": FORMAT_VERSION, "status": status}

@@ -55,6 +55,10 @@ def save(folder: Path, tree: Any) -> None:
     # Orbax refuses empty arrays; the manifest says all there is to say about those.
     _checkpointer().save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
     (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+    try:
+        load(draft)
+    except DamagedError as error:
+        raise UsageError(f"What was written to {draft} cannot be read back ({error}).") from error
     draft.rename(folder)
 
 
@@ -98,4 +102,5 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
-    return ocp.PyTreeCheckpointer()
+    # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))

@@ -165,3 +165,16 @@ def test_master_weights_are_float32(x64):
         after, _ = jax.eval_shape(on_devices(algorithm.step, 2), state)
     assert {x.dtype for x in jax.tree.leaves(after.learner.params)} == {jnp.dtype("float32")}
     assert jax.tree.map(lambda x: x.dtype, after) == jax.tree.map(lambda x: x.dtype, state)
+
+
+def test_the_quarantine_rate_counts_episodes_that_staggering_cut_short():
+    class Rare(Constant):
+        def reset(self, key):
+            return jax.random.uniform(key) < 0.03, super().reset(key)[1]
+
+        def step(self, doomed, action):
+            return doomed, super().step(doomed, action)[1]._replace(reward=jnp.where(doomed, jnp.nan, 1))
+
+    algorithm = small_ppo(Rare(terminates=False), episode_length=20, num_envs=2048, batch_size=512)
+    counters = train_steps(algorithm, 1).counters
+    assert int(counters.quarantined) > 50 and counters.quarantine_rate < 0.2

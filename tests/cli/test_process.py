@@ -1,5 +1,6 @@
 """The command line as its own process: signals, terminals, and real Brax environments."""
 
+import contextlib
 import os
 import pty
 import signal
@@ -47,10 +48,12 @@ def unbroken(tmp_path_factory):
     with subprocess.Popen([*COMMAND, *training(out)], stdout=terminal, stderr=terminal, env=env) as process:
         os.close(terminal)
         shown = b""
-        with open(screen, "rb", buffering=0) as reader, pytest.raises((OSError, EOFError)):
+        with (
+            os.fdopen(screen, "rb", buffering=0) as reader,
+            contextlib.suppress(OSError),
+        ):  # Linux's end of file
             while chunk := reader.read(65536):
                 shown += chunk
-            raise EOFError
     assert process.returncode == 0, shown.decode()
     return out, shown.decode()
 

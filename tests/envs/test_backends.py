@@ -13,9 +13,9 @@ from tests.toys import STEPS
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "generalized"])
 def test_a_backend_trains_resets_and_resumes(backend, tmp_path):
     # The test of inverted_pendulum's return covers `generalized`.
-    settings = TINY | {"steps": STEPS, "episode_length": 4, "num_evals": 1}
+    settings = TINY | {"steps": STEPS, "episode_length": 2, "num_evals": 1}
     js.train("inverted_pendulum", backend=backend, out=tmp_path, **settings)
     result = js.resume(tmp_path)
     assert (summary(tmp_path)["status"], summary(tmp_path)["quarantined"]) == ("finished", 0)
-    assert result.metrics["eval/episode_reward"] == result.metrics["episode/sum_reward"] == 4
+    assert result.metrics["eval/episode_reward"] == result.metrics["episode/sum_reward"] == 2
     assert len(np.unique(np.asarray(result.state.local.episodes.obs)[:, 0])) == TINY["num_envs"]

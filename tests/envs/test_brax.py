@@ -76,6 +76,7 @@ def test_a_nan_done_is_not_an_ordinary_ending():
         ),
         (f"{FILE}:GrowsInfo", None, r"differ in state.info\['late'\]"),
         (f"{FILE}:DictObs", None, "must be one array, not a dict"),
+        (user_envs.Reach(), "spring", "backend cannot be changed"),
         (lambda: brax_envs.create("fast"), None, "Use brax.envs.get_environment"),
     ],
 )
@@ -88,3 +89,28 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "brax.envs", None)
     with pytest.raises(UsageError, match=r"pip install '.\[brax\]'"):
         brax.load("ant")
+
+
+def test_an_integer_from_reset_is_widened_to_hold_what_step_puts_there():
+    class Momentum(user_envs.Reach):
+        def reset(self, rng):
+            return super().reset(rng).replace(info={"speed": 0, "last_speed": 0})
+
+        def step(self, state, action):
+            return state.replace(
+                info={"speed": state.info["speed"] + 0.25, "last_speed": state.info["speed"]}
+            )
+
+    env = brax.load(Momentum)
+    state, _ = jax.lax.scan(env.step, env.reset(jax.random.key(0))[0], jnp.zeros((3, 1)))
+    assert state.info == {"speed": 0.75, "last_speed": 0.5}
+
+
+def test_loading_a_model_makes_no_noise(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    brax.load("halfcheetah", "spring")
+    assert capfd.readouterr() == ("", "") and not list(tmp_path.iterdir())
+
+
+def test_swimmer_loads_although_brax_calls_clip_by_an_old_keyword():
+    assert brax.load("swimmer").spec == ((8,), 2, False)

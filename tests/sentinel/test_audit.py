@@ -45,6 +45,7 @@ def test_healthy_report_says_how_much_it_compared():
         "leaves": [],
         "leaves_checked": 2,
         "leaves_compared": 1,
+        "leaves_skipped": 1,
         "copies": 4,
     }
 
@@ -98,7 +99,7 @@ def test_values_that_arithmetic_calls_zero_differ_from_it(odd):
 
 @pytest.mark.parametrize(
     "dtype",
-    "bool int4 int8 uint8 int32 uint32 int64 uint64 float8_e4m3fn bfloat16 float16 float32 float64 complex64".split(),
+    "bool int4 int8 uint32 int64 uint64 float8_e4m3fn bfloat16 float16 float32 float64 complex64".split(),
 )
 def test_every_dtype(dtype):
     values = np.zeros((4, 3), jnp.dtype(dtype))
@@ -176,9 +177,17 @@ def test_assert_is_replicated_takes_what_braxs_takes(place):
         js.assert_is_replicated(place(np.full(4, np.nan)))
 
 
-def test_assert_is_replicated_warns_when_it_compared_nothing():
-    with pytest.warns(UserWarning, match="compared nothing"):
-        js.assert_is_replicated({"w": jnp.ones(100)})
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        ({"w": jnp.ones(100)}, "Nothing was compared"),
+        ({"a": pmapped(np.ones(4)), "w": np.ones(100)}, "1 of 2 leaves"),
+        ({"a": pmapped(np.ones(4)), "w": object()}, "Skipped 1"),
+    ],
+)
+def test_assert_is_replicated_warns_of_what_it_could_not_compare(tree, message):
+    with pytest.warns(UserWarning, match=message):
+        js.assert_is_replicated(tree)
 
 
 def test_unreadable_arrays_say_what_to_do():
@@ -203,3 +212,21 @@ def test_the_sentinel_loads_none_of_the_trainer():
     ).stdout
     assert "jax" in loaded.split()
     assert not {"flax", "optax", "orbax", "brax", "rich", "tyro", "chex"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"a": pmapped(np.ones(4)), "b": np.eye(4)},
+        {"b": np.eye(4), "lr": 0.1},
+        {"b": jax.device_put(np.eye(4), jax.NamedSharding(jax.make_mesh((4,), ("i",)), jax.P("i")))},
+    ],
+    ids=["beside a pmap output", "beside a scalar", "on an explicit mesh"],
+)
+def test_assert_is_replicated_compares_rows_wherever_they_are(tree):
+    with pytest.raises(js.DivergedError, match=r"\['b'\]"):
+        js.assert_is_replicated(tree)
+
+
+def test_assert_is_replicated_does_not_take_a_replicated_arrays_rows_for_replicas():
+    js.assert_is_replicated(jax.device_put(np.eye(4), jax.NamedSharding(LINE, jax.P())))

@@ -86,3 +86,16 @@ def test_of_checks_stacked_by_a_scan_the_first_bad_one_is_reported():
     result = jax.pmap(lambda xs: lax.map(lambda x: js.check(x, "i"), xs), "i")(values)
     assert result.ok[0].tolist() == [True, True, False, True, False]
     assert findings(result) == [("", "diverged", (1,))]
+
+
+def test_a_fault_along_an_unchecked_mesh_axis_is_still_reported():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+    mapped = jax.shard_map(
+        lambda x: js.check(x, "data"), mesh=mesh, in_specs=jax.P("model"), out_specs=jax.P(), check_vma=False
+    )
+    assert findings(jax.jit(mapped)(jnp.array([1, jnp.nan]))) == [("", "nonfinite", (0, 1))]
+
+
+def test_gradients_are_told_from_parameters_and_functions_are_skipped():
+    step = jax.pmap(lambda w, g: js.check({"w": w, "act": jnp.tanh}, "i", finite={"w": g}), "i")
+    assert findings(step(jnp.ones(4), jnp.array([1, 1, jnp.inf, 1]))) == [("finite['w']", "nonfinite", (2,))]

@@ -196,3 +196,16 @@ def test_huge_rewards_are_blamed_where_they_overflow(tmp_path):
     with pytest.raises(js.TrainingFault, match="Update 1 was not finite"):
         js.train(user_envs.Huge, out=tmp_path, **TINY)
     assert "jnp.square" in incident(tmp_path)["locate"]["origin"]["frames"][0]["code"]
+
+
+def test_a_run_whose_checkpoints_are_gone_is_not_restarted(copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(ValueError, match="checkpoints are missing"):
+        js.resume(copy)
+    assert summary(copy)["status"] == "finished"
+
+
+def test_resuming_mends_a_damaged_summary(finished, copy):
+    (copy / "summary.json").write_text("{")
+    js.resume(copy)
+    assert summary(copy) == summary(finished[0].run_dir)

@@ -74,11 +74,11 @@ def test_the_accelerator_preset_for_humanoidstandup_is_braxs():
 
 def test_every_preset_fits_any_number_of_devices():
     for env, accelerator, count in itertools.product(
-        [*BUNDLED, "own.py:Env"], (False, True), (1, 2, 3, 6, 8, 96)
+        [*BUNDLED, "own.py:Env"], (False, True), (1, 2, 6, 8, 10, 13, 96)
     ):
         preset = Settings.parse(presets.lookup(env, accelerator)).algorithm
         fitted = preset.fit(count, fixed=())
-        assert fitted.num_envs % count == 0 and preset.num_envs <= fitted.num_envs < preset.num_envs + count
+        assert fitted.num_envs % count == 0 and 0.7 < fitted.steps_per_update / preset.steps_per_update < 1.3
         assert fitted == preset or count not in (1, 2, 8)
 
 

@@ -19,7 +19,7 @@ def saved(tmp_path_factory):
         "empty": jnp.zeros((3, 0), jnp.int32),
         "keys": jax.random.split(jax.random.key(1), 3),
     }
-    folder = tmp_path_factory.mktemp("store") / "tree"
+    folder = tmp_path_factory.mktemp("store") / "layers [64,64] é"
     store.save(folder, tree)
     return tree, folder
 

@@ -34,18 +34,23 @@ class Config(Schema):
         return self.batch_size * self.num_minibatches * self.unroll_length
 
     def fit(self, devices: int, fixed: Collection[str]) -> "Config":
-        """Rounds `num_envs` and `batch_size` up until the batch divides, unless they are among `fixed`."""
-        num_envs, batch_size = self.num_envs, self.batch_size
-        if "num_envs" not in fixed:
-            num_envs = _round_up(num_envs, devices)
-            if "batch_size" in fixed:
-                sizes = range(num_envs, 0, -devices)
-                num_envs = next((n for n in sizes if batch_size * self.num_minibatches % n == 0), num_envs)
-        if "batch_size" not in fixed:
+        """The nearest config whose batch divides. Only `num_envs` and `batch_size` move, unless `fixed`."""
+
+        def batch_size_for(num_envs: int) -> int:
             whole_unrolls = num_envs // math.gcd(num_envs, self.num_minibatches)
-            equal_shares = devices // math.gcd(devices, self.unroll_length)
-            batch_size = _round_up(batch_size, math.lcm(whole_unrolls, equal_shares))
-        fitted = dataclasses.replace(self, num_envs=num_envs, batch_size=batch_size)
+            unit = math.lcm(whole_unrolls, devices // math.gcd(devices, self.unroll_length))
+            return self.batch_size if "batch_size" in fixed else unit * max(1, round(self.batch_size / unit))
+
+        def distance(num_envs: int) -> tuple[bool, float]:
+            size = batch_size_for(num_envs)
+            change = 2 * abs(math.log(size / self.batch_size)) + abs(math.log(num_envs / self.num_envs))
+            return size * self.num_minibatches % num_envs != 0, change
+
+        options = (
+            [self.num_envs] if "num_envs" in fixed else range(devices, 2 * self.num_envs + devices, devices)
+        )
+        num_envs = min(options, key=distance)
+        fitted = dataclasses.replace(self, num_envs=num_envs, batch_size=batch_size_for(num_envs))
         fitted.require_divisible(devices)
         return fitted
 
@@ -55,7 +60,7 @@ class Config(Schema):
         if self.batch_size * self.num_minibatches % self.num_envs:
             raise UsageError(
                 f"batch_size × num_minibatches ({self.batch_size} × {self.num_minibatches}) must be "
-                f"divisible by num_envs ({self.num_envs}), so that every environment gives as many trajectories."
+                f"divisible by num_envs ({self.num_envs}), so that all environments give the same number."
             )
         if self.batch_size * self.unroll_length % devices:
             raise UsageError(
@@ -64,7 +69,3 @@ class Config(Schema):
             )
         if self.steps_per_update >= 2**31:
             raise UsageError(f"One update would hold {self.steps_per_update:,} steps. The limit is 2**31.")
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit

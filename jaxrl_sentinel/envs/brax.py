@@ -1,6 +1,7 @@
 """Brax environments, bundled or a user's own, behind the `Env` protocol."""
 
 import inspect
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -71,10 +72,13 @@ class BraxEnv:
 
 def load(env: Any, backend: str | None = None) -> BraxEnv:
     """`env` is a Brax name, `module:attr`, `file.py:attr`, or an instance, class or factory."""
+    named = isinstance(env, str) and not user_code.is_reference(env)
+    if named and env not in BUNDLED and "brax.envs" not in sys.modules:  # so nothing else is registered
+        raise unknown("environment", env, BUNDLED)
     envs = brax_setup.import_envs()
     label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     if isinstance(env, str):
-        env = user_code.load(env) if user_code.is_reference(env) else _registered(envs, env, backend)
+        env = _registered(envs, env, backend) if named else user_code.load(env)
     with brax_setup.quiet(), user_code.blamed(f"Making {label}"):
         if callable(env) and not isinstance(env, envs.Env):
             env = env(**_backend_argument(env, backend, label))

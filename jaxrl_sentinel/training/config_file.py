@@ -15,7 +15,9 @@ def read(path: Path) -> dict[str, Any]:
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's `>` writes
         # Stray bytes from a legacy encoding are harmless in comments, and fail as a bad value anywhere else.
         text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        table = tomllib.loads(
+            text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+        )
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:

@@ -61,7 +61,9 @@ def mesh_of(devices: Sequence[Any]) -> jax.sharding.Mesh:
 
 def mapped(fn: Callable[..., Any], mesh: jax.sharding.Mesh, in_specs: Any, out_specs: Any) -> Any:
     """Replication is audited rather than inferred: simulators have loops that `check_vma` rejects."""
-    return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
+    sharded = jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    # Left to itself XLA replicates empty arrays, which MJX has, and the output would not fit the next call.
+    return jax.jit(sharded, out_shardings=shardings(out_specs, mesh, out_specs))
 
 
 def shardings(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:

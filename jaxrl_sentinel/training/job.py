@@ -34,7 +34,6 @@ class Job:
     def __init__(self, settings: Settings, algorithm: Algorithm, envs: EnvBatch) -> None:
         self.settings, self.algorithm, self.envs = settings, algorithm, envs
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
-        self._step = devices.mapped(algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
         self._play = devices.mapped(self._play_locally, self.mesh, (REPLICATED, SPLIT), SPLIT)
         self._compiled_step: Any = None
 
@@ -87,7 +86,8 @@ class Job:
 
     def compile(self) -> None:
         if self._compiled_step is None:
-            self._compiled_step = self._step.lower(self.template, self.batch_template).compile()
+            step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
+            self._compiled_step = step.lower(self.template, self.batch_template).compile()
 
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """Returns without waiting for the devices. `state` is not donated: it is the last good one."""

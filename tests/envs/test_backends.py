@@ -13,7 +13,7 @@ from tests.toys import STEPS
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "generalized"])
 def test_a_backend_trains_resets_and_resumes(backend, tmp_path):
     # The test of inverted_pendulum's return covers `generalized`.
-    settings = TINY | {"steps": STEPS, "episode_length": 2, "num_evals": 1}
+    settings = TINY | {"steps": 2 * STEPS, "episode_length": 2, "num_evals": 1}
     js.train("inverted_pendulum", backend=backend, out=tmp_path, **settings)
     result = js.resume(tmp_path)
     assert (summary(tmp_path)["status"], summary(tmp_path)["quarantined"]) == ("finished", 0)

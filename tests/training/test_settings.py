@@ -87,8 +87,13 @@ TEXT = '# café\nsteps = "10M"\nlearning-rate = 3e-4\n'
 
 @pytest.mark.parametrize(
     "data",
-    [codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16"), TEXT.encode("cp1252")],
-    ids=["BOM and CRLF", "UTF-16", "Windows-1252"],
+    [
+        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+        TEXT.replace(" =", "\N{NO-BREAK SPACE}=").encode(),
+        TEXT.encode("cp1252"),
+    ],
+    ids=["BOM and CRLF", "UTF-16", "pasted from a page", "Windows-1252"],
 )
 def test_config_files_as_people_save_them(tmp_path, data):
     (tmp_path / "c.toml").write_bytes(data)

@@ -51,6 +51,11 @@ class Broken(Flaky):
     chance = 2.0
 
 
+class Forbidden(Reach):
+    def reward(self, x, key):
+        return jnp.where(x < 5, -jnp.inf, x)
+
+
 class Huge(Reach):
     """Finite rewards whose squares are not."""
 

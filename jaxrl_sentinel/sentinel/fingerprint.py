@@ -24,7 +24,7 @@ def fingerprint(tree: Any) -> jax.Array:
 
 
 def residue(tree: Any) -> Any:
-    """One float32 for each leaf: zero if the leaf is finite, else the sum of its non-finite elements.
+    """One float32 for each leaf: zero if the leaf is finite, else infinity or NaN.
 
     Unlike a boolean flag, a residue descends from the fault, so `locate` can follow it back.
     """
@@ -36,7 +36,8 @@ def _residue(leaf: Any) -> jax.Array:
         return jnp.float32(0)
     if jnp.iscomplexobj(leaf):
         return _residue(jnp.real(leaf)) + _residue(jnp.imag(leaf))
-    return jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), leaf).astype(jnp.float32).sum()
+    unsound = jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), leaf).astype(jnp.float32)
+    return jnp.abs(unsound).sum()  # opposite infinities must not make a NaN of their own here
 
 
 def _words(x: jax.Array) -> jax.Array:

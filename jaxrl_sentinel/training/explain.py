@@ -46,7 +46,11 @@ def diagnose(job: Job, incident: Incident, observer: Observer) -> str:
     with locate_progress(lambda activity: observer.phase(f"replaying: {activity}")):
         diagnosis = locate(job.inspector(_SUSPECTS[report["kind"]]), state, batch)
     incident.amend({"locate": diagnosis.to_dict()})
-    return _CLEAN if diagnosis.verdict == "clean" else str(diagnosis)
+    if diagnosis.verdict != "clean":
+        return str(diagnosis)
+    if diagnosis.output is None:
+        return _CLEAN
+    return f"No operation overflowed. {diagnosis.note} Training needs a finite value there."
 
 
 def after_halt(job: Job, incident: Incident, observer: Observer) -> str:

@@ -8,12 +8,13 @@ import rlax
 from jaxrl_sentinel.algorithms import descent, ppo
 from jaxrl_sentinel.algorithms.ppo.learn import learn
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
+from jaxrl_sentinel.algorithms.ppo.step import learning_rate
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.rl.distributions import Categorical
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE, mesh_of
-from tests.toys import STEPS, Constant, Point, assert_close, on_devices, small_ppo, train_steps
+from tests.toys import SMALL, STEPS, Constant, Point, assert_close, on_devices, small_ppo, train_steps
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -178,3 +179,11 @@ def test_the_quarantine_rate_counts_episodes_that_staggering_cut_short():
     algorithm = small_ppo(Rare(terminates=False), episode_length=20, num_envs=2048, batch_size=512)
     counters = train_steps(algorithm, 1).counters
     assert int(counters.quarantined) > 50 and counters.quarantine_rate < 0.2
+
+
+def test_the_learning_rate_falls_to_a_tenth_and_stays_there():
+    rate = learning_rate(ppo.Config(**SMALL, learning_rate=1.0, decay_steps=10 * STEPS))
+    # An update takes eight optimiser steps.
+    np.testing.assert_allclose(
+        [rate(8 * updates) for updates in (0, 5, 10, 99)], [1, 0.55, 0.1, 0.1], rtol=1e-6
+    )

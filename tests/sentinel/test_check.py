@@ -67,7 +67,7 @@ def test_changes_that_cancel_in_a_sum_do_not_cancel_in_a_fingerprint():
 
 def test_residue_is_zero_for_finite_values_whose_sum_overflows():
     assert residue(jnp.full(4, 3e38)) == 0
-    assert residue(jnp.array([1, -jnp.inf])) == -np.inf
+    assert residue(jnp.array([1, jnp.inf, -jnp.inf])) == np.inf
     assert np.isnan(residue(jnp.array([complex(0, np.nan)])))
 
 

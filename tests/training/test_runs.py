@@ -209,3 +209,9 @@ def test_resuming_mends_a_damaged_summary(finished, copy):
     (copy / "summary.json").write_text("{")
     js.resume(copy)
     assert summary(copy) == summary(finished[0].run_dir)
+
+
+def test_an_infinite_reward_that_is_written_in_the_code_is_named(tmp_path):
+    with pytest.raises(js.TrainingFault, match=r"is a constant, written at .*user_envs.py"):
+        js.train(user_envs.Forbidden, out=tmp_path, **TINY | {"num_evals": 1})
+    assert incident(tmp_path)["kind"] == "quarantine"

@@ -18,6 +18,7 @@ class Config(Schema):
     num_minibatches: int = setting(8, "Minibatches collected for each update.")
     num_updates_per_batch: int = setting(4, "Epochs: passes over the minibatches of an update.")
     learning_rate: float = setting(1e-3, "Adam's step size.", high=3e38, zero=True)
+    decay_steps: int | None = setting(None, "Steps over which the rate falls to a tenth.", high=2**63 - 1)
     discounting: float = setting(0.97, "The discount, γ.", high=1, zero=True)
     gae_lambda: float = setting(0.95, "The λ of advantage estimation.", high=1, zero=True)
     clipping_epsilon: float = setting(0.3, "How far the probability ratio may move from 1.")

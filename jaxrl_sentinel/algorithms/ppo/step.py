@@ -1,5 +1,6 @@
 """PPO on environments that run on the device: collect, then learn."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -27,12 +28,21 @@ def make_agent(config: Config, spec: Spec) -> Agent:
     return Agent(spec, config.policy_hidden_sizes, config.value_hidden_sizes, config.normalize_observations)
 
 
+def learning_rate(config: Config) -> optax.ScalarOrSchedule:
+    """Decay stops short of zero, so that a run which is resumed with more steps still learns."""
+    if config.decay_steps is None:
+        return config.learning_rate
+    updates = config.decay_steps / config.steps_per_update
+    minibatches = math.ceil(updates * config.num_updates_per_batch * config.num_minibatches)
+    return optax.linear_schedule(config.learning_rate, config.learning_rate / 10, min(minibatches, 2**31 - 1))
+
+
 class PPO(Algorithm):
     def __init__(self, env: Env, config: Config, episode_length: int = 1000) -> None:
         self.config = config
         self.envs = EnvBatch(env, episode_length)
         self.agent = make_agent(config, env.spec)
-        self.optimizer = optax.adam(config.learning_rate)
+        self.optimizer = optax.adam(learning_rate(config))
 
     @property
     def steps_per_update(self) -> int:

@@ -22,6 +22,11 @@ def setting(default: Any, doc: str, low: float = 0, high: float = 2**31 - 1, *, 
     return dataclasses.field(default=default, metadata={"doc": doc, "low": low, "high": high, "zero": zero})
 
 
+def inherited(base: type["Schema"], name: str, default: Any) -> Any:
+    """A base class's setting, with another default."""
+    return dataclasses.field(default=default, metadata=base.__dataclass_fields__[name].metadata)
+
+
 @dataclasses.dataclass(frozen=True)
 class Schema:
     """Base of the config classes: converts each field to its annotated type, or says why it cannot."""

@@ -1,5 +1,6 @@
 """Every test sees four virtual CPU devices and one shared compilation cache."""
 
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -11,6 +12,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxrl-sentinel-tests"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    # XLA's older code generator compiles in a third of the time. Later versions have only the new one.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,22 @@ class Huge(Reach):
         return 1e30 * x
 
 
+class Kinked(Reach):
+    """Every reward is finite. At the fourth step, in this share of the episodes, its derivative is not."""
+
+    chance = 1.0
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        now = (state.info["t"] == 4) & (jax.random.uniform(state.info["rng"]) < self.chance)
+        gap = jnp.where(now, 0.0, 1.0) * (2 + state.obs)
+        return state.replace(reward=state.reward - 1e-3 * jnp.linalg.norm(gap))  # the kink
+
+
+class RarelyKinked(Kinked):
+    chance = 0.05
+
+
 class HiddenNaN(Reach):
     def reset(self, rng):
         state = super().reset(rng)

@@ -1,30 +1,43 @@
 """From raw observations to an action distribution and a value."""
 
 import dataclasses
-import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.base import Policy
+from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.networks.actor_critic import ActorCritic
 from jaxrl_sentinel.rl.distributions import Categorical, Distribution, TanhGaussian
-from jaxrl_sentinel.rl.statistics import Normalizer
+from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.sentinel.probe import probe
+
+Policy = Callable[..., Array]
+"""`policy(obs)` gives the likeliest action, and `policy(obs, key)` draws one. Observations may be batched."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Agent:
     spec: Spec
-    policy_hidden_sizes: tuple[int, ...]
-    value_hidden_sizes: tuple[int, ...]
+    network: Any
+    """Has `init` and `apply`, and maps `[N, *observation]` to `[N, policy_outputs]` and a value `[N]`."""
     normalize_observations: bool
+    dtype: str = "float32"
+    noise: float = 1.0
+    """Multiplies the spread of continuous actions."""
 
     def init(self, key: PRNGKeyArray) -> tuple[Any, Normalizer]:
         shape = self.spec.observation_shape
-        return self._network.init(key, jnp.zeros(math.prod(shape)))["params"], Normalizer.create(shape)
+        params = self.network.init(key, jnp.zeros((1, *shape), self.dtype))["params"]
+        return params, Normalizer.create(shape if self.normalize_observations else (), self.dtype)
+
+    def observe(self, normalizer: Normalizer, obs: Array, valid: Bool[Array, "*B"]) -> Normalizer:
+        """Adds the valid observations of all devices to the running statistics."""
+        if not self.normalize_observations:
+            return normalizer
+        return normalizer.update(moments(obs.astype(self.dtype), valid, AXIS))
 
     def apply(
         self, params: Any, normalizer: Normalizer, obs: Array
@@ -33,20 +46,20 @@ class Agent:
         batch = obs.shape[: obs.ndim - len(shape)]
         if obs.shape != batch + shape:
             raise ValueError(f"Expected observations of shape {shape}, or a batch of them, not {obs.shape}.")
+        obs = obs.astype(self.dtype)
         if self.normalize_observations:
             obs = normalizer.normalize(obs)
-        heads: Any = self._network.apply({"params": params}, obs.reshape(*batch, math.prod(shape)))
-        outputs, value = probe(heads, "policy")
-        return Categorical(outputs) if self.spec.discrete else TanhGaussian.from_outputs(outputs), value
+        outputs, value = probe(self.network.apply({"params": params}, obs.reshape(-1, *shape)), "policy")
+        outputs, value = outputs.reshape(*batch, -1), value.reshape(batch)
+        if self.spec.discrete:
+            return Categorical(outputs), value
+        return TanhGaussian.from_outputs(outputs, self.noise), value
 
     def policy(self, params: Any, normalizer: Normalizer) -> Policy:
         def policy(obs: Array, key: PRNGKeyArray | None = None) -> Array:
-            distribution, _ = self.apply(params, normalizer, jnp.asarray(obs, jnp.float32))
+            # Outside `jax.enable_x64`, a float64 policy computes in float32.
+            agent = dataclasses.replace(self, dtype=jax.dtypes.canonicalize_dtype(self.dtype).name)
+            distribution, _ = agent.apply(params, normalizer, jnp.asarray(obs))
             return distribution.action(distribution.mode() if key is None else distribution.sample(key))
 
         return policy
-
-    @property
-    def _network(self) -> ActorCritic:
-        outputs = self.spec.action_size * (1 if self.spec.discrete else 2)
-        return ActorCritic(outputs, self.policy_hidden_sizes, self.value_hidden_sizes)

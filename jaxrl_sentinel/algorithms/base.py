@@ -1,7 +1,7 @@
 """The audited step, which every algorithm gets by saying how it proposes an update."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,20 +9,25 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxrl_sentinel.algorithms.agent import Policy
+from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.algorithms.state import AXIS, Counters, Proposal, State, Tally, Update
+from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.sentinel.check import check
-
-Policy = Callable[..., Array]
-"""`policy(obs)` gives the likeliest action, and `policy(obs, key)` draws one. Observations may be batched."""
 
 _RECENT_EPISODES = 100
 
 
 class Algorithm(abc.ABC):
+    """Its learner has `params` and a `normalizer`, which are all that a policy needs."""
+
+    def __init__(self, config: AlgorithmConfig, spec: Spec) -> None:
+        self.config, self.agent = config, config.agent(spec)
+
     @property
-    @abc.abstractmethod
     def steps_per_update(self) -> int:
         """Environment steps, over all devices."""
+        return self.config.steps_per_update
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> State:
@@ -32,8 +37,12 @@ class Algorithm(abc.ABC):
     def propose(self, state: State, batch: Any = None) -> Proposal:
         """One device's part of an update. `batch` is None unless the environments run on the host."""
 
-    @abc.abstractmethod
-    def policy(self, learner: Any) -> Policy: ...
+    def policy(self, learner: Any) -> Policy:
+        return self.agent.policy(learner.params, learner.normalizer)
+
+    def warnings(self, metrics: Mapping[str, float]) -> dict[str, str]:
+        """What an update's metrics say is going wrong, by topic. The user hears of each topic once."""
+        return {}
 
     def step(self, state: State, batch: Any = None) -> tuple[State, Update]:
         """One update, applied on every device or on none. Pure; map it over an axis named `AXIS`.
@@ -41,11 +50,12 @@ class Algorithm(abc.ABC):
         The environments move on even when the update is dropped, so that the next one sees new data.
         """
         proposal = self.propose(state, batch)
-        residues = jax.tree.leaves((proposal.stages, proposal.environment))
+        residues = jax.tree.leaves((proposal.stages, proposal.environment, proposal.dropped))
         update = Update(
             before=check(state.replicated, AXIS),
             after=check(State(proposal.learner, None, None), AXIS, finite=proposal.stages),  # type: ignore[arg-type]
             environment=check(None, AXIS, finite=proposal.environment),
+            dropped=proposal.dropped and check(None, AXIS, finite=proposal.dropped),
             learner=proposal.learner,
             metrics=proposal.metrics,
             tally=proposal.tally,
@@ -68,4 +78,5 @@ def _count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Coun
         skipped_in_a_row=jnp.where(applied, 0, counters.skipped_in_a_row + 1),
         quarantined=counters.quarantined.add(tally.quarantined),
         quarantine_rate=rate,
+        dropped=None if counters.dropped is None else counters.dropped.add(tally.dropped),  # type: ignore[arg-type]
     )

@@ -12,6 +12,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.clipping import clip_by_global_norm
 from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
@@ -19,6 +20,9 @@ from jaxrl_sentinel.sentinel.probe import probe
 
 Loss = Callable[[Any, Any], tuple[Array, dict[str, Array]]]
 """`loss(params, minibatch)` gives this device's mean loss, and metrics."""
+
+Point = tuple[Any, optax.OptState]
+"""Parameters, and their optimiser's state."""
 
 
 class Evidence(NamedTuple):
@@ -41,51 +45,65 @@ def minibatch_indices(keys: PRNGKeyArray, length: int, count: int) -> Int[Array,
     return shuffled.reshape(len(positions), count, -1).swapaxes(0, 1).reshape(count, -1)
 
 
+def shuffled_epochs(keys: PRNGKeyArray, length: int, count: int, epochs: int) -> Int[Array, "all size"]:
+    """`minibatch_indices` for one epoch after another."""
+    each = jax.vmap(lambda keys: minibatch_indices(keys, length, count))(split_each(keys, epochs))
+    return lax.collapse(each, 0, 2)
+
+
+def vary(tree: Any) -> Any:
+    """Where shard_map tracks replication, it would otherwise sum gradients over the devices by itself."""
+    return lax.pcast(tree, AXIS, to="varying")
+
+
 def average(gradients: Any) -> Any:
     """The mean over devices, as one collective."""
     flat, unravel = ravel_pytree(gradients)
     return unravel(lax.pmean(flat, AXIS))
 
 
+def apply(optimizer: optax.GradientTransformation, start: Point, gradients: Any) -> tuple[Point, Evidence]:
+    """Gives the optimiser gradients that every device agrees on."""
+    params, opt_state = start
+    updates, opt_state = optimizer.update(gradients, opt_state, params)
+    updates = probe(updates, "optimiser")
+    return (optax.apply_updates(params, updates), opt_state), Evidence(
+        metrics={"update_norm": optax.tree.norm(updates)},
+        stages=residue(OrderedDict(updates=updates)),
+        trail=OrderedDict(
+            [("averaged gradients", fingerprint(gradients)), ("optimiser", fingerprint((updates, opt_state)))]
+        ),
+    )
+
+
+def descend_once(
+    loss: Loss, optimizer: optax.GradientTransformation, max_grad_norm: float, start: Point, minibatch: Any
+) -> tuple[Point, Evidence]:
+    """Averages the gradients, clips them, and takes one step. The metrics are still this device's own."""
+    (value, metrics), own = jax.value_and_grad(loss, has_aux=True)(vary(start[0]), minibatch)
+    clipped, norm = clip_by_global_norm(average(own), max_grad_norm)
+    end, evidence = apply(optimizer, start, clipped)
+    return end, evidence._replace(
+        metrics={"total_loss": value, "grad_norm": norm} | evidence.metrics | metrics,
+        stages=residue(OrderedDict(loss=value, gradients=own)) | evidence.stages,
+    )
+
+
 def descend(
     loss: Loss,
     optimizer: optax.GradientTransformation,
     max_grad_norm: float,
-    start: tuple[Any, optax.OptState],
+    start: Point,
     samples: Any,
     indices: Int[Array, "minibatches size"],
-) -> tuple[tuple[Any, optax.OptState], Evidence]:
-    """Takes an optimiser step for each row of `indices`. `start` is the parameters and optimiser state."""
+) -> tuple[Point, Evidence]:
+    """Takes an optimiser step for each row of `indices`."""
 
-    def step(carry: tuple[Any, optax.OptState], rows: Array) -> tuple[tuple[Any, optax.OptState], Evidence]:
-        params, opt_state = carry
-        minibatch = jax.tree.map(lambda x: x[rows], samples)
-        # Where shard_map tracks replication, it would otherwise sum the gradients over devices by itself.
-        own_params = lax.pcast(params, AXIS, to="varying")
-        (value, metrics), own_gradients = jax.value_and_grad(loss, has_aux=True)(own_params, minibatch)
-        gradients = average(own_gradients)
-        clipped, norm = clip_by_global_norm(gradients, max_grad_norm)
-        updates, opt_state = optimizer.update(clipped, opt_state, params)
-        updates = probe(updates, "optimiser")
-        evidence = Evidence(
-            metrics={
-                "total_loss": value,
-                "grad_norm": norm,
-                "update_norm": optax.tree.norm(updates),
-                **metrics,
-            },
-            stages=residue(OrderedDict(loss=value, gradients=own_gradients, updates=updates)),
-            trail=OrderedDict(
-                [
-                    ("averaged gradients", fingerprint(gradients)),
-                    ("optimiser", fingerprint((updates, opt_state))),
-                ]
-            ),
-        )
-        return (optax.apply_updates(params, updates), opt_state), evidence
+    def step(point: Point, rows: Array) -> tuple[Point, Evidence]:
+        return descend_once(loss, optimizer, max_grad_norm, point, jax.tree.map(lambda x: x[rows], samples))
 
     end, evidence = lax.scan(step, start, indices)
-    metrics = lax.pmean(jax.tree.map(jnp.mean, evidence.metrics), AXIS)
+    metrics = average(jax.tree.map(jnp.mean, evidence.metrics))
     return end, Evidence(metrics, _first_fault(evidence.stages), evidence.trail)
 
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.state import AXIS, Tally
-from jaxrl_sentinel.envs.batch import EnvBatch, Episodes, Outcome, select_rows
+from jaxrl_sentinel.envs.batch import EnvBatch, Episodes, Outcome, only
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.sentinel.fingerprint import residue
 
@@ -30,11 +30,24 @@ class Batch(NamedTuple):
     """False for transitions that are to be left out. Their other fields are zero."""
 
 
-class Rollout(NamedTuple):
-    episodes: Episodes
+class Experience(NamedTuple):
+    """A batch after quarantine, with the `residue` of what the environments gave before it."""
+
     batch: Batch
     tally: Tally
     residue: Any
+
+
+class Local(NamedTuple):
+    """The part of the state that is split over the devices."""
+
+    episodes: Episodes
+    keys: PRNGKeyArray
+
+    @classmethod
+    def start(cls, envs: EnvBatch, key: PRNGKeyArray, count: int) -> Self:
+        keys, reset_keys = split_each(jax.random.split(key, count), 2)
+        return cls(envs.stagger(envs.reset(reset_keys)), keys)
 
 
 def split_each(keys: PRNGKeyArray, count: int) -> PRNGKeyArray:
@@ -44,7 +57,7 @@ def split_each(keys: PRNGKeyArray, count: int) -> PRNGKeyArray:
 
 def collect(
     envs: EnvBatch, episodes: Episodes, act: Callable[[Array], Distribution], keys: PRNGKeyArray, length: int
-) -> Rollout:
+) -> tuple[Episodes, Experience]:
     """Takes `length` steps in each environment."""
 
     def advance(
@@ -57,7 +70,11 @@ def collect(
         return after, (episodes.obs, sample, distribution.log_prob(sample), outcome)
 
     episodes, steps = lax.scan(advance, episodes, split_each(keys, length))
-    obs, sample, log_prob, outcome = steps
+    return episodes, screen(*steps, envs.episode_length)
+
+
+def screen(obs: Array, sample: Any, log_prob: Any, outcome: Outcome, episode_length: int) -> Experience:
+    """Blanks the episodes that broke, and counts those that ended."""
     valid = ~_doomed(outcome)
     batch = Batch(
         obs, sample, log_prob, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, valid
@@ -65,12 +82,7 @@ def collect(
     given = OrderedDict(
         obs=obs, next_obs=outcome.obs, reward=outcome.reward, total_reward=outcome.total_reward
     )
-    return Rollout(
-        episodes,
-        select_rows(valid, batch, jax.tree.map(jnp.zeros_like, batch)),
-        _tally(outcome, envs.episode_length),
-        residue(given),
-    )
+    return Experience(only(valid, batch), _tally(outcome, episode_length), residue(given))
 
 
 def _doomed(outcome: Outcome) -> Bool[Array, "T B"]:

@@ -22,6 +22,8 @@ class Counters(NamedTuple):
     quarantined: Counter
     quarantine_rate: Float[Array, ""]
     """The share of recent episodes that ended in quarantine."""
+    dropped: Counter | None = None
+    """Environments' gradients that were not finite, for an algorithm that has one for each."""
 
     @classmethod
     def zero(cls) -> Self:
@@ -52,6 +54,7 @@ class Tally(NamedTuple):
     """Those that ran their full course. The sums are over these."""
     total_reward: Float[Array, ""]
     total_length: Float[Array, ""]
+    dropped: UInt32[Array, ""] | None = None
 
 
 class Proposal(NamedTuple):
@@ -67,6 +70,8 @@ class Proposal(NamedTuple):
     """The `residue` of what the environments gave, before quarantine hid it."""
     trail: OrderedDict[str, UInt32[Array, "*repeats"]]
     """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
+    dropped: Any = None
+    """The `residue` of the environments' own gradients, before the non-finite ones were dropped."""
 
 
 class Update(NamedTuple):
@@ -77,6 +82,7 @@ class Update(NamedTuple):
     after: Check
     """Of the stages, and of the proposed learner."""
     environment: Check
+    dropped: Check | None
     learner: Any
     """As proposed, whether or not it was applied."""
     metrics: dict[str, Float[Array, ""]]

@@ -11,6 +11,7 @@ from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.training import api, explain, presets
 from jaxrl_sentinel.training.incidents import TrainingFault
+from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.run_folder import RunFolder
 from jaxrl_sentinel.training.settings import Settings
 
@@ -42,7 +43,7 @@ def list_environments(json: bool) -> bool:
     rows: list[dict[str, Any]] = []
     for name, backends in brax.BUNDLED.items():
         cpu, accelerator = (
-            Settings.parse(presets.lookup(name, accelerator)).run for accelerator in (False, True)
+            Settings.parse(presets.lookup(name, "ppo", accelerator)).run for accelerator in (False, True)
         )
         default = cpu.backend or next(iter(backends), None)
         steps = {"cpu": cpu.steps, "accelerator": accelerator.steps}
@@ -85,9 +86,7 @@ def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
     if json:
         _print(summary | {"run_dir": str(display.run_dir)})
     elif result is not None:
-        counts = "".join(
-            f", {summary[name]:,} {name}" for name in ("quarantined", "skipped") if summary[name]
-        )
+        counts = "".join(f", {summary[name]:,} {name}" for name in SET_ASIDE if summary.get(name))
         _print(f"Finished {summary['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}.")
         _print(f"The run is in {result.run_dir}")
     return result is not None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxrl_sentinel.schema import kind_of
-from jaxrl_sentinel.training.settings import ALGORITHM_CONFIGS, RESUMABLE, RunConfig
+from jaxrl_sentinel.training.settings import ALGORITHM_CONFIGS, RESUMABLE, RunConfig, algorithms_with
 
 Argument = tuple[Any, ...]
 """A field for `dataclasses.make_dataclass`."""
@@ -62,6 +62,8 @@ def _command(doc: str, *arguments: Argument) -> type:
 
 def _flag(name: str) -> Argument:
     kind, doc = kind_of(_SETTINGS[name]), _SETTINGS[name].metadata["doc"]
+    if 0 < len(algorithms := algorithms_with(name)) < len(ALGORITHM_CONFIGS):
+        doc = f"({', '.join(algorithms)}) {doc}"
     if kind is bool:
         return _switch(name, doc)
     choices = typing.get_origin(kind) is Literal

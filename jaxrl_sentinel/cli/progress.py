@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
+from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -89,7 +90,7 @@ class Display(Observer):
             parts.append(f"{figures['training/sps']:,.0f} steps/s")
         if "eval/episode_reward" in figures:
             parts.append(f"return {_amount(figures['eval/episode_reward'])}")
-        parts += [f"{figures[name]:,} {name}" for name in ("quarantined", "skipped") if figures.get(name)]
+        parts += [f"{figures[name]:,} {name}" for name in SET_ASIDE if figures.get(name)]
         if self._began is not None and steps > self._began[1]:
             pace = (time.monotonic() - self._began[0]) / (steps - self._began[1])
             parts.append(f"{datetime.timedelta(seconds=round(pace * (self._total_steps - steps)))} left")

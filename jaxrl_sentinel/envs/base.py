@@ -11,6 +11,11 @@ class Spec(NamedTuple):
     """The length of a continuous action in [-1, 1], or the number of discrete actions."""
     discrete: bool = False
 
+    @property
+    def policy_outputs(self) -> int:
+        """A logit for each choice, or a mean and a scale for each dimension."""
+        return self.action_size * (1 if self.discrete else 2)
+
 
 class TimeStep(NamedTuple):
     obs: Float[Array, "*observation"]

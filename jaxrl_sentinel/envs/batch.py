@@ -49,7 +49,7 @@ class EnvBatch:
     def reset(self, keys: PRNGKeyArray) -> Episodes:
         state, first = jax.vmap(self.env.reset)(keys)
         zeros = jnp.zeros(len(keys), jnp.int32)
-        return Episodes(state, first.obs, zeros, jnp.float32(zeros), zeros + self.episode_length)
+        return Episodes(state, first.obs, zeros, jnp.zeros_like(first.reward), zeros + self.episode_length)
 
     def stagger(self, episodes: Episodes) -> Episodes:
         """Cuts these episodes short at evenly spread times, so that later ones do not run in lockstep.
@@ -92,3 +92,8 @@ def select_rows(mask: Bool[Array, "*B"], chosen: Any, others: Any) -> Any:
         return jnp.where(jnp.expand_dims(mask, range(mask.ndim, a.ndim)), a, b)
 
     return jax.tree.map(select, chosen, others)
+
+
+def only(mask: Bool[Array, "*B"], tree: Any) -> Any:
+    """`tree` with its other rows zeroed."""
+    return select_rows(mask, tree, jax.tree.map(jnp.zeros_like, tree))

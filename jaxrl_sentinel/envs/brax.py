@@ -1,5 +1,6 @@
 """Brax environments, bundled or a user's own, behind the `Env` protocol."""
 
+import copy
 import inspect
 import sys
 from types import ModuleType
@@ -35,14 +36,14 @@ BUNDLED: dict[str, tuple[str, ...]] = {
 class BraxEnv:
     """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
 
-    def __init__(self, env: Any) -> None:
-        self.unwrapped = env
+    def __init__(self, env: Any, dtype: str = "float32") -> None:
+        self.unwrapped, self._dtype = env, dtype
         # Under jit the simulator is traced once, however many programs contain it.
         self._reset, self._step = jax.jit(env.reset), jax.jit(self._typed_step)
         with user_code.blamed(f"{type(env).__name__}.reset"):
             state = jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), jnp.uint32))
             self.spec = _spec(env, state)
-        action = jnp.int32(0) if self.spec.discrete else jnp.zeros(self.spec.action_size, jnp.float32)
+        action = jnp.int32(0) if self.spec.discrete else jnp.zeros(self.spec.action_size, dtype)
         with user_code.blamed(f"{type(env).__name__}.step"):
             # A 0 from `reset` may be a float after a step. Widen the types until steps stop changing them.
             state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
@@ -54,11 +55,11 @@ class BraxEnv:
         # Brax environments are written for raw keys, and many keep one in their state.
         leaves, structure = jax.tree.flatten(self._reset(jax.random.key_data(key)))
         state = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types))
-        return state, _time_step(state)
+        return state, _time_step(state, self._dtype)
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
         state = self._step(state, action)
-        return state, _time_step(state)
+        return state, _time_step(state, self._dtype)
 
     def _typed_step(self, state: Any, action: Array) -> Any:
         """Brax's `step` changes its argument's dicts in place, and may return types that `reset` did not."""
@@ -70,7 +71,9 @@ class BraxEnv:
         return jax.tree.map(_widened, after, state)
 
 
-def load(env: Any, backend: str | None = None) -> BraxEnv:
+def load(
+    env: Any, backend: str | None = None, *, solver_iterations: int | None = None, dtype: str = "float32"
+) -> BraxEnv:
     """`env` is a Brax name, `module:attr`, `file.py:attr`, or an instance, class or factory."""
     named = isinstance(env, str) and not user_code.is_reference(env)
     if named and env not in BUNDLED and "brax.envs" not in sys.modules:  # so nothing else is registered
@@ -87,7 +90,9 @@ def load(env: Any, backend: str | None = None) -> BraxEnv:
         if not isinstance(env, envs.Env):
             raise UsageError(f"{label} gives a {type(env).__name__}, not a brax.envs.Env.")
         _refuse_training_wrappers(envs, env)
-        return BraxEnv(env)
+        if solver_iterations is not None:
+            env = _with_solver_iterations(envs, env, solver_iterations)
+        return BraxEnv(env, dtype)
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:
@@ -108,6 +113,18 @@ def _backend_argument(factory: Any, backend: str | None, label: str) -> dict[str
     except TypeError:
         raise UsageError(f"A backend was given, but {label} takes no `backend` argument.") from None
     return {"backend": backend}
+
+
+def _with_solver_iterations(envs: ModuleType, env: Any, count: int) -> Any:
+    """A copy, since the environment may be the user's own object."""
+    if getattr(env, "backend", None) != "mjx":
+        raise UsageError("solver_iterations is a setting of the mjx backend.")
+    env = copy.copy(env)
+    if isinstance(env, envs.Wrapper):
+        env.env = _with_solver_iterations(envs, env.env, count)
+    else:
+        env.sys = env.sys.tree_replace({"opt.iterations": count})
+    return env
 
 
 def _refuse_training_wrappers(envs: ModuleType, env: Any) -> None:
@@ -142,8 +159,10 @@ def _widened(new: Any, old: Array) -> Array:
     return jnp.asarray(new, jnp.result_type(new, old))
 
 
-def _time_step(state: Any) -> TimeStep:
-    metrics = {name: jnp.float32(x) for name, x in state.metrics.items() if getattr(x, "shape", None) == ()}
+def _time_step(state: Any, dtype: str) -> TimeStep:
+    metrics = {
+        name: jnp.asarray(x, dtype) for name, x in state.metrics.items() if getattr(x, "shape", None) == ()
+    }
     # A NaN `done` is neither true nor false. It spoils the reward, so that the episode is quarantined.
     reward = jnp.where(jnp.isfinite(state.done), state.reward, state.done)
-    return TimeStep(jnp.float32(state.obs), jnp.float32(reward), state.done != 0, metrics)
+    return TimeStep(jnp.asarray(state.obs, dtype), jnp.asarray(reward, dtype), state.done != 0, metrics)

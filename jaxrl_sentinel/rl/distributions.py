@@ -22,9 +22,9 @@ class TanhGaussian(NamedTuple):
     scale: Float[Array, "*B A"]
 
     @classmethod
-    def from_outputs(cls, outputs: Float[Array, "*B 2*A"]) -> Self:
+    def from_outputs(cls, outputs: Float[Array, "*B 2*A"], noise: float = 1.0) -> Self:
         loc, raw_scale = jnp.split(outputs, 2, axis=-1)
-        return cls(loc, jax.nn.softplus(raw_scale) + _MIN_SCALE)
+        return cls(loc, noise * jax.nn.softplus(raw_scale) + _MIN_SCALE)
 
     def sample(self, key: PRNGKeyArray) -> Float[Array, "*B A"]:
         return self.loc + self.scale * jax.random.normal(key, self.loc.shape, self.loc.dtype)

@@ -41,8 +41,8 @@ class Normalizer(NamedTuple):
     variance: Float[Array, "*features"]
 
     @classmethod
-    def create(cls, shape: tuple[int, ...]) -> Self:
-        return cls(Counter.of(), jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32))
+    def create(cls, shape: tuple[int, ...], dtype: str = "float32") -> Self:
+        return cls(Counter.of(), jnp.zeros(shape, dtype), jnp.ones(shape, dtype))
 
     def update(self, batch: Moments) -> "Normalizer":
         """The pairwise merge of Chan, Golub and LeVeque. No term is negative, so neither is the variance."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel.algorithms.base import Policy
+from jaxrl_sentinel.algorithms.agent import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training import config_file, explain, loop, store
+from jaxrl_sentinel.training import config_file, explain, launch, loop, store
 from jaxrl_sentinel.training.incidents import Incident, TrainingFault
-from jaxrl_sentinel.training.job import Job, object_label
+from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.observer import Observer, ProgressFn
 from jaxrl_sentinel.training.run_folder import RunFolder
 from jaxrl_sentinel.training.settings import RESUMABLE, resolve
@@ -37,7 +37,7 @@ def train(
 
     Args:
         env: a Brax name, "module:attr" or "file.py:attr"; or a `brax.envs.Env`, its class, or a factory.
-        algo: "ppo", which is the default.
+        algo: "ppo", which is the default, or "apg".
         progress_fn: called as `progress_fn(env_steps, metrics)` after each evaluation.
         **settings: the command line's flags, with underscores: `steps="10M"`, `out="runs/a"`, and so on.
 
@@ -66,21 +66,21 @@ def start(env: Any, given: Mapping[str, Any], observer: Observer) -> Result:
     out = values.pop("out", None)
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
-    settings = resolve(values | {"env": env if isinstance(env, str) else object_label(env)})
+    settings = resolve(values | {"env": env if isinstance(env, str) else launch.object_label(env)})
     folder = RunFolder.unused(out, settings.run.env)
-    observer.phase("loading the environment")
-    job = Job.create(settings, None if isinstance(env, str) else env)
-    with folder.claimed():
-        folder.require_empty()
-        return run(job, folder, None, observer)
+    with launch.create(settings, None if isinstance(env, str) else env, observer) as job:
+        observer.phase("compiling")
+        job.trace()
+        with folder.claimed():
+            folder.require_empty()
+            return run(job, folder, None, observer)
 
 
 def restart(run_dir: PathLike, env: Any, changes: Mapping[str, Any], observer: Observer) -> Result:
     if fixed := sorted(set(changes) - set(RESUMABLE)):
         raise UsageError(f"{', '.join(fixed)} cannot change on resuming. These can: {', '.join(RESUMABLE)}.")
     folder = RunFolder.existing(run_dir)
-    with folder.claimed():
-        job = Job.reopen(folder, env, observer, **changes)
+    with folder.claimed(), launch.reopen(folder, env, observer, **changes) as job:
         job.settings.algorithm.require_divisible(job.mesh.size)
         leaves = folder.checkpoints.newest(observer.warn)
         if leaves is None and folder.read_summary().get("env_steps"):
@@ -96,10 +96,11 @@ def restart(run_dir: PathLike, env: Any, changes: Mapping[str, Any], observer: O
 def evaluate(run_dir: PathLike, env: Any, observer: Observer, **changes: Any) -> dict[str, Any]:
     """Evaluates the newest intact checkpoint."""
     folder = RunFolder.existing(run_dir)
-    job = Job.reopen(folder, env, observer, **changes)
-    state = store.rebuild(job.template._replace(local=None), folder.checkpoints.require_newest(observer.warn))
-    observer.phase("evaluating")
-    return {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
+    with launch.reopen(folder, env, observer, **changes) as job:
+        leaves = folder.checkpoints.require_newest(observer.warn)
+        state = store.rebuild(job.template._replace(local=None), leaves)
+        observer.phase("evaluating")
+        return {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
 
 
 def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) -> Result:
@@ -111,13 +112,11 @@ def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) ->
         str(job), folder.path, 0 if state is None else int(state.counters.env_steps), total_steps
     )
     observer.phase("compiling")
-    # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
-    with jax.debug_nans(False), jax.debug_infs(False):
-        try:
-            state, metrics = loop.run(job, folder, job.init() if state is None else state, observer)
-        except TrainingFault as fault:
-            assert fault.incident is not None
-            observer.halted(f"{fault}\nThe last good state and the report are in {fault.incident}")
-            diagnosis = explain.after_halt(job, Incident(fault.incident), observer)
-            raise TrainingFault(f"{fault}\n\n{diagnosis}", fault.incident, diagnosis) from None
+    try:
+        state, metrics = loop.run(job, folder, job.init() if state is None else state, observer)
+    except TrainingFault as fault:
+        assert fault.incident is not None
+        observer.halted(f"{fault}\nThe last good state and the report are in {fault.incident}")
+        diagnosis = explain.after_halt(job, Incident(fault.incident), observer)
+        raise TrainingFault(f"{fault}\n\n{diagnosis}", fault.incident, diagnosis) from None
     return Result(job.algorithm.policy(jax.device_get(state.learner)), state, metrics, folder.path)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.base import Policy
+from jaxrl_sentinel.algorithms.agent import Policy
 from jaxrl_sentinel.envs.batch import EnvBatch, finite_rows, select_rows
 
 

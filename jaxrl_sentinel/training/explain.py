@@ -5,13 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxrl_sentinel.algorithms.state import Proposal
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.fingerprint import residue
 from jaxrl_sentinel.sentinel.locate import locate, locate_progress
-from jaxrl_sentinel.training import divergence
+from jaxrl_sentinel.training import divergence, launch
 from jaxrl_sentinel.training.checkpoints import numbered
 from jaxrl_sentinel.training.incidents import Incident
 from jaxrl_sentinel.training.job import Job
@@ -21,6 +19,7 @@ from jaxrl_sentinel.training.run_folder import RunFolder
 _SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
     "nonfinite": lambda proposal: proposal.stages | {"learner": residue(proposal.learner)},
     "quarantine": lambda proposal: proposal.environment,
+    "dropped": lambda proposal: proposal.dropped,
     "debug_nans": lambda proposal: residue(proposal.local),
 }
 """What to follow back for each kind of incident. A quarantined NaN is not the cause of a rejected update."""
@@ -72,6 +71,5 @@ def later(path: str | os.PathLike[str], env: Any, observer: Observer) -> tuple[I
         if not (found := numbered(folder.incidents)):
             raise UsageError(f"The run in {folder.path} has had no incident.")
         incident = Incident(found[-1])
-    job = Job.reopen(folder, env, observer, devices=len(incident.read()["devices"]))
-    with jax.debug_nans(False), jax.debug_infs(False):
+    with launch.reopen(folder, env, observer, devices=len(incident.read()["devices"])) as job:
         return incident, diagnose(job, incident, observer)

@@ -8,7 +8,7 @@ from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit_report import AuditReport
 from jaxrl_sentinel.training.settings import RunConfig
 
-Kind = Literal["nonfinite", "diverged", "quarantine", "debug_nans"]
+Kind = Literal["nonfinite", "diverged", "quarantine", "dropped", "debug_nans"]
 
 
 class Attempt(NamedTuple):
@@ -38,6 +38,8 @@ class Fault:
     def __str__(self) -> str:
         if self.kind == "quarantine":  # environments are not replicas, so there is no comparison to report
             return "\n  ".join([self.message, *map(str, self.report.leaves)])
+        if self.kind == "dropped":
+            return self.message
         return f"{self.message}\n{self.report}"
 
 
@@ -58,7 +60,8 @@ def judge(attempt: Attempt, number: int, previous: Attempt | None, run: RunConfi
         return [corrupted(_with_details(update.before.report(), exact), attempt.state, number, previous)]
     rejected = None if update.after.ok else _rejected(attempt, number, counters, run)
     quarantined = None if update.environment.ok else _quarantined(attempt, number, counters, run)
-    faults = sorted(filter(None, [rejected, quarantined]), key=lambda fault: fault.halts)
+    dropped = _dropped(attempt, number, counters, run) if update.after.ok else None
+    faults = sorted(filter(None, [rejected, quarantined, dropped]), key=lambda fault: fault.halts)
     if attempt.tripped and not faults:
         message = f"jax.debug_nans found a NaN in the environments' state after update {number}."
         return [Fault("debug_nans", number, message, audit(attempt.result, stacked=False), True, attempt)]
@@ -72,6 +75,8 @@ def _rejected(attempt: Attempt, number: int, counters: Counters, run: RunConfig)
         message = f"Replicas diverged in update {number}. It was not applied."
         return Fault("diverged", number, message, report, True, attempt, proposed)
     message = f"Update {number} was not finite, first in {report.leaves[0].path}. It was not applied."
+    if report.leaves[0].path.startswith("['gradients']") and (dropped := attempt.update.tally.dropped):
+        message += f" {_gradients(dropped)} not finite, which is more than max_dropped_share allows."
     if run.on_fault == "halt" or run.debug_nans:
         return Fault("nonfinite", number, message, report, True, attempt)
     if (streak := int(counters.skipped_in_a_row)) >= run.max_consecutive_skips:
@@ -97,6 +102,23 @@ def _quarantined(attempt: Attempt, number: int, counters: Counters, run: RunConf
             return None
         message += " Such episodes are quarantined: reset, left out of training, and counted."
     return Fault("quarantine", number, message, attempt.update.environment.report(), halts, attempt)
+
+
+def _dropped(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:
+    update = attempt.update
+    if update.dropped is None or update.dropped.ok:
+        return None
+    assert counters.dropped is not None and update.tally.dropped is not None
+    message = f"{_gradients(update.tally.dropped)} not finite in update {number}."
+    if not run.debug_nans:
+        if int(counters.dropped) > update.tally.dropped:
+            return None
+        message += " Such gradients are dropped: left out of the average, and counted."
+    return Fault("dropped", number, message, update.dropped.report(), run.debug_nans, attempt)
+
+
+def _gradients(count: Any) -> str:
+    return "One environment's gradient was" if count == 1 else f"{count:,} environments' gradients were"
 
 
 def _with_details(coarse: AuditReport, exact: AuditReport) -> AuditReport:

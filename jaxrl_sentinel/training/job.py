@@ -2,27 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
-from jaxrl_sentinel.envs import brax, user_code
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
-from jaxrl_sentinel.training.observer import Observer
-from jaxrl_sentinel.training.run_folder import RunFolder
 from jaxrl_sentinel.training.settings import Settings
-
-
-def object_label(env: Any) -> str:
-    """What a config file says in place of an environment that was passed as a Python object."""
-    return f"<{getattr(env, '__name__', type(env).__name__)}>"
 
 
 class Job:
@@ -35,30 +25,8 @@ class Job:
         self.settings, self.algorithm, self.envs = settings, algorithm, envs
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
         self._play = devices.mapped(self._play_locally, self.mesh, (REPLICATED, SPLIT), SPLIT)
+        self._traced_step: Any = None
         self._compiled_step: Any = None
-
-    @classmethod
-    def create(cls, settings: Settings, env: Any = None) -> Self:
-        """`env` is a Python object to use in place of the one that the settings name."""
-        run = settings.run
-        if env is None and run.env.startswith("<"):
-            raise UsageError(
-                f"This run's environment, {run.env}, was a Python object, so it cannot be rebuilt by name. "
-                "Name it with --env file.py:Name, or with env= in Python."
-            )
-        devices.choose(run.devices)  # before the environment's code starts JAX
-        devices.enable_compilation_cache()
-        loaded = brax.load(run.env if env is None else env, run.backend)
-        algorithm = ppo.PPO(loaded, settings.algorithm, run.episode_length)
-        return cls(settings, algorithm, algorithm.envs)
-
-    @classmethod
-    def reopen(cls, folder: RunFolder, env: Any, observer: Observer, **changes: Any) -> Self:
-        """The job of an earlier run. An `env` that is given replaces the one that the run names."""
-        named = isinstance(env, str)
-        settings = folder.read_settings(env=user_code.absolute(env) if named else None, **changes)
-        observer.phase("loading the environment")
-        return cls.create(settings, None if named else env)
 
     def __str__(self) -> str:
         run, count = self.settings.run, self.mesh.size
@@ -84,10 +52,16 @@ class Job:
         """The batch for the next update. Environments on the device need none."""
         return None
 
+    def trace(self) -> Any:
+        """Raises `UsageError` if the algorithm cannot work with this environment."""
+        if self._traced_step is None:
+            step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
+            self._traced_step = step.trace(self.template, self.batch_template)
+        return self._traced_step
+
     def compile(self) -> None:
         if self._compiled_step is None:
-            step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            self._compiled_step = step.lower(self.template, self.batch_template).compile()
+            self._compiled_step = self.trace().lower().compile()
 
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """Returns without waiting for the devices. `state` is not donated: it is the last good one."""

@@ -13,7 +13,7 @@ from jaxrl_sentinel.training import faults, interrupts, store
 from jaxrl_sentinel.training.faults import Attempt, Fault
 from jaxrl_sentinel.training.incidents import Incident, TrainingFault
 from jaxrl_sentinel.training.job import Job
-from jaxrl_sentinel.training.metrics import Meter, MetricsLog, Row, counted
+from jaxrl_sentinel.training.metrics import SET_ASIDE, Meter, MetricsLog, Row, counted
 from jaxrl_sentinel.training.observer import Observer
 from jaxrl_sentinel.training.run_folder import RunFolder, Status
 from jaxrl_sentinel.training.schedule import Schedule
@@ -37,6 +37,7 @@ class _Loop:
         self.meter = Meter(job.algorithm.steps_per_update, walltime)
         self.state, self.done = state, int(state.counters.updates)
         self.previous: Attempt | None = None
+        self.warned: set[str] = set()
 
     def train(self) -> None:
         if self.done < self.schedule.total:
@@ -89,6 +90,10 @@ class _Loop:
         on_host = jax.device_get(update._replace(learner=None))._replace(learner=update.learner)
         attempt = attempt._replace(update=on_host)
         self.meter.add(on_host)
+        for topic, warning in self.job.algorithm.warnings(on_host.metrics).items():
+            if topic not in self.warned:
+                self.warned.add(topic)
+                self.observer.warn(f"In update {self.done + 1}: {warning}")
         for fault in faults.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
             if fault.halts:
                 self.halt(fault)
@@ -125,9 +130,7 @@ class _Loop:
         else:
             self.folder.checkpoints.save(fault.replay.state)
             tried = counted(fault.replay.result.counters)
-            self.summarize(
-                "fault", fault.replay.state, quarantined=tried["quarantined"], skipped=tried["skipped"]
-            )
+            self.summarize("fault", fault.replay.state, **{n: tried[n] for n in SET_ASIDE if n in tried})
         raise TrainingFault(str(fault), incident.path)
 
     def summarize(self, status: Status, state: State, **counts: int) -> None:

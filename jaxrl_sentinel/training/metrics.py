@@ -12,9 +12,13 @@ from jaxrl_sentinel.training.run_folder import RunFolder, write_atomically
 Row = dict[str, Any]
 """Numbers by name. One that does not exist, or is not finite, has no entry."""
 
+SET_ASIDE = ("quarantined", "skipped", "dropped")
+"""The counts of non-finite episodes, updates and gradients."""
+
 
 def counted(counters: Counters) -> Row:
-    return {name: int(getattr(counters, name)) for name in ("env_steps", "updates", "quarantined", "skipped")}
+    names = ("env_steps", "updates", *SET_ASIDE)
+    return {name: int(count) for name in names if (count := getattr(counters, name)) is not None}
 
 
 class Meter:

@@ -1,16 +1,23 @@
 """Loads a trained policy without its environment."""
 
 import os
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl_sentinel.algorithms.base import Policy
-from jaxrl_sentinel.algorithms.ppo.learn import Learner
-from jaxrl_sentinel.algorithms.ppo.step import make_agent
+from jaxrl_sentinel.algorithms.agent import Policy
 from jaxrl_sentinel.algorithms.state import State
-from jaxrl_sentinel.training import store
+from jaxrl_sentinel.rl.statistics import Normalizer
+from jaxrl_sentinel.training import launch, store
 from jaxrl_sentinel.training.observer import Observer
 from jaxrl_sentinel.training.run_folder import RunFolder
+
+
+class _Acting(NamedTuple):
+    """The part of any algorithm's learner that a policy needs."""
+
+    params: Any
+    normalizer: Normalizer
 
 
 def load_policy(run_dir: str | os.PathLike[str]) -> Policy:
@@ -20,8 +27,8 @@ def load_policy(run_dir: str | os.PathLike[str]) -> Policy:
     """
     folder = RunFolder.existing(run_dir)
     leaves = folder.checkpoints.require_newest(Observer().warn)
-    agent = make_agent(folder.read_settings().algorithm, folder.read_spec())
-    params, normalizer = jax.eval_shape(agent.init, jax.random.key(0))
-    template = State(Learner(params, None, normalizer), None, None)  # type: ignore[arg-type]
-    learner = store.rebuild(template, leaves).learner
-    return agent.policy(learner.params, learner.normalizer)
+    settings = folder.read_settings()
+    agent = settings.algorithm.agent(folder.read_spec())
+    with launch.precision(settings):
+        template = State(_Acting(*jax.eval_shape(agent.init, jax.random.key(0))), None, None)  # type: ignore[arg-type]
+        return agent.policy(*jax.device_get(store.rebuild(template, leaves).learner))

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from jaxrl_sentinel.algorithms import ppo
+from jaxrl_sentinel.algorithms import apg, ppo
+from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs import user_code
-from jaxrl_sentinel.errors import unknown
+from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.schema import Schema, setting
 from jaxrl_sentinel.training import devices, presets
 
@@ -19,8 +20,9 @@ class RunConfig(Schema):
 
     library: Literal["brax"] = setting("brax", "Where the environment comes from.")
     env: str = setting("humanoidstandup", "A name from `list`, module:attr or file.py:attr.")
-    algo: Literal["ppo"] = setting("ppo", "The algorithm.")
+    algo: Literal["ppo", "apg"] = setting("ppo", "The algorithm.")
     backend: str | None = setting(None, "Brax's physics: generalized, mjx, positional or spring.")
+    solver_iterations: int | None = setting(None, "Of MJX's constraint solver. APG needs 1.")
     devices: int | None = setting(
         None, "How many to use. By default all accelerators, or all cores.", high=4096
     )
@@ -38,7 +40,7 @@ class RunConfig(Schema):
     debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
 
 
-ALGORITHM_CONFIGS = {"ppo": ppo.Config}
+ALGORITHM_CONFIGS: dict[str, type[AlgorithmConfig]] = {"ppo": ppo.Config, "apg": apg.Config}
 
 RESUMABLE = (
     "steps",
@@ -55,7 +57,7 @@ RESUMABLE = (
 @dataclasses.dataclass(frozen=True)
 class Settings:
     run: RunConfig
-    algorithm: ppo.Config
+    algorithm: AlgorithmConfig
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -63,6 +65,8 @@ class Settings:
         config = ALGORITHM_CONFIGS[run.algo]
         known = [field.name for schema in (RunConfig, config) for field in dataclasses.fields(schema)]
         for name in values:
+            if name not in known and (others := algorithms_with(name)):
+                raise UsageError(f"{name} is a setting of {' and '.join(others)}, but algo is {run.algo}.")
             if name not in known:
                 raise unknown("setting", name, known)
         return cls(run, config(**_pick(config, values)))
@@ -70,6 +74,10 @@ class Settings:
     def to_dict(self) -> dict[str, Any]:
         values = dataclasses.asdict(self.run) | dataclasses.asdict(self.algorithm)
         return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def float64(self) -> bool:
+        return isinstance(self.algorithm, apg.Config) and self.algorithm.float64
 
     @property
     def total_updates(self) -> int:
@@ -81,7 +89,9 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     given = {name: value for name, value in given.items() if value is not None}
     asked = Settings.parse(given).run
     chosen = devices.choose(asked.devices)
-    preset = presets.lookup(asked.env, accelerator=chosen[0].platform != "cpu")
+    preset = presets.lookup(asked.env, asked.algo, accelerator=chosen[0].platform != "cpu")
+    if "decay_steps" in preset and "steps" in given:
+        preset["decay_steps"] = given["steps"]
     settings = Settings.parse(preset | given)
     run = dataclasses.replace(
         settings.run,
@@ -90,6 +100,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         checkpoint_every=settings.run.checkpoint_every or -(-settings.run.steps // _CHECKPOINTS_BY_DEFAULT),
     )
     return Settings(run, settings.algorithm.fit(len(chosen), fixed=given))
+
+
+def algorithms_with(setting: str) -> list[str]:
+    return [algo for algo, config in ALGORITHM_CONFIGS.items() if setting in config.__dataclass_fields__]
 
 
 def _pick(schema: type[Schema], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import rlax
 from jaxrl_sentinel.algorithms import descent, ppo
 from jaxrl_sentinel.algorithms.ppo.learn import learn
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
-from jaxrl_sentinel.algorithms.ppo.step import learning_rate
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.counter import Counter
@@ -182,7 +181,7 @@ def test_the_quarantine_rate_counts_episodes_that_staggering_cut_short():
 
 
 def test_the_learning_rate_falls_to_a_tenth_and_stays_there():
-    rate = learning_rate(ppo.Config(**SMALL, learning_rate=1.0, decay_steps=10 * STEPS))
+    rate = ppo.Config(**SMALL, learning_rate=1.0, decay_steps=10 * STEPS).schedule(8)
     # An update takes eight optimiser steps.
     np.testing.assert_allclose(
         [rate(8 * updates) for updates in (0, 5, 10, 99)], [1, 0.55, 0.1, 0.1], rtol=1e-6

@@ -28,7 +28,7 @@ def test_an_episode_that_blows_up_is_left_out_from_its_start():
     episodes = envs.reset(keys)._replace(state=(jnp.ones((2, 1)), jnp.float32([2, 1e15])))
 
     def rollout(episodes, keys):
-        result = collect(envs, episodes, lambda obs: TanhGaussian(0 * obs, 1 + 0 * obs), keys, 7)
+        _, result = collect(envs, episodes, lambda obs: TanhGaussian(0 * obs, 1 + 0 * obs), keys, 7)
         return result.batch, result.tally
 
     batch, tally = on_devices(rollout, 2, (SPLIT, SPLIT), (BATCH, REPLICATED))(episodes, keys)

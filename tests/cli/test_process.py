@@ -90,7 +90,7 @@ def test_explain_names_the_line_of_a_quarantine_in_a_new_process(unbroken):
 
 
 def test_inverted_pendulum_reaches_1000_with_no_flags_and_no_noise(tmp_path):
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TF_"))}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TF_", "XLA_"))}
     done = call(
         "train", "brax", "inverted_pendulum", cwd=tmp_path, env=env | {"XDG_CACHE_HOME": str(tmp_path)}
     )

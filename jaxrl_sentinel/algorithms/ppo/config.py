@@ -1,40 +1,39 @@
-"""PPO's settings. Where Brax's trainer has the same setting, the name is the same."""
+"""PPO's settings."""
 
 import dataclasses
 import math
 from collections.abc import Collection
+from typing import Self
 
+from jaxrl_sentinel.algorithms.agent import Agent
+from jaxrl_sentinel.algorithms.config import AlgorithmConfig
+from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.schema import Schema, setting
+from jaxrl_sentinel.networks.actor_critic import ActorCritic
+from jaxrl_sentinel.schema import inherited, setting
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(Schema):
-    """All sizes are totals over the devices."""
-
-    num_envs: int = setting(64, "Environments stepped side by side.")
+class Config(AlgorithmConfig):
+    discounting: float = inherited(AlgorithmConfig, "discounting", 0.97)
     unroll_length: int = setting(16, "Steps in a trajectory.")
     batch_size: int = setting(16, "Trajectories in a minibatch.")
     num_minibatches: int = setting(8, "Minibatches collected for each update.")
     num_updates_per_batch: int = setting(4, "Epochs: passes over the minibatches of an update.")
-    learning_rate: float = setting(1e-3, "Adam's step size.", high=3e38, zero=True)
-    decay_steps: int | None = setting(None, "Steps over which the rate falls to a tenth.", high=2**63 - 1)
-    discounting: float = setting(0.97, "The discount, γ.", high=1, zero=True)
     gae_lambda: float = setting(0.95, "The λ of advantage estimation.", high=1, zero=True)
     clipping_epsilon: float = setting(0.3, "How far the probability ratio may move from 1.")
     entropy_cost: float = setting(1e-3, "The weight of the entropy bonus.", zero=True)
     vf_coefficient: float = setting(0.5, "The weight of half the squared value error.", zero=True)
-    reward_scaling: float = setting(1.0, "Multiplies rewards in the loss, not in reports.", high=3e38)
-    max_grad_norm: float = setting(1.0, "Clips the norm of the averaged gradient.", high=3e38)
-    normalize_observations: bool = setting(True, "Standardise observations with running statistics.")
-    policy_hidden_sizes: tuple[int, ...] = setting((64, 64), "The policy's layers, as in 64,64.")
-    value_hidden_sizes: tuple[int, ...] = setting((128, 128), "The value function's layers.")
+
+    def agent(self, spec: Spec) -> Agent:
+        network = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, self.value_hidden_sizes)
+        return Agent(spec, network, self.normalize_observations)
 
     @property
     def steps_per_update(self) -> int:
         return self.batch_size * self.num_minibatches * self.unroll_length
 
-    def fit(self, devices: int, fixed: Collection[str]) -> "Config":
+    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
         """The nearest config whose batch divides. Only `num_envs` and `batch_size` move, unless `fixed`."""
 
         def batch_size_for(num_envs: int) -> int:
@@ -55,9 +54,8 @@ class Config(Schema):
         fitted.require_divisible(devices)
         return fitted
 
-    def require_divisible(self, devices: int) -> None:
-        if self.num_envs % devices:
-            raise UsageError(f"num_envs ({self.num_envs}) must be divisible by the {devices} devices.")
+    def require_divisible(self, devices: int, on_host: bool = False) -> None:
+        super().require_divisible(devices, on_host)
         if self.batch_size * self.num_minibatches % self.num_envs:
             raise UsageError(
                 f"batch_size × num_minibatches ({self.batch_size} × {self.num_minibatches}) must be "
@@ -68,5 +66,3 @@ class Config(Schema):
                 f"A minibatch of batch_size × unroll_length ({self.batch_size} × {self.unroll_length}) steps "
                 f"must be divisible by the {devices} devices."
             )
-        if self.steps_per_update >= 2**31:
-            raise UsageError(f"One update would hold {self.steps_per_update:,} steps. The limit is 2**31.")

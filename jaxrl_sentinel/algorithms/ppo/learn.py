@@ -10,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.agent import Agent
-from jaxrl_sentinel.algorithms.descent import Evidence, descend, minibatch_indices
+from jaxrl_sentinel.algorithms.descent import Evidence, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.ppo.config import Config
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
-from jaxrl_sentinel.algorithms.rollout import Batch, split_each
+from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.gae import gae
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
@@ -35,16 +35,13 @@ def learn(
     keys: PRNGKeyArray,
 ) -> tuple[Learner, Evidence]:
     """`batch` is this device's `[T, B]` share, and `keys` is `[B]`."""
-    normalizer = learner.normalizer
-    if config.normalize_observations:
-        normalizer = normalizer.update(moments(batch.obs, batch.valid, AXIS))
+    normalizer = agent.observe(learner.normalizer, batch.obs, batch.valid)
     samples = _samples(config, agent, learner.params, normalizer, batch)
 
     def objective(params: Any, minibatch: Samples) -> tuple[Array, dict[str, Array]]:
         return loss(config, *agent.apply(params, normalizer, minibatch.obs), minibatch)
 
-    epochs = jax.vmap(lambda keys: minibatch_indices(keys, len(batch.obs), config.num_minibatches))
-    indices = lax.collapse(epochs(split_each(keys, config.num_updates_per_batch)), 0, 2)
+    indices = shuffled_epochs(keys, len(batch.obs), config.num_minibatches, config.num_updates_per_batch)
     start = (learner.params, learner.opt_state)
     (params, opt_state), evidence = descend(
         objective, optimizer, config.max_grad_norm, start, samples, indices

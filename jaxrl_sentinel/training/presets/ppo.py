@@ -1,4 +1,4 @@
-"""Starting settings for each bundled environment, on an accelerator and on CPU cores."""
+"""PPO on Brax."""
 
 from typing import Any
 
@@ -49,19 +49,20 @@ _ON_CPU: dict[str, Preset] = {
     "halfcheetah": {"steps": 1_000_000},
     "hopper": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
     "humanoid": {"steps": 1_000_000, "reward_scaling": 0.1},
-    "humanoidstandup": {"steps": 300_000, "num_evals": 4, "reward_scaling": 0.01, "learning_rate": 3e-4},
+    "humanoidstandup": {
+        "steps": 400_000,
+        "decay_steps": 400_000,
+        "num_evals": 3,
+        "num_envs": 128,
+        "learning_rate": 5e-4,
+        "clipping_epsilon": 0.2,
+        "reward_scaling": 0.01,
+    },
     "inverted_double_pendulum": {"reward_scaling": 0.1},
     "inverted_pendulum": {"steps": 196_608, "reward_scaling": 0.1},
     "walker2d": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
 }
 
-# The others keep Brax's own default, which is `generalized`.
-_BACKENDS = dict.fromkeys(
-    ("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "walker2d"), "positional"
-)
-
 
 def lookup(env: str, accelerator: bool) -> Preset:
-    """An environment that is not listed gets the general settings for the hardware."""
-    preset = _ACCELERATOR | _ON_ACCELERATOR.get(env, {}) if accelerator else _ON_CPU.get(env, {})
-    return preset | {"backend": _BACKENDS.get(env)}
+    return _ACCELERATOR | _ON_ACCELERATOR.get(env, {}) if accelerator else _ON_CPU.get(env, {})

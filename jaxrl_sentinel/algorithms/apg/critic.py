@@ -1,0 +1,40 @@
+"""Fits the terminal value to λ-returns."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrl_sentinel.algorithms.apg.config import Config
+from jaxrl_sentinel.algorithms.descent import Evidence, Point, descend, shuffled_epochs
+from jaxrl_sentinel.algorithms.rollout import Batch
+from jaxrl_sentinel.rl.gae import gae
+
+_LAMBDA, _EPOCHS, _MINIBATCHES = 0.95, 4, 4
+
+
+def fit(
+    config: Config,
+    value: Callable[[Any, Array], Array],
+    optimizer: optax.GradientTransformation,
+    start: Point,
+    batch: Batch,
+    keys: PRNGKeyArray,
+) -> tuple[Point, Evidence]:
+    """`value(params, obs)` is what is fitted."""
+    values, next_values = value(start[0], batch.obs), value(start[0], batch.next_obs)
+    rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
+    targets = values + gae(rewards, values, next_values, batch.terminated, cut, config.discounting, _LAMBDA)
+    samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (batch.obs, targets, batch.valid))
+
+    def loss(params: Any, minibatch: tuple[Array, Array, Array]) -> tuple[Array, dict[str, Array]]:
+        obs, target, valid = minibatch
+        return 0.5 * jnp.square(jnp.where(valid, value(params, obs) - target, 0)).mean(), {}
+
+    indices = shuffled_epochs(keys, len(values), math.gcd(len(values), _MINIBATCHES), _EPOCHS)
+    return descend(loss, optimizer, config.max_grad_norm, start, samples, indices)

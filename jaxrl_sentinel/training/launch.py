@@ -1,0 +1,60 @@
+"""Makes the job that a run's settings describe."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxrl_sentinel.algorithms import apg, ppo
+from jaxrl_sentinel.envs import brax, user_code
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.settings import Settings
+
+_ALGORITHMS: dict[str, Any] = {"ppo": ppo.PPO, "apg": apg.APG}
+
+
+def object_label(env: Any) -> str:
+    """What a config file says in place of an environment that was passed as a Python object."""
+    return f"<{getattr(env, '__name__', type(env).__name__)}>"
+
+
+def precision(settings: Settings) -> contextlib.AbstractContextManager[Any]:
+    return jax.enable_x64(True) if settings.float64 else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def create(settings: Settings, env: Any, observer: Observer) -> Iterator[Job]:
+    """`env`, unless None, is a Python object to use in place of the one that the settings name."""
+    run = settings.run
+    if env is None and run.env.startswith("<"):
+        raise UsageError(
+            f"This run's environment, {run.env}, was a Python object, so it cannot be rebuilt by name. "
+            "Name it with --env file.py:Name, or with env= in Python."
+        )
+    observer.phase("loading the environment")
+    devices.choose(run.devices)  # before the environment's code starts JAX
+    devices.enable_compilation_cache()
+    # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
+    with precision(settings), jax.debug_nans(False), jax.debug_infs(False):
+        yield _on_device(settings, run.env if env is None else env)
+
+
+def reopen(
+    folder: RunFolder, env: Any, observer: Observer, **changes: Any
+) -> contextlib.AbstractContextManager[Job]:
+    """The job of an earlier run. An `env` that is given replaces the one that the run names."""
+    named = isinstance(env, str)
+    settings = folder.read_settings(env=user_code.absolute(env) if named else None, **changes)
+    return create(settings, None if named else env, observer)
+
+
+def _on_device(settings: Settings, env: Any) -> Job:
+    run, dtype = settings.run, "float64" if settings.float64 else "float32"
+    loaded = brax.load(env, run.backend, solver_iterations=run.solver_iterations, dtype=dtype)
+    algorithm = _ALGORITHMS[run.algo](loaded, settings.algorithm, run.episode_length)
+    return Job(settings, algorithm, algorithm.envs)

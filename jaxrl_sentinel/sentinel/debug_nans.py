@@ -1,6 +1,7 @@
 """`debug_nans`: run at full speed, and explain the first output that is not finite."""
 
 import collections
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate.call import Call, holds_floats, locating, named_outputs, undisturbed
+from jaxrl_sentinel.sentinel.locate.call import (
+    Call,
+    holds_floats,
+    inputs_of,
+    locating,
+    named_outputs,
+    undisturbed,
+)
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose
 
 P = ParamSpec("P")
@@ -39,15 +47,16 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         if locating.get():
             return fn(*args, **kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs))
+        inputs = inputs_of(fn, args, kwargs)
+        leaves, structure = jax.tree.flatten(inputs)
         # What a function donates shows only afterwards, so the first call copies everything.
         at_risk = donated.get(len(leaves), range(len(leaves)))
-        kept = [x.copy() if i in at_risk and _is_concrete(x) else x for i, x in enumerate(leaves)]
         with jax.debug_nans(False), jax.debug_infs(False):
+            kept = [x.copy() if i in at_risk and _is_concrete(x) else x for i, x in enumerate(leaves)]
             result = fn(*args, **kwargs)
 
         given = set(map(id, leaves))
-        updated = [leaf for leaf in jax.tree.leaves((args, kwargs)) if id(leaf) not in given]
+        updated = [leaf for leaf in jax.tree.leaves(inputs) if id(leaf) not in given]
         outputs = [leaf for leaf in jax.tree.leaves(result) + updated if holds_floats(leaf)]
         if any(isinstance(leaf, jax.core.Tracer) for leaf in outputs):
             warnings.warn(_TRACED, stacklevel=2)
@@ -61,7 +70,7 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
             raise FloatingPointError(_LOST)
         try:
             with undisturbed():
-                diagnosis = diagnose(Call(fn, kept, structure), named_outputs(result, (args, kwargs), given))
+                diagnosis = diagnose(Call(fn, kept, structure), named_outputs(result, inputs, given))
         except (TypeError, ValueError) as refusal:
             raise FloatingPointError(str(refusal)) from refusal
         if diagnosis.verdict == "clean":
@@ -105,8 +114,9 @@ def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
             for shard in x.addressable_shards:
                 by_device[shard.device][position] = shard.data
     groups = [group for device, group in by_device.items() if device is not None]
-    # All devices are set going before any is waited for.
-    finite = [_all_finite(list(group.values())) for group in groups]
+    # All devices are set going before any is waited for. A mesh in context would refuse a lone shard.
+    with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        finite = [_all_finite(list(group.values())) for group in groups]
     suspects = [by_device[None], *(group for group, ok in zip(groups, finite, strict=True) if not ok)]
     return {
         (position, way)

@@ -96,9 +96,8 @@ class _Builder:
         if op.name not in ("broadcast_in_dim", "reduce_or") or not (x := self.nans_behind(op.ins[0], like)):
             return None
         if op.name == "reduce_or":
-            return self.primitive(lax.reduce_sum_p, op.params | {"out_sharding": None}, [x], [out], op.site)[
-                0
-            ]
+            params = op.params | {"out_sharding": None}
+            return self.primitive(lax.reduce_sum_p, params, [x], [out], op.site)[0]
         return self.primitive(op.primitive, op.params, [x], [out], op.site)[0]
 
     def primitive(

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
 from jaxrl_sentinel.sentinel.locate.flow import Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.program import Op, Var
@@ -56,6 +58,10 @@ REMEDIES = {
         "epsilon and the square of 1e-4. Keep this computation, and any optimiser state, in float32."
     ),
     "float16_overflow": "float16 ends at 65,504. Do this step in float32 or bfloat16, or scale it down.",
+    "float16_factor": (
+        "float16 ends at 65,504, so a larger factor, such as a loss scale of 2**16, is infinite before it is "
+        "used. Use a smaller one, or multiply in float32."
+    ),
     "zero_spread": (
         "All the values are equal, so their spread is zero. Normalise by `jnp.sqrt(x.var() + eps)`, which "
         "protects the derivative as well."
@@ -110,8 +116,28 @@ def advise(
     return found, REMEDIES.get(found or "")
 
 
+def scales_out_of_range(op: Op) -> bool:
+    """Whether `op` multiplies data by a constant that float16 has made infinite.
+
+    JAX casts a Python number while it traces, so the jaxpr shows `x * 1e5` and `x * jnp.inf` alike. But no
+    mask is applied that way, and `jnp.ones(n) * jnp.inf`, which builds one, has only constant operands.
+    """
+    if op.name != "mul" or op.outs[0].dtype != np.float16:
+        return False
+    infinite = any(var.value is not None and np.isinf(var.value).all() for var in op.ins)
+    return infinite and (op.site.backward or not all(map(_is_constant, op.ins)))
+
+
+def _is_constant(var: Var) -> bool:
+    while var.maker is not None and len(var.maker.ins) == 1:
+        var = var.maker.ins[0]
+    return var.value is not None
+
+
 def _cause(origin: Event, staged: set[str]) -> str | None:
     name, values = origin.op.name, [operand.value for operand in origin.operands]
+    if scales_out_of_range(origin.op):
+        return "float16_factor"
     if origin.kind == "constant":
         return "outside_domain" if origin.op.site.is_in_jax_mathematics() else "nan_constant"
     if origin.kind == "conversion":

@@ -14,6 +14,7 @@ from jaxrl_sentinel.sentinel.locate.flow import Flow, Move, Test, flow_of
 from jaxrl_sentinel.sentinel.locate.loops import LoopSearch
 from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.progress import announce
+from jaxrl_sentinel.sentinel.locate.remedies import scales_out_of_range
 from jaxrl_sentinel.sentinel.locate.replay import Opened, Replay, taken_branches
 from jaxrl_sentinel.sentinel.locate.source import Site
 from jaxrl_sentinel.sentinel.locate.trail import (
@@ -130,9 +131,10 @@ class Search:
         return tags
 
     def _constant(self, flow: Flow, var: Var, reached: np.ndarray, tags: Arrays, place: Place) -> None:
-        """A non-finite constant reaches an output. A NaN is a fault; an infinity is taken to be meant."""
+        """A non-finite constant reaches an output. A NaN is a fault; an infinity is usually meant."""
         site = var.written or flow.op.site
-        if event := self._use_of(nans, flow, var, reached, tags, place):
+        is_fault = bad if scales_out_of_range(flow.op) else nans
+        if event := self._use_of(is_fault, flow, var, reached, tags, place):
             self._suspect(event)
         elif site.is_in_jax_mathematics():
             self.sightings += 1

@@ -57,9 +57,10 @@ def diagnose(call: Call, outputs: dict[str, Any]) -> Diagnosis:
 class _Inquiry:
     def __init__(self, call: Call, failed: dict[str, np.ndarray]) -> None:
         announce("tracing the function")
-        self.failed, self.closed = failed, call.trace(list(failed))
+        self.failed = failed
+        self.closed, self.given = call.trace(list(failed))
         program = build(*jaxprs.prune(self.closed))
-        traced = zip(call.traced().items(), program.ins, strict=True)
+        traced = zip(self.given.items(), program.ins, strict=True)
         self.arguments = {path: np.asarray(to_host(leaf), var.dtype) for (path, leaf), var in traced}
 
         announce(f"replaying {program.size:,} operations")
@@ -107,7 +108,9 @@ class _Inquiry:
             x = self.arguments[path]
             if (where := (tags > 0) & test(x)).any():
                 output = self._output(self.search.trail.output(int(tags[first(where)])))
-                return Diagnosis("input", input=_element(path, x, where), output=output)
+                given = to_host(self.given[path])[first(where)]
+                note = f"It is {given:.7g}, which is too large for {x.dtype}." if np.isfinite(given) else None
+                return Diagnosis("input", input=_element(path, x, where), output=output, note=note)
         return None
 
     def _located(self, origin: Event) -> Diagnosis:

@@ -121,6 +121,20 @@ def test_float16_underflow():
     assert diagnosis.try_precision() == {"float64": True, "highest_matmul": False}
 
 
+@pytest.mark.parametrize(("transform", "phase"), [(jax.jit, "forward"), (jax.grad, "backward")])
+def test_a_loss_scale_that_float16_cannot_hold(transform, phase):
+    def scaled(x):
+        loss = jnp.square(x).mean()
+        return loss * 2.0**16  # origin
+
+    with np.errstate(over="ignore"):
+        expect(transform(scaled), jnp.arange(3, dtype=jnp.float16), phase=phase, cause="float16_factor")
+
+
+def test_a_float16_mask_built_by_a_product_is_deliberate():
+    assert locate(lambda x: x + jnp.ones_like(x) * -jnp.inf, jnp.ones(3, jnp.float16)).verdict == "clean"
+
+
 def test_float16_overflow_in_a_cast():
     def narrow(x):
         return (x * 1e3).astype(jnp.float16)  # origin

@@ -115,3 +115,32 @@ def test_inside_a_transformation_it_warns_that_it_checks_nothing():
 
 def test_locate_sees_through_it():
     assert marked(locate(debug_nans(log), jnp.zeros(2)).origin.frames)
+
+
+@pytest.mark.parametrize(("flag", "value"), [(jax.debug_nans, np.nan), (jax.debug_infs, -np.inf)])
+def test_a_masked_argument_does_not_trip_jax_own_checks(flag, value):
+    x = jnp.array([1.0, value])
+    with flag(True):
+        assert debug_nans(jax.jit(lambda x: x[0]))(x) == 1
+
+
+def test_with_a_mesh_in_context():
+    checked = debug_nans(jax.jit(log))
+    with jax.set_mesh(jax.make_mesh((4,), ("i",))):
+        x = jax.device_put(np.arange(4, dtype=np.float32), PartitionSpec("i"))
+        assert np.asarray(checked(x, 1.0))[0] == 0
+        assert diagnosis_of(checked, x, 0.0).origin.index == (0,)
+
+
+def test_a_model_that_is_the_function_is_replayed_from_the_state_before_the_call():
+    class Countdown(nnx.Module):
+        def __init__(self):
+            self.left = nnx.Variable(jnp.float32(2))
+
+        def tick(self):
+            self.left[...] -= 1
+            return log(self.left[...])
+
+    checked = debug_nans(Countdown().tick)
+    assert checked() == 0
+    assert diagnosis_of(checked).cause == "log_of_zero"

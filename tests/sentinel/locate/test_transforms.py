@@ -213,6 +213,32 @@ def test_keyword_and_non_array_arguments():
     expect(f, X, "log", kwargs=kwargs, index=(1,))
 
 
+@pytest.mark.parametrize("method", [False, True])
+def test_a_model_that_is_the_function_is_an_input_too(method):
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.linear, self.dropout = nnx.Linear(2, 32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, x):
+            return 1 / self.dropout(self.linear(x))  # origin
+
+    model, x = Model(nnx.Rngs(0)), jnp.ones(2)
+    fn = model.__call__ if method else model
+    assert expect(fn, x).origin.index == (np.isinf(fn(x)).argmax(),)
+    model.linear.bias[...] = jnp.full(32, jnp.nan)
+    assert locate(fn, x).input.path.startswith("fn.linear.bias")
+
+
+def test_arguments_that_decide_shapes_and_branches():
+    def f(x, mask, order, count):
+        if order > 2:
+            return x[mask] / jnp.linalg.norm(x[1:count], order)  # origin
+
+    x = jnp.array(X)
+    expect(f, x, np.array([False, True, True]), np.inf, jnp.int32(2), cause="division_by_zero")
+    assert locate(f, np.full(3, np.nan), X > 0, np.inf, 2).input.path == "args[0]"
+
+
 def test_donated_arguments_survive():
     @functools.partial(jax.jit, donate_argnums=0, static_argnums=1)
     def f(x, shift):

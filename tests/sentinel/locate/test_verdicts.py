@@ -43,6 +43,11 @@ def test_a_bad_argument(args, kwargs, path, index):
     assert path in str(diagnosis)
 
 
+def test_an_argument_that_is_infinite_only_in_float32():
+    diagnosis = locate(jax.jit(jnp.negative), np.array([1.0, 1e300]))
+    assert (diagnosis.input.index, diagnosis.note) == ((1,), "It is 1e+300, which is too large for float32.")
+
+
 def test_a_nan_argument_outranks_a_fault():
     assert locate(lambda x: (jnp.log(-1.0), x), jnp.float32(jnp.nan)).verdict == "input"
 

@@ -14,6 +14,7 @@ class Level:
     """One execution of a block, opened."""
 
     block: Block
+    ins: Arrays
     opened: Opened
     place: Place
 
@@ -29,7 +30,7 @@ class Level:
         else:
             assert isinstance(op, Branch)
             block, ins, place = op.branches[number], self.operands(position)[1:], place.inside(number)
-        return Level(block, replay.open(block, ins, keep), place)
+        return Level(block, ins, replay.open(block, ins, keep), place)
 
 
 def descend(

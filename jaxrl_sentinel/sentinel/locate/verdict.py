@@ -65,7 +65,7 @@ class _Inquiry:
 
         announce(f"replaying {program.size:,} operations")
         ins, self.replay = list(self.arguments.values()), Replay()
-        self.top = Level(program, self.replay.open(program, ins, holds_probe), Place())
+        self.top = Level(program, ins, self.replay.open(program, ins, holds_probe), Place())
 
         announce("following the bad values back")
         self.search = Search(self.replay)

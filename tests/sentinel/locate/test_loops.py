@@ -264,6 +264,22 @@ def test_an_unstable_integrator_grows_over_the_outer_loop():
     assert (growth.of, growth.per_step, growth.horizon) == ("value", pytest.approx(8.0), 42)
 
 
+def test_a_gradient_that_grows_and_overflows_only_when_squared():
+    def update(x):
+        gradient = jax.grad(lambda x: lax.fori_loop(0, 100, lambda _, x: 2 * x, x))(x)
+        return jnp.square(gradient)  # origin
+
+    growth = expect(update, 0.0, steps=(), cause="gradient_growth").growth
+    assert (growth.per_step, growth.horizon, growth.safe_horizon) == (pytest.approx(2), 100, 63)
+
+
+def test_a_grown_value_divided_by_zero_is_not_growth():
+    def step(i, x):
+        return 2 * x / (i != 50)  # origin
+
+    expect(lambda x: lax.fori_loop(0, 60, step, x), 1.0, steps=(50,), cause="division_by_zero")
+
+
 def test_one_huge_step_is_not_growth():
     def product(gains):
         return lax.scan(lambda x, gain: (x * gain, None), 1.0, gains)[0]  # origin

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxrl_sentinel.errors import TrainingStalled as TrainingStalled
     from jaxrl_sentinel.sentinel.audit import DivergedError as DivergedError
     from jaxrl_sentinel.sentinel.audit import NonFiniteError as NonFiniteError
     from jaxrl_sentinel.sentinel.audit import assert_is_replicated as assert_is_replicated
@@ -24,6 +25,7 @@ _MODULES = {
     "DivergedError": "sentinel.audit",
     "NonFiniteError": "sentinel.audit",
     "TrainingFault": "training.incidents",
+    "TrainingStalled": "errors",
     "assert_is_replicated": "sentinel.audit",
     "audit": "sentinel.audit",
     "check": "sentinel.check",

@@ -1,7 +1,9 @@
-"""The error for anything a user can fix by changing what they passed in."""
+"""The errors that end a command without a diagnosis: bad input, and a stall."""
 
 import difflib
 from collections.abc import Iterable
+
+_MOST_CHOICES = 30
 
 
 class UsageError(ValueError):
@@ -11,6 +13,23 @@ class UsageError(ValueError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, suggesting the nearest one."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    folded = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(name).lower(), folded, n=1):
+        hint = f"Did you mean {folded[nearest[0]]!r}?"
+    else:
+        hint = f"Choose from: {', '.join(choices[:_MOST_CHOICES])}{', ..' * (len(choices) > _MOST_CHOICES)}."
     return UsageError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def missing_extra(extra: str, error: ImportError) -> UsageError:
+    remedy = f"In the project's folder, run: pip install '.[{extra}]'"
+    return UsageError(f"The {extra} extra is not installed ({error}). {remedy}")
+
+
+class TrainingStalled(RuntimeError):
+    """A part of the trainer died, or made no progress for `stall_timeout` seconds. The exit status is 4."""
+
+    stacks = ""
+    """Of every thread, at that moment."""
+    devices = False
+    """The devices are what is stuck, so nothing more can be asked of them."""

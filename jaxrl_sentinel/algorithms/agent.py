@@ -27,6 +27,7 @@ class Agent:
     dtype: str = "float32"
     noise: float = 1.0
     """Multiplies the spread of continuous actions."""
+    bfloat16: bool = False
 
     def init(self, key: PRNGKeyArray) -> tuple[Any, Normalizer]:
         shape = self.spec.observation_shape
@@ -49,8 +50,11 @@ class Agent:
         obs = obs.astype(self.dtype)
         if self.normalize_observations:
             obs = normalizer.normalize(obs)
-        outputs, value = probe(self.network.apply({"params": params}, obs.reshape(-1, *shape)), "policy")
-        outputs, value = outputs.reshape(*batch, -1), value.reshape(batch)
+        elif self.spec.observation_dtype == "uint8":
+            obs *= 1 / 255
+        inputs = obs.reshape(-1, *shape).astype(jnp.bfloat16 if self.bfloat16 else self.dtype)
+        outputs, value = (x.astype(self.dtype) for x in self.network.apply({"params": params}, inputs))
+        outputs, value = probe((outputs.reshape(*batch, -1), value.reshape(batch)), "policy")
         if self.spec.discrete:
             return Categorical(outputs), value
         return TanhGaussian.from_outputs(outputs, self.noise), value
@@ -60,6 +64,7 @@ class Agent:
             # Outside `jax.enable_x64`, a float64 policy computes in float32.
             agent = dataclasses.replace(self, dtype=jax.dtypes.canonicalize_dtype(self.dtype).name)
             distribution, _ = agent.apply(params, normalizer, jnp.asarray(obs))
-            return distribution.action(distribution.mode() if key is None else distribution.sample(key))
+            sample = distribution.mode() if key is None else distribution.sample(key)
+            return self.spec.scaled(distribution.action(sample))
 
         return policy

@@ -22,12 +22,12 @@ class Batch(NamedTuple):
     sample: Array
     log_prob: Float[Array, "T B"]
     reward: Float[Array, "T B"]
-    next_obs: Float[Array, "T B *observation"]
-    """Where the step led, before any reset."""
+    next_obs: Float[Array, "last B *observation"]
+    """Where the last steps led, before any reset. Any earlier step led to the `obs` of the one after it."""
     terminated: Bool[Array, "T B"]
     truncated: Bool[Array, "T B"]
     valid: Bool[Array, "T B"]
-    """False for transitions that are to be left out. Their other fields are zero."""
+    """False for transitions that are to be left out. Whatever was not finite in them is zero."""
 
 
 class Experience(NamedTuple):
@@ -41,7 +41,8 @@ class Experience(NamedTuple):
 class Local(NamedTuple):
     """The part of the state that is split over the devices."""
 
-    episodes: Episodes
+    episodes: Any
+    """`Episodes`, or None if the environments run on the host."""
     keys: PRNGKeyArray
 
     @classmethod
@@ -75,7 +76,7 @@ def collect(
 
 def screen(obs: Array, sample: Any, log_prob: Any, outcome: Outcome, episode_length: int) -> Experience:
     """Blanks the episodes that broke, and counts those that ended."""
-    valid = ~_doomed(outcome)
+    valid = ~doomed(outcome.broken, outcome.ended)
     batch = Batch(
         obs, sample, log_prob, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, valid
     )
@@ -85,16 +86,15 @@ def screen(obs: Array, sample: Any, log_prob: Any, outcome: Outcome, episode_len
     return Experience(only(valid, batch), _tally(outcome, episode_length), residue(given))
 
 
-def _doomed(outcome: Outcome) -> Bool[Array, "T B"]:
+def doomed(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> Bool[Array, "T B"]:
     """Every step of an episode that broke. A simulator gives huge values before it gives infinite ones."""
 
     def look_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         broken, ended = step
-        doomed = broken | (later & ~ended)
-        return doomed, doomed
+        lost = broken | (later & ~ended)
+        return lost, lost
 
-    steps = (outcome.broken, outcome.ended)
-    return lax.scan(look_back, jnp.zeros_like(outcome.broken[0]), steps, reverse=True)[1]
+    return lax.scan(look_back, jnp.zeros_like(broken[0]), (broken, ended), reverse=True)[1]
 
 
 def _tally(outcome: Outcome, episode_length: int) -> Tally:

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.envs import brax
+from jaxrl_sentinel.errors import TrainingStalled
 from jaxrl_sentinel.training import api, explain, presets
 from jaxrl_sentinel.training.incidents import TrainingFault
 from jaxrl_sentinel.training.metrics import SET_ASIDE
@@ -43,7 +44,8 @@ def list_environments(json: bool) -> bool:
     rows: list[dict[str, Any]] = []
     for name, backends in brax.BUNDLED.items():
         cpu, accelerator = (
-            Settings.parse(presets.lookup(name, "ppo", accelerator)).run for accelerator in (False, True)
+            Settings.parse(presets.lookup("brax", name, "ppo", accelerator)).run
+            for accelerator in (False, True)
         )
         default = cpu.backend or next(iter(backends), None)
         steps = {"cpu": cpu.steps, "accelerator": accelerator.steps}
@@ -77,6 +79,12 @@ def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
         except TrainingFault as fault:
             display.say(f"\n{fault.diagnosis}")
             result = None
+        except TrainingStalled as stall:
+            stall.add_note(
+                f"Every thread's stack is in {RunFolder(display.run_dir or '').stacks}. To continue from the "
+                f"last checkpoint, run: jaxrl-sentinel resume {display.run_dir}"
+            )
+            raise
         except KeyboardInterrupt:
             if display.run_dir is not None:
                 display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")
@@ -89,6 +97,8 @@ def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
         counts = "".join(f", {summary[name]:,} {name}" for name in SET_ASIDE if summary.get(name))
         _print(f"Finished {summary['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}.")
         _print(f"The run is in {result.run_dir}")
+        if "bottleneck" in summary:
+            _print(summary["bottleneck"])
     return result is not None
 
 

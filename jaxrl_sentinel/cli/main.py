@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.errors import TrainingStalled, UsageError
 
-FINISHED, BAD_INPUT, FAULT = 0, 2, 3
+FINISHED, BAD_INPUT, FAULT, STALL = 0, 2, 3, 4
 
 
 class _Terminated(KeyboardInterrupt):
@@ -27,6 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
+    except TrainingStalled as stall:
+        print(stall, *getattr(stall, "__notes__", ()), sep="\n", file=sys.stderr, flush=True)
+        if stall.devices and arguments is None:
+            os._exit(STALL)  # on a normal exit, JAX would wait for the devices
+        return STALL
     except KeyboardInterrupt as stop:
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     finally:

@@ -27,7 +27,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     commands: dict[str, Any] = {
         "train": _command(
             "Train a policy. A setting that is not given comes from --config, or else from the preset.",
-            _positional("library", "{brax}", _SETTINGS["library"].metadata["doc"]),
+            _positional("library", "{brax,envpool,gymnasium}", _SETTINGS["library"].metadata["doc"]),
             _positional("env", "ENV", _SETTINGS["env"].metadata["doc"]),
             _option("out", "DIR", "The run folder. By default a new one under runs/."),
             _option("config", "FILE", "A TOML file of settings, such as a run's config.toml."),

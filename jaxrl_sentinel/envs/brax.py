@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 from types import ModuleType
 from typing import Any
@@ -76,10 +77,12 @@ def load(
 ) -> BraxEnv:
     """`env` is a Brax name, `module:attr`, `file.py:attr`, or an instance, class or factory."""
     named = isinstance(env, str) and not user_code.is_reference(env)
+    if named and re.search(r"-v\d+$", env):
+        raise UsageError(f"{env} is not one of Brax's environments. Set the library to envpool or gymnasium.")
     if named and env not in BUNDLED and "brax.envs" not in sys.modules:  # so nothing else is registered
         raise unknown("environment", env, BUNDLED)
     envs = brax_setup.import_envs()
-    label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+    label = user_code.label(env)
     if isinstance(env, str):
         env = _registered(envs, env, backend) if named else user_code.load(env)
     with brax_setup.quiet(), user_code.blamed(f"Making {label}"):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.errors import UsageError, missing_extra
 
 _INSTALL = "In the project's folder, run: pip install '.[brax]'"
 
@@ -25,7 +25,7 @@ def import_envs() -> ModuleType:
         with contextlib.redirect_stdout(io.StringIO()), quiet():  # MJX prints that Warp is not installed
             envs = importlib.import_module("brax.envs")
     except ImportError as error:
-        raise UsageError(f"The brax extra is not installed ({error}). {_INSTALL}") from error
+        raise missing_extra("brax", error) from error
     vars(importlib.import_module("brax.fluid"))["jp"] = _FluidNumpy()
     return envs
 

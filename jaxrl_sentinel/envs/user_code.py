@@ -19,6 +19,11 @@ def is_reference(name: str) -> bool:
     return ":" in name or name.endswith(".py")
 
 
+def label(env: Any) -> str:
+    """What to call an environment in a message."""
+    return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+
+
 def absolute(name: str) -> str:
     """`name` with its file, if it has one, made independent of the working directory."""
     source, _, attribute = name.rpartition(":")

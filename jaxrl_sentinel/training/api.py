@@ -36,14 +36,16 @@ def train(
     """Trains a policy, auditing every update.
 
     Args:
-        env: a Brax name, "module:attr" or "file.py:attr"; or a `brax.envs.Env`, its class, or a factory.
-        algo: "ppo", which is the default, or "apg".
+        env: a name, "module:attr" or "file.py:attr"; or an environment, its class, or a factory. It is
+            Brax's unless `library` is "envpool" or "gymnasium".
+        algo: "ppo", which is the default, "apg" or "vtrace".
         progress_fn: called as `progress_fn(env_steps, metrics)` after each evaluation.
         **settings: the command line's flags, with underscores: `steps="10M"`, `out="runs/a"`, and so on.
 
     Raises:
         ValueError: the input is bad. Nothing was written.
         TrainingFault: an update was not finite, or replicas diverged. The message holds the diagnosis.
+        TrainingStalled: an environment raised, or something made no progress for `stall_timeout` seconds.
     """
     return start(env, settings | {"algo": algo}, Observer(progress_fn))
 
@@ -81,7 +83,7 @@ def restart(run_dir: PathLike, env: Any, changes: Mapping[str, Any], observer: O
         raise UsageError(f"{', '.join(fixed)} cannot change on resuming. These can: {', '.join(RESUMABLE)}.")
     folder = RunFolder.existing(run_dir)
     with folder.claimed(), launch.reopen(folder, env, observer, **changes) as job:
-        job.settings.algorithm.require_divisible(job.mesh.size)
+        job.settings.algorithm.require_divisible(job.mesh.size, job.settings.run.on_host)
         leaves = folder.checkpoints.newest(observer.warn)
         if leaves is None and folder.read_summary().get("env_steps"):
             raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
@@ -106,7 +108,7 @@ def evaluate(run_dir: PathLike, env: Any, observer: Observer, **changes: Any) ->
 def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) -> Result:
     """Trains in a claimed folder, from `state` or from the start, and explains a fault before raising it."""
     settings = job.settings
-    folder.begin(settings, job.envs.env.spec)
+    folder.begin(settings, job.algorithm.agent.spec)
     total_steps = settings.total_updates * job.algorithm.steps_per_update
     observer.started(
         str(job), folder.path, 0 if state is None else int(state.counters.env_steps), total_steps

@@ -20,13 +20,18 @@ BATCH = jax.P(None, AXIS)
 """A batch from the host is `[T, B]`."""
 
 
-def choose(count: int | None) -> list[Any]:
-    """All accelerators or, with none, one CPU device for each core. `count` overrides the number."""
+def choose(count: int | None, on_host: bool = False) -> list[Any]:
+    """All accelerators or, with none, one CPU device for each core. `count` overrides the number.
+
+    Environments `on_host` need cores too, so there the default is one CPU device, which has many threads.
+    """
     flagged = re.search(r"host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
     configured = max(jax.config.values["jax_num_cpu_devices"], int(flagged[1]) if flagged else 0)
     with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
-        jax.config.update("jax_num_cpu_devices", max(count or 1, configured or usable_cores()))
+        jax.config.update("jax_num_cpu_devices", max((count or 1) + on_host, configured or usable_cores()))
     found = jax.local_devices()
+    if count is None and on_host and found[0].platform == "cpu":
+        return found[:1]
     if count is not None and count > len(found):
         hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
         platform = found[0].platform
@@ -34,6 +39,12 @@ def choose(count: int | None) -> list[Any]:
             f"devices is {count}, but JAX has {len(found)} ({platform}).{hint * (platform == 'cpu')}"
         )
     return found[:count]
+
+
+def spare(mesh: jax.sharding.Mesh) -> Any:
+    """A device to act on. A device runs one program at a time, so one outside the mesh is best."""
+    local = jax.local_devices()
+    return next((device for device in local if device not in mesh.devices), local[0])
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

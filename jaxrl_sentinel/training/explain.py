@@ -5,6 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jaxrl_sentinel.algorithms.state import Proposal
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.fingerprint import residue
@@ -29,6 +32,10 @@ _CLEAN = (
     "The replay from the same state stayed finite. If the code and packages are as they were, suspect the "
     "machine, or a kernel that is not deterministic."
 )
+_FROM_HOST = (
+    "The environment itself gave {value} in {what}, at step {step} of trajectory {trajectory}, so the line "
+    "is outside JAX. The incident's batch holds the observations and actions that led there."
+)
 
 
 def diagnose(job: Job, incident: Incident, observer: Observer) -> str:
@@ -43,8 +50,17 @@ def diagnose(job: Job, incident: Incident, observer: Observer) -> str:
         incident.amend({"replay": finding.to_dict()})
         return str(finding)
     with locate_progress(lambda activity: observer.phase(f"replaying: {activity}")):
-        diagnosis = locate(job.inspector(_SUSPECTS[report["kind"]]), state, batch)
+        suspect = job.inspector(_SUSPECTS[report["kind"]])
+        diagnosis = locate(suspect, state, batch)
+        if diagnosis.verdict == "input" and report["kind"] == "nonfinite" and batch is not None:
+            # The actor's policy made that input. The learner runs the same network, so it may do so again.
+            again = locate(suspect, state, jax.tree.map(jnp.nan_to_num, batch))
+            diagnosis = again if again.verdict == "located" else diagnosis
     incident.amend({"locate": diagnosis.to_dict()})
+    if diagnosis.input is not None and report["kind"] == "quarantine" and batch is not None:
+        step, trajectory = diagnosis.input.index[:2]
+        what = "a reward" if "reward" in diagnosis.input.path else "an observation"
+        return _FROM_HOST.format(value=diagnosis.input.value, what=what, step=step, trajectory=trajectory)
     if diagnosis.verdict != "clean":
         return str(diagnosis)
     if diagnosis.output is None:

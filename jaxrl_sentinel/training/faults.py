@@ -77,6 +77,8 @@ def _rejected(attempt: Attempt, number: int, counters: Counters, run: RunConfig)
     message = f"Update {number} was not finite, first in {report.leaves[0].path}. It was not applied."
     if report.leaves[0].path.startswith("['gradients']") and (dropped := attempt.update.tally.dropped):
         message += f" {_gradients(dropped)} not finite, which is more than max_dropped_share allows."
+    if report.leaves[0].path == "['actions']":
+        message += " The policy gave an action that was not finite. The environment never received it."
     if run.on_fault == "halt" or run.debug_nans:
         return Fault("nonfinite", number, message, report, True, attempt)
     if (streak := int(counters.skipped_in_a_row)) >= run.max_consecutive_skips:

@@ -1,5 +1,6 @@
 """An algorithm bound to its environment and devices: the compiled programs that the loop calls."""
 
+import abc
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,21 +11,20 @@ import numpy as np
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.training import devices, evaluation
+from jaxrl_sentinel.training import devices, evaluation, liveness
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.settings import Settings
 
 
-class Job:
-    """For environments on the host, override `batch_template`, `feed` and `evaluate`."""
-
+class Job(abc.ABC):
     batch_template: Any = None
     """The shapes, types and shardings of what `feed` returns."""
+    looks_ahead = True
+    """Whether the loop starts an update before it has read the result of the last."""
 
-    def __init__(self, settings: Settings, algorithm: Algorithm, envs: EnvBatch) -> None:
-        self.settings, self.algorithm, self.envs = settings, algorithm, envs
+    def __init__(self, settings: Settings, algorithm: Algorithm) -> None:
+        self.settings, self.algorithm = settings, algorithm
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
-        self._play = devices.mapped(self._play_locally, self.mesh, (REPLICATED, SPLIT), SPLIT)
         self._traced_step: Any = None
         self._compiled_step: Any = None
 
@@ -32,7 +32,7 @@ class Job:
         run, count = self.settings.run, self.mesh.size
         env = run.env.rpartition(":")[2] + (f" ({run.backend})" if run.backend else "")
         hardware = f"{count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
-        return f"{run.algo.upper()} on {env}, {hardware}"
+        return f"{'V-trace' if run.algo == 'vtrace' else run.algo.upper()} on {env}, {hardware}"
 
     @functools.cached_property
     def template(self) -> State:
@@ -48,10 +48,6 @@ class Job:
         placed = jax.tree.map(lambda leaf: leaf.sharding, self.template)
         return jax.jit(self.algorithm.init, out_shardings=placed)(_key(self.settings.run.seed, stream=0))
 
-    def feed(self, state: State) -> Any:
-        """The batch for the next update. Environments on the device need none."""
-        return None
-
     def trace(self) -> Any:
         """Raises `UsageError` if the algorithm cannot work with this environment."""
         if self._traced_step is None:
@@ -63,10 +59,21 @@ class Job:
         if self._compiled_step is None:
             self._compiled_step = self.trace().lower().compile()
 
+    def prepare(self, state: State) -> None:
+        """Does all that must come before training from `state`, and must not count as training time."""
+        self.compile()
+
+    def feed(self, state: State) -> Any:
+        """The batch for the next update. Environments on the device need none."""
+        return None
+
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
-        """Returns without waiting for the devices. `state` is not donated: it is the last good one."""
+        """May return before the devices are done. `state` is not donated: it is the last good one."""
         self.compile()
         return self._compiled_step(state, batch)
+
+    def wait_for(self, arrays: Any, activity: str) -> None:
+        liveness.wait_for(arrays, self.settings.run.stall_timeout, activity)
 
     def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
         """A program that gives part of every device's proposal, stacked, for replaying a fault."""
@@ -76,16 +83,39 @@ class Job:
 
         return devices.mapped(inspect, self.mesh, (STATE, BATCH), SPLIT)
 
+    @abc.abstractmethod
     def evaluate(self, state: State) -> dict[str, float]:
         """Every evaluation of a run starts from the same states, so that returns can be compared."""
+
+    def measurements(self) -> dict[str, float]:
+        """The job's own entries for the next row of metrics."""
+        return {}
+
+    def bottleneck(self) -> str | None:
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the job's threads and processes."""
+
+
+class DeviceJob(Job):
+    """The environments are part of the step."""
+
+    def __init__(self, settings: Settings, algorithm: Algorithm, envs: EnvBatch) -> None:
+        super().__init__(settings, algorithm)
+
+        def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
+            return evaluation.play(envs, algorithm.policy(learner), keys)
+
+        self._play = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
+
+    def evaluate(self, state: State) -> dict[str, float]:
         episodes = self.settings.run.num_eval_envs
         padded = np.arange(episodes + -episodes % self.mesh.size)
         keys = jax.random.split(_key(self.settings.run.seed, stream=1), episodes)[padded % episodes]
-        scores = jax.device_get(self._play(state.learner, keys))
-        return evaluation.summarize(jax.tree.map(lambda x: x[:episodes], scores))
-
-    def _play_locally(self, learner: Any, keys: jax.Array) -> evaluation.Scores:
-        return evaluation.play(self.envs, self.algorithm.policy(learner), keys)
+        scores = self._play(state.learner, keys)
+        self.wait_for(scores, "evaluating")
+        return evaluation.summarize(jax.tree.map(lambda x: x[:episodes], jax.device_get(scores)))
 
 
 def _key(seed: int, stream: int) -> jax.Array:

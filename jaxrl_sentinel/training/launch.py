@@ -6,21 +6,24 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel.algorithms import apg, ppo
+from jaxrl_sentinel.algorithms import apg, ppo, vtrace
 from jaxrl_sentinel.envs import brax, user_code
-from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
+from jaxrl_sentinel.envs.host.pool import Task
+from jaxrl_sentinel.errors import UsageError, missing_extra
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.host.job import HostJob
+from jaxrl_sentinel.training.job import DeviceJob, Job
 from jaxrl_sentinel.training.observer import Observer
 from jaxrl_sentinel.training.run_folder import RunFolder
 from jaxrl_sentinel.training.settings import Settings
 
-_ALGORITHMS: dict[str, Any] = {"ppo": ppo.PPO, "apg": apg.APG}
+_ALGORITHMS: dict[str, Any] = {"ppo": ppo.PPO, "apg": apg.APG, "vtrace": vtrace.VTrace}
 
 
 def object_label(env: Any) -> str:
     """What a config file says in place of an environment that was passed as a Python object."""
-    return f"<{getattr(env, '__name__', type(env).__name__)}>"
+    return f"<{user_code.label(env)}>"
 
 
 def precision(settings: Settings) -> contextlib.AbstractContextManager[Any]:
@@ -37,11 +40,11 @@ def create(settings: Settings, env: Any, observer: Observer) -> Iterator[Job]:
             "Name it with --env file.py:Name, or with env= in Python."
         )
     observer.phase("loading the environment")
-    devices.choose(run.devices)  # before the environment's code starts JAX
+    devices.choose(run.devices, run.on_host)  # before the environment's code starts JAX
     devices.enable_compilation_cache()
     # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
     with precision(settings), jax.debug_nans(False), jax.debug_infs(False):
-        yield _on_device(settings, run.env if env is None else env)
+        yield (_on_host if run.on_host else _on_device)(settings, run.env if env is None else env)
 
 
 def reopen(
@@ -56,5 +59,18 @@ def reopen(
 def _on_device(settings: Settings, env: Any) -> Job:
     run, dtype = settings.run, "float64" if settings.float64 else "float32"
     loaded = brax.load(env, run.backend, solver_iterations=run.solver_iterations, dtype=dtype)
-    algorithm = _ALGORITHMS[run.algo](loaded, settings.algorithm, run.episode_length)
-    return Job(settings, algorithm, algorithm.envs)
+    algorithm = _ALGORITHMS[run.algo](loaded, settings.algorithm, run.episode_length or 1000)
+    return DeviceJob(settings, algorithm, algorithm.envs)
+
+
+def _on_host(settings: Settings, env: Any) -> Job:
+    run = settings.run
+    if run.library == "envpool":
+        task: Task = EnvPoolTask(env, run.episode_length, run.env_batch_size)
+    else:
+        try:
+            from jaxrl_sentinel.envs.host.gymnasium import GymnasiumTask
+        except ImportError as error:
+            raise missing_extra("gymnasium", error) from error
+        task = GymnasiumTask(env, run.episode_length, bool(run.subprocesses))
+    return HostJob(settings, _ALGORITHMS[run.algo](task.spec, settings.algorithm), task)

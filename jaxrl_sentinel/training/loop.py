@@ -8,6 +8,7 @@ from typing import NoReturn
 import jax
 
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.errors import TrainingStalled
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.training import faults, interrupts, store
 from jaxrl_sentinel.training.faults import Attempt, Fault
@@ -21,9 +22,16 @@ from jaxrl_sentinel.training.schedule import Schedule
 
 def run(job: Job, folder: RunFolder, state: State, observer: Observer) -> tuple[State, Row]:
     """Trains from `state` to the end. Returns the final state and the row of its evaluation."""
-    with contextlib.closing(MetricsLog(folder, int(state.counters.env_steps))) as log:
+    with (
+        contextlib.closing(MetricsLog(folder, int(state.counters.env_steps))) as log,
+        contextlib.closing(job),
+    ):
         loop = _Loop(job, folder, log, observer, state)
-        loop.train()
+        try:
+            loop.train()
+        except TrainingStalled as stall:
+            loop.give_up(stall)
+            raise
         return loop.state, log.latest("eval/episodes")
 
 
@@ -41,7 +49,7 @@ class _Loop:
 
     def train(self) -> None:
         if self.done < self.schedule.total:
-            self.job.compile()
+            self.job.prepare(self.state)
         if (
             self.schedule.evaluates(self.done)
             and self.log.latest("eval/episodes").get("updates") != self.done
@@ -58,7 +66,7 @@ class _Loop:
                             break
                     if self.schedule.saves(self.done) and self.done < self.schedule.total:
                         self.save("interrupted")  # which is what the summary should say if the process dies
-            except TrainingFault:
+            except (TrainingFault, TrainingStalled):
                 raise
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
                 if not stop.is_set():  # but a second signal means "now"
@@ -68,6 +76,9 @@ class _Loop:
 
     def attempts(self, count: int) -> Iterator[Attempt]:
         """Keeps one update ahead of the caller, so that the devices never wait for the host."""
+        if not self.job.looks_ahead:
+            yield from (self.attempt(self.state) for _ in range(count))
+            return
         pending = self.attempt(self.state)
         for _ in range(count - 1):
             ahead = self.attempt(pending.result)
@@ -87,6 +98,8 @@ class _Loop:
 
     def accept(self, attempt: Attempt) -> None:
         update = attempt.update
+        if self.job.looks_ahead:
+            self.job.wait_for(update.residue, f"computing update {self.done + 1}")
         on_host = jax.device_get(update._replace(learner=None))._replace(learner=update.learner)
         attempt = attempt._replace(update=on_host)
         self.meter.add(on_host)
@@ -107,7 +120,7 @@ class _Loop:
     def report(self) -> None:
         if not self.schedule.logs(self.done):
             return
-        row = counted(self.state.counters) | self.meter.take()
+        row = counted(self.state.counters) | self.meter.take() | self.job.measurements()
         if self.schedule.evaluates(self.done):
             self.observer.phase("evaluating")
             row |= self.job.evaluate(self.state)
@@ -120,6 +133,13 @@ class _Loop:
             self.halt(faults.corrupted(report, self.state, self.done + 1, self.previous))
         self.folder.checkpoints.save(self.state)
         self.summarize(status, self.state)
+
+    def give_up(self, stall: TrainingStalled) -> None:
+        self.folder.stacks.write_text(stall.stacks, encoding="utf-8")
+        if stall.devices:
+            self.folder.update_summary("stalled", {})
+        else:
+            self.save("stalled")
 
     def halt(self, fault: Fault) -> NoReturn:
         if fault.replay is not None and audit(fault.replay.state.replicated, False).verdict != "healthy":
@@ -137,4 +157,6 @@ class _Loop:
         facts = counted(state.counters) | counts
         facts["eval/episode_reward"] = self.log.latest("eval/episodes").get("eval/episode_reward")
         facts["state_digest"] = store.digest(store.flatten(state.replicated))
+        if bottleneck := self.job.bottleneck():
+            facts["bottleneck"] = bottleneck
         self.folder.update_summary(status, facts)

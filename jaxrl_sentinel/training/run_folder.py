@@ -23,7 +23,7 @@ from jaxrl_sentinel.training.settings import Settings
 
 FORMAT_VERSION = 1
 
-Status = Literal["finished", "interrupted", "fault"]
+Status = Literal["finished", "interrupted", "fault", "stalled"]
 
 _PACKAGES = (
     "jaxrl-sentinel",
@@ -35,6 +35,8 @@ _PACKAGES = (
     "numpy",
     "brax",
     "mujoco",
+    "envpool",
+    "gymnasium",
 )
 
 
@@ -62,6 +64,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
+        self.stacks = self.path / "stacks.txt"
         self.incidents = self.path / "incidents"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._lock = self.path / ".lock"
@@ -129,7 +132,7 @@ class RunFolder:
 
     def read_spec(self) -> Spec:
         spec = read_json(self.summary)["spec"]
-        return Spec(tuple(spec["observation_shape"]), spec["action_size"], spec["discrete"])
+        return Spec(**spec | {"observation_shape": tuple(spec["observation_shape"])})
 
     def read_summary(self) -> dict[str, Any]:
         """Empty if the file is missing or damaged. Resuming writes it again."""

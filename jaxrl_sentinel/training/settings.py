@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from jaxrl_sentinel.algorithms import apg, ppo
+from jaxrl_sentinel.algorithms import apg, ppo, vtrace
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs import user_code
 from jaxrl_sentinel.errors import UsageError, unknown
@@ -12,15 +12,21 @@ from jaxrl_sentinel.schema import Schema, setting
 from jaxrl_sentinel.training import devices, presets
 
 _CHECKPOINTS_BY_DEFAULT = 10
+_ONLY_FOR = {
+    "backend": "brax",
+    "solver_iterations": "brax",
+    "env_batch_size": "envpool",
+    "subprocesses": "gymnasium",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Schema):
     """The settings that do not depend on the algorithm."""
 
-    library: Literal["brax"] = setting("brax", "Where the environment comes from.")
-    env: str = setting("humanoidstandup", "A name from `list`, module:attr or file.py:attr.")
-    algo: Literal["ppo", "apg"] = setting("ppo", "The algorithm.")
+    library: Literal["brax", "envpool", "gymnasium"] = setting("brax", "Where the environment comes from.")
+    env: str = setting("humanoidstandup", "A name, module:attr or file.py:attr.")
+    algo: Literal["ppo", "apg", "vtrace"] = setting("ppo", "The algorithm.")
     backend: str | None = setting(None, "Brax's physics: generalized, mjx, positional or spring.")
     solver_iterations: int | None = setting(None, "Of MJX's constraint solver. APG needs 1.")
     devices: int | None = setting(
@@ -28,7 +34,12 @@ class RunConfig(Schema):
     )
     steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
     seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
-    episode_length: int = setting(1000, "The time limit, in steps.")
+    episode_length: int | None = setting(
+        None, "The time limit: by default 1,000 in Brax, else the task's own."
+    )
+    env_batch_size: int | None = setting(None, "Makes EnvPool asynchronous: act on this many at a time.")
+    subprocesses: bool | None = setting(None, "Give each Gymnasium environment a process of its own.")
+    stall_timeout: float | None = setting(None, "Stop after this many seconds without progress.")
     num_evals: int = setting(6, "Evaluations, evenly spaced from the start to the end.")
     num_eval_envs: int = setting(16, "Episodes in an evaluation.")
     checkpoint_every: int | None = setting(None, "Steps between checkpoints.", high=2**63 - 1)
@@ -39,8 +50,27 @@ class RunConfig(Schema):
     )
     debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, library in _ONLY_FOR.items():
+            if getattr(self, name) and self.library != library:
+                raise UsageError(f"{name} is a setting of {library}, but the library is {self.library}.")
+        if self.on_host and self.algo == "apg":
+            raise UsageError(
+                f"APG differentiates the simulator, and {self.library} environments are not differentiable: "
+                "they run outside JAX. Use --algo ppo or --algo vtrace."
+            )
 
-ALGORITHM_CONFIGS: dict[str, type[AlgorithmConfig]] = {"ppo": ppo.Config, "apg": apg.Config}
+    @property
+    def on_host(self) -> bool:
+        return self.library != "brax"
+
+
+ALGORITHM_CONFIGS: dict[str, type[AlgorithmConfig]] = {
+    "ppo": ppo.Config,
+    "apg": apg.Config,
+    "vtrace": vtrace.Config,
+}
 
 RESUMABLE = (
     "steps",
@@ -50,6 +80,7 @@ RESUMABLE = (
     "max_consecutive_skips",
     "max_quarantine_rate",
     "debug_nans",
+    "stall_timeout",
 )
 """The settings that may change when a run is resumed."""
 
@@ -88,8 +119,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     """Fills in what the user left open. This starts JAX, because the preset depends on the hardware."""
     given = {name: value for name, value in given.items() if value is not None}
     asked = Settings.parse(given).run
-    chosen = devices.choose(asked.devices)
-    preset = presets.lookup(asked.env, asked.algo, accelerator=chosen[0].platform != "cpu")
+    chosen = devices.choose(asked.devices, asked.on_host)
+    preset = presets.lookup(asked.library, asked.env, asked.algo, accelerator=chosen[0].platform != "cpu")
     if "decay_steps" in preset and "steps" in given:
         preset["decay_steps"] = given["steps"]
     settings = Settings.parse(preset | given)
@@ -99,7 +130,11 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         devices=len(chosen),
         checkpoint_every=settings.run.checkpoint_every or -(-settings.run.steps // _CHECKPOINTS_BY_DEFAULT),
     )
-    return Settings(run, settings.algorithm.fit(len(chosen), fixed=given))
+    if (run.env_batch_size or 0) > settings.algorithm.num_envs:
+        raise UsageError(
+            f"env_batch_size ({run.env_batch_size}) cannot be above num_envs ({settings.algorithm.num_envs})."
+        )
+    return Settings(run, settings.algorithm.fit(len(chosen), given, run.on_host))
 
 
 def algorithms_with(setting: str) -> list[str]:

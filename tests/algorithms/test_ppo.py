@@ -6,7 +6,6 @@ import pytest
 import rlax
 
 from jaxrl_sentinel.algorithms import descent, ppo
-from jaxrl_sentinel.algorithms.ppo.learn import learn
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
@@ -35,7 +34,7 @@ def fixed_batch(seed=0):
 
 def learned(algorithm, count, batch):
     def update(learner, batch, keys):
-        after, evidence = learn(algorithm.config, algorithm.agent, algorithm.optimizer, learner, batch, keys)
+        after, evidence = algorithm.learn(learner, batch, keys)
         return after, evidence.metrics
 
     state = jax.jit(algorithm.init)(jax.random.key(0))

@@ -10,9 +10,8 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import descent, ppo
 from jaxrl_sentinel.algorithms.ppo import step as ppo_step
-from jaxrl_sentinel.sentinel.fingerprint import residue
 from jaxrl_sentinel.training import api, store
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.job import DeviceJob
 from jaxrl_sentinel.training.observer import Observer
 from jaxrl_sentinel.training.run_folder import RunFolder
 from jaxrl_sentinel.training.settings import resolve
@@ -40,7 +39,7 @@ def make_job(plant=None, **changes):
     settings = resolve(TINY | {"env": "<Point>", "devices": 4, "num_evals": 1} | changes)
     algorithm = Planted(Point(), settings.algorithm, settings.run.episode_length)
     algorithm.plant = plant
-    return Job(settings, algorithm, algorithm.envs)
+    return DeviceJob(settings, algorithm, algorithm.envs)
 
 
 def run(job, folder):
@@ -81,14 +80,14 @@ def missing_pmean(patch, number):
 
 
 def nan_reward(patch, number, updates=(3,)):
-    learn = ppo_step.learn
+    learn = ppo.PPO.learn
 
-    def spoiled(config, agent, optimizer, learner, batch, keys):
+    def spoiled(self, learner, batch, keys):
         now = jnp.isin(number, jnp.array(updates, jnp.uint32)) & on_replica(2)
         poison = jnp.log(jnp.where(now, -1.0, 1.0))
-        return learn(config, agent, optimizer, learner, batch._replace(reward=batch.reward + poison), keys)
+        return learn(self, learner, batch._replace(reward=batch.reward + poison), keys)
 
-    patch.setattr(ppo_step, "learn", spoiled)
+    patch.setattr(ppo.PPO, "learn", spoiled)
 
 
 def infinite_update(patch, number):
@@ -99,7 +98,7 @@ def infinite_update(patch, number):
 
 
 def nan_gradient(patch, number):
-    loss = ppo.learn.loss
+    loss = ppo_step.loss
 
     def kinked(config, distribution, value, samples):
         total, metrics = loss(config, distribution, value, samples)
@@ -107,7 +106,7 @@ def nan_gradient(patch, number):
         root = jnp.sqrt(gap + 0 * value.sum())
         return total + (root - gap), metrics
 
-    patch.setattr(ppo.learn, "loss", kinked)
+    patch.setattr(ppo_step, "loss", kinked)
 
 
 def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):
@@ -208,26 +207,3 @@ def test_a_state_that_starts_bad_is_reported_and_not_saved(tmp_path):
     with pytest.raises(js.TrainingFault, match=r"(?s)before update 1.*\['head'\]\['bias'\].*no good state"):
         api.run(job, RunFolder(tmp_path), state, Observer())
     assert not (tmp_path / "checkpoints").exists()
-
-
-def test_the_loop_takes_batches_from_the_host_and_an_incident_keeps_its_batch(tmp_path):
-    class FromHost(ppo.PPO):
-        def propose(self, state, batch=None):
-            proposal = super().propose(state)
-            proposal.stages["host"] = residue(batch)
-            return proposal
-
-    class HostJob(Job):
-        def feed(self, state):
-            batch = np.ones((3, 4), np.float32)
-            batch[2, 3] = np.nan if int(state.counters.updates) == 2 else 1
-            return jax.device_put(batch, self.batch_template.sharding)
-
-    settings = make_job().settings
-    algorithm = FromHost(Point(), settings.algorithm, settings.run.episode_length)
-    job = HostJob(settings, algorithm, algorithm.envs)
-    split = jax.NamedSharding(job.mesh, jax.P(None, "devices"))
-    job.batch_template = jax.ShapeDtypeStruct((3, 4), np.float32, sharding=split)
-    assert "Update 3 was not finite, first in ['host']" in halt(job, tmp_path)
-    found = incident(tmp_path)["locate"]
-    assert (found["verdict"], found["input"]["index"]) == ("input", [2, 3])

@@ -38,7 +38,7 @@ def test_numbers_are_exact_and_layers_can_be_written_in_several_ways():
         ({"discounting": 1.01}, "discounting must be at most 1"),
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
         ({"on_fault": "skp"}, "Did you mean 'skip'"),
-        ({"algo": "dqn"}, "Choose from: apg, ppo"),
+        ({"algo": "dqn"}, "Choose from: apg, ppo, vtrace"),
         ({"debug_nans": "maybe"}, "true or false"),
         ({"backend": 3}, "backend must be non-empty text"),
         ({"value_hidden_sizes": "64,0"}, "value_hidden_sizes must be above 0"),
@@ -65,7 +65,7 @@ def test_what_the_user_gives_beats_the_preset():
 
 
 def test_the_accelerator_preset_for_humanoidstandup_is_braxs():
-    settings = Settings.parse(presets.lookup("humanoidstandup", "ppo", accelerator=True)).to_dict()
+    settings = Settings.parse(presets.lookup("brax", "humanoidstandup", "ppo", accelerator=True)).to_dict()
     names = "steps num_envs unroll_length num_minibatches batch_size num_updates_per_batch".split()
     assert [settings[name] for name in names] == [100_000_000, 2048, 15, 32, 1024, 8]
     names = "discounting learning_rate entropy_cost reward_scaling".split()
@@ -76,7 +76,7 @@ def test_every_preset_fits_any_number_of_devices():
     for env, accelerator, count in itertools.product(
         [*BUNDLED, "own.py:Env"], (False, True), (1, 2, 6, 8, 10, 13, 96)
     ):
-        preset = Settings.parse(presets.lookup(env, "ppo", accelerator)).algorithm
+        preset = Settings.parse(presets.lookup("brax", env, "ppo", accelerator)).algorithm
         fitted = preset.fit(count, fixed=())
         assert fitted.num_envs % count == 0 and 0.7 < fitted.steps_per_update / preset.steps_per_update < 1.3
         assert fitted == preset or count not in (1, 2, 8)

@@ -1,54 +1,54 @@
-"""PPO on environments that run on the device: collect, then learn."""
+"""PPO's update: advantages once, then several epochs of minibatches."""
 
+from collections import OrderedDict
 from typing import Any
 
 import jax
-import optax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.descent import Evidence, Point, descend, shuffled_epochs
+from jaxrl_sentinel.algorithms.model_free import ModelFree
 from jaxrl_sentinel.algorithms.ppo.config import Config
-from jaxrl_sentinel.algorithms.ppo.learn import Learner, learn
-from jaxrl_sentinel.algorithms.rollout import Local, collect, split_each
-from jaxrl_sentinel.algorithms.state import AXIS, Counters, Proposal, State
-from jaxrl_sentinel.envs.base import Env
-from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
+from jaxrl_sentinel.algorithms.rollout import Batch
+from jaxrl_sentinel.algorithms.state import AXIS
+from jaxrl_sentinel.rl.gae import gae
+from jaxrl_sentinel.rl.statistics import Normalizer, moments
+from jaxrl_sentinel.sentinel.fingerprint import residue
 
 
-class PPO(Algorithm):
+class PPO(ModelFree):
     config: Config
 
-    def __init__(self, env: Env, config: Config, episode_length: int = 1000) -> None:
-        super().__init__(config, env.spec)
-        self.envs = EnvBatch(env, episode_length)
-        self.optimizer = optax.adam(config.schedule(config.num_updates_per_batch * config.num_minibatches))
+    def improve(
+        self, start: Point, normalizer: Normalizer, batch: Batch, keys: PRNGKeyArray
+    ) -> tuple[Point, Evidence]:
+        config, samples = self.config, self.samples(start[0], normalizer, batch)
 
-    def init(self, key: PRNGKeyArray) -> State:
-        agent_key, env_key = jax.random.split(key)
-        params, normalizer = self.agent.init(agent_key)
-        learner = Learner(params, self.optimizer.init(params), normalizer)
-        return State(learner, Counters.zero(), Local.start(self.envs, env_key, self.config.num_envs))
+        def objective(params: Any, minibatch: Samples) -> tuple[Array, dict[str, Array]]:
+            return loss(config, *self.agent.apply(params, normalizer, minibatch.obs), minibatch)
 
-    def propose(self, state: State, batch: Any = None) -> Proposal:
-        self.config.require_divisible(lax.axis_size(AXIS))
+        indices = shuffled_epochs(keys, len(batch.obs), config.num_minibatches, config.num_updates_per_batch)
+        end, evidence = descend(objective, self.optimizer, config.max_grad_norm, start, samples, indices)
+        stages = residue(OrderedDict(advantages=samples.advantage)) | evidence.stages
+        return end, evidence._replace(stages=stages)
 
-        def act(obs: Array) -> Distribution:
-            return self.agent.apply(state.learner.params, state.learner.normalizer, obs)[0]
-
-        keys, rollout_keys, learn_keys = split_each(state.local.keys, 3)
-        length = self.steps_per_update // self.config.num_envs
-        episodes, experience = collect(self.envs, state.local.episodes, act, rollout_keys, length)
-        learner, evidence = learn(
-            self.config, self.agent, self.optimizer, state.learner, experience.batch, learn_keys
+    def samples(self, params: Any, normalizer: Normalizer, batch: Batch) -> Samples:
+        config, (_, values, next_values) = self.config, self.appraise(params, normalizer, batch)
+        rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
+        advantages = gae(
+            rewards, values, next_values, batch.terminated, cut, config.discounting, config.gae_lambda
         )
-        return Proposal(
-            learner=learner,
-            local=Local(episodes, keys),
-            metrics=evidence.metrics,
-            tally=experience.tally,
-            stages=evidence.stages,
-            environment=experience.residue,
-            trail=evidence.trail,
+        spread = moments(advantages, batch.valid, AXIS)
+        total = batch.valid.size * lax.axis_size(AXIS)
+        samples = Samples(
+            obs=batch.obs,
+            sample=batch.sample,
+            log_prob=batch.log_prob,
+            advantage=(advantages - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8),
+            value_target=advantages + values,
+            weight=batch.valid * (total / jnp.maximum(spread.size, 1)),
         )
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), samples)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl_sentinel.training.presets import apg, ppo
+from jaxrl_sentinel.training.presets import apg, host, ppo, vtrace
 
 # The others keep Brax's own default, which is `generalized`.
 _BACKENDS = dict.fromkeys(
@@ -10,6 +10,9 @@ _BACKENDS = dict.fromkeys(
 )
 
 
-def lookup(env: str, algo: str, accelerator: bool) -> dict[str, Any]:
+def lookup(library: str, env: str, algo: str, accelerator: bool) -> dict[str, Any]:
     """An environment that is not listed gets the general settings for the algorithm and the hardware."""
-    return {"ppo": ppo.lookup, "apg": apg.lookup}[algo](env, accelerator) | {"backend": _BACKENDS.get(env)}
+    if library != "brax":
+        return host.lookup(library, env, algo, accelerator)
+    preset = {"ppo": ppo.lookup, "apg": apg.lookup, "vtrace": vtrace.lookup}[algo](env, accelerator)
+    return {"episode_length": 1000, "backend": _BACKENDS.get(env)} | preset

@@ -5,7 +5,7 @@ from typing import Any
 _ENVS: dict[str, dict[str, Any]] = {
     "halfcheetah": {"horizon_length": 16, "terminal_value": True},
     "humanoidstandup": {"horizon_length": 16, "reward_scaling": 0.01},
-    "reacher": {},
+    "reacher": {"num_envs": 16, "horizon_length": 16},
 }
 
 

@@ -1,0 +1,76 @@
+"""Our APG and Brax's on reacher, with the same steps, environments, horizon and devices.
+
+Brax's runs at each of several learning rates. One evaluator scores every policy, on the same start states.
+"""
+
+import functools
+import json
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+import tyro
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.envs import brax
+from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.training import devices, evaluation
+from jaxrl_sentinel.training.settings import Settings, resolve
+
+EPISODES = 32
+
+
+def replicated(tree: Any, targets: list[Any]) -> Any:
+    """`jax.device_put_replicated`, which Brax calls and JAX has removed."""
+    split = jax.NamedSharding(jax.sharding.Mesh(np.array(targets), ("i",)), jax.P("i"))
+    return jax.tree.map(lambda x: jax.device_put(np.stack([x] * len(targets)), split), tree)
+
+
+def train_brax(env: brax.BraxEnv, settings: Settings, seed: int, rate: float) -> Any:
+    from brax.training.agents.apg import train
+
+    jax.device_put_replicated = replicated
+    config = settings.to_dict()
+    make_policy, params, _ = train.train(
+        env.unwrapped,
+        episode_length=config["episode_length"],
+        policy_updates=settings.total_updates,
+        horizon_length=config["horizon_length"],
+        num_envs=config["num_envs"] // config["devices"],  # Brax gives each device this many
+        num_eval_envs=1,
+        learning_rate=rate,
+        normalize_observations=True,
+        seed=seed,
+    )
+    policy = make_policy(jax.device_get(params), deterministic=True)
+    return lambda obs: policy(obs, jax.random.key(0))[0]
+
+
+def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e-3, 3e-3, 1e-2)) -> None:
+    settings = resolve({"env": "reacher", "algo": "apg"})
+    devices.enable_compilation_cache()
+    env = brax.load("reacher")
+    envs = EnvBatch(env, settings.run.episode_length)
+
+    def score(policy: Any, seed: int) -> float:
+        keys = jax.random.split(jax.random.key(1000 + seed), EPISODES)
+        scores = jax.jit(functools.partial(evaluation.play, envs, policy))(keys)
+        return round(evaluation.summarize(jax.device_get(scores))["eval/episode_reward"], 1)
+
+    def ours(seed: int, **changes: Any) -> float:
+        with tempfile.TemporaryDirectory() as out:
+            run = js.train("reacher", "apg", out=out, seed=seed, num_evals=1, num_eval_envs=2, **changes)
+        return score(run.policy, seed)
+
+    for seed in seeds:
+        agent = settings.algorithm.agent(env.spec)
+        row = {"seed": seed, "steps": settings.run.steps}
+        row |= {"untrained": score(agent.policy(*agent.init(jax.random.key(seed))), seed), "ours": ours(seed)}
+        for rate in brax_rates:
+            row[f"brax at {rate:g}"] = score(train_brax(env, settings, seed, rate), seed)
+        print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

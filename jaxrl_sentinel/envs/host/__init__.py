@@ -1,0 +1,1 @@
+"""Environments that run on the host: the protocol for pools, an adapter for each library, and assembly."""

@@ -1,0 +1,65 @@
+"""Gymnasium's vector environments behind the `Pool` protocol."""
+
+import contextlib
+import functools
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jaxrl_sentinel.envs import user_code
+from jaxrl_sentinel.envs.host import gymnasium_env
+from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
+
+
+class GymnasiumTask:
+    def __init__(self, env: Any, episode_length: int | None, subprocesses: bool) -> None:
+        """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
+        source, label = gymnasium_env.find(env), user_code.label(env)
+        with user_code.blamed(f"Making {label}"), gymnasium_env.make(source, episode_length) as example:
+            self.spec = spec_of(label, example.observation_space, example.action_space)
+        # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.
+        self._make = functools.partial(gymnasium_env.make, env if subprocesses else source, episode_length)
+        self._subprocesses = subprocesses
+
+    def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":
+        if self._subprocesses:  # a fork would copy the locks of JAX's threads, and could hang on them
+            envs: Any = gymnasium.vector.AsyncVectorEnv([self._make] * size, context="spawn")
+        else:
+            envs = gymnasium.vector.SyncVectorEnv([self._make] * size)
+        return GymnasiumPool(envs, ActionCheck(self.spec, size), seed)
+
+
+class GymnasiumPool:
+    def __init__(self, envs: Any, check: ActionCheck, seed: int) -> None:
+        self._envs, self._check, self._seed = envs, check, seed
+        self._actions: np.ndarray | None = None
+
+    def receive(self) -> Arrival:
+        count = self._envs.num_envs
+        if self._actions is None:
+            obs, _ = self._envs.reset(seed=self._seed)
+            reward, (terminated, truncated) = np.zeros(count), np.zeros((2, count), bool)
+        else:
+            obs, reward, terminated, truncated, _ = self._envs.step(self._actions)
+        return Arrival(np.arange(count), obs, reward, terminated, truncated, reward, terminated | truncated)
+
+    def send(self, env_id: np.ndarray, actions: np.ndarray, restart: np.ndarray) -> None:
+        self._check(env_id, actions)
+        space = self._envs.single_action_space
+        self._actions = actions.astype(space.dtype)
+        if isinstance(space, gymnasium.spaces.Box):  # a float64 bound may have been rounded outwards
+            self._actions = self._actions.clip(space.low, space.high)
+        if restart.any():
+            self._envs.set_attr("restart_next", restart.tolist())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, EOFError, AttributeError):  # as when a process has died
+            self._envs.close()
+        self.kill()
+
+    def kill(self) -> None:
+        for process in getattr(self._envs, "processes", ()):
+            process.kill()
+            process.join()
+        self._envs.closed = True

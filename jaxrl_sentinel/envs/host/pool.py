@@ -1,0 +1,99 @@
+"""The protocol for pools of environments, and the checks that stand between a policy and native code."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.errors import UsageError
+
+
+class Arrival(NamedTuple):
+    """The latest step of some environments. Every field has a row for each."""
+
+    env_id: np.ndarray
+    obs: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    score: np.ndarray
+    """The reward that is reported, which Atari does not clip."""
+    over: np.ndarray
+    """The episode that is reported has ended. For the learner, Atari ends one with each life."""
+
+
+class Pool(Protocol):
+    """An environment's first arrival holds its first observation, and is not a transition.
+
+    Neither is the arrival after an episode's end or a restart: its action was ignored.
+    """
+
+    def receive(self) -> Arrival: ...
+
+    def send(self, env_id: np.ndarray, actions: np.ndarray, restart: np.ndarray) -> None:
+        """Answers an arrival. Where `restart` is set, the episode is abandoned."""
+
+    def close(self) -> None:
+        """Releases what the pool holds. Only the thread that steps it may call this."""
+
+    def kill(self) -> None:
+        """Ends any processes. Another thread may call this while a step is stuck."""
+
+
+class Task(Protocol):
+    """What pools are made from."""
+
+    spec: Spec
+
+    def open(self, size: int, seed: int, training: bool) -> Pool:
+        """Environment `i` gets `seed + i`. A pool for evaluation is synchronous, and plays whole games."""
+
+
+def pool_seed(seed: int, updates: int, training: bool) -> int:
+    """Far apart for any two runs or resumptions. Training and evaluation draw from separate ranges."""
+    drawn = int(np.random.SeedSequence([seed, updates]).generate_state(1)[0])
+    return drawn % 2**29 + (0 if training else 2**30)
+
+
+def spec_of(name: str, observations: Any, actions: Any) -> Spec:
+    """Reads a pair of Gymnasium spaces."""
+    from gymnasium import spaces
+
+    if not isinstance(observations, spaces.Box):
+        raise UsageError(
+            f"{name} has {type(observations).__name__} observations, and only a Box is supported. In an "
+            "environment of your own, Gymnasium's FlattenObservation wrapper makes one."
+        )
+    shape, dtype = (
+        tuple(map(int, observations.shape)),
+        "uint8" if observations.dtype == np.uint8 else "float32",
+    )
+    if isinstance(actions, spaces.Discrete):
+        first, count = int(actions.start), int(actions.n)
+        return Spec(shape, count, True, dtype, first, first + count - 1)
+    if not isinstance(actions, spaces.Box) or actions.dtype.kind != "f":
+        raise UsageError(
+            f"{name} has the actions {actions}. Only Discrete and a Box of floats are supported."
+        )
+    if not (np.abs([actions.low, actions.high]) < 1e30).all():
+        raise UsageError(f"{name} has the actions {actions}. The policy needs finite bounds to scale to.")
+    low, high = (np.float32(bound).tolist() for bound in (actions.low, actions.high))
+    return Spec(shape, actions.low.size, False, dtype, low, high)
+
+
+class ActionCheck:
+    """EnvPool validates nothing: a wrong action, count or id ends the process with a segmentation fault."""
+
+    def __init__(self, spec: Spec, size: int) -> None:
+        self._low, self._high = (np.asarray(bound, np.float32) for bound in (spec.low, spec.high))
+        self._kinds, self._size = "iu" if spec.discrete else "f", size
+
+    def __call__(self, env_id: np.ndarray, actions: np.ndarray) -> None:
+        if actions.shape != (shape := (len(env_id), *self._low.shape)):
+            raise ValueError(f"Actions must have the shape {shape}, not {actions.shape}.")
+        if actions.dtype.kind not in self._kinds:
+            raise ValueError(f"Actions cannot have the type {actions.dtype}.")
+        if not (within := (self._low <= actions) & (actions <= self._high)).all():  # false for a NaN
+            raise ValueError(f"The action {actions[~within][0]} is not from {self._low} to {self._high}.")
+        if env_id.min() < 0 or env_id.max() >= self._size:
+            raise ValueError(f"The pool has {self._size} environments, so {env_id} cannot be their ids.")

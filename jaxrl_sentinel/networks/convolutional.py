@@ -1,0 +1,64 @@
+"""Networks for images, in which the policy and the value share one torso."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl_sentinel.networks.mlp import MLP
+
+_RELU_INIT = nn.initializers.he_uniform()
+
+
+class NatureCNN(nn.Module):
+    """Mnih et al., 2015."""
+
+    SMALLEST_SIDE = 36
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
+        for channels, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            x = nn.relu(
+                nn.Conv(channels, (size, size), stride, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)(x)
+            )
+        return nn.relu(nn.Dense(512, dtype=x.dtype, kernel_init=_RELU_INIT)(x.reshape(len(x), -1)))
+
+
+class ImpalaResNet(nn.Module):
+    """The large network of Espeholt et al., 2018, without its LSTM."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
+        for channels in (16, 32, 32):
+            conv = functools.partial(nn.Conv, channels, (3, 3), dtype=x.dtype)
+            x = nn.max_pool(conv()(x), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                x += conv()(nn.relu(conv()(nn.relu(x))))
+        return nn.relu(nn.Dense(256, dtype=x.dtype)(nn.relu(x).reshape(len(x), -1)))
+
+
+class SharedTorso(nn.Module):
+    torso: Callable[..., nn.Module]
+    policy_outputs: int
+
+    @nn.compact
+    def __call__(self, obs: Float[Array, "N *image"]) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
+        features = self.torso(name="torso")(channels_last(obs))
+        outputs = MLP((), self.policy_outputs, head_scale=0.01, name="policy")(features)
+        return outputs, MLP((), 1, name="value")(features)[:, 0]
+
+
+def channels_last(images: Float[Array, "N *image"]) -> Float[Array, "N H W C"]:
+    """The channels are at whichever end is shorter: first in EnvPool's frames, and last in Gymnasium's."""
+    if images.ndim == 3:
+        return images[..., None]
+    return jnp.moveaxis(images, 1, -1) if images.shape[1] < images.shape[-1] else images
+
+
+def shortest_side(shape: tuple[int, ...]) -> int:
+    """Of an image of this shape, or 0 if no image has it."""
+    if len(shape) == 3:
+        return min(shape[1], max(shape[0], shape[2]))
+    return min(shape) if len(shape) == 2 else 0

@@ -1,0 +1,1 @@
+"""Training on environments that run on the host: acting, evaluating, and where the time goes."""

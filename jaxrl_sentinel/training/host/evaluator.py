@@ -1,0 +1,47 @@
+"""Plays one episode in each environment of a new pool."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.envs.host.pool import Pool
+from jaxrl_sentinel.envs.host.trajectories import screened
+from jaxrl_sentinel.training.evaluation import Scores
+from jaxrl_sentinel.training.host.inference import Inference
+from jaxrl_sentinel.training.host.player import INFERRING, STEPPING, Player
+from jaxrl_sentinel.training.liveness import Worker
+
+ENDLESS = 30_000
+"""Where an episode is cut if no time limit was given. Atari's own limit is 27,000 steps."""
+
+
+class Evaluator(Player):
+    def __init__(
+        self, open_pool: Callable[[], Pool], spec: Spec, infer: Inference, learner: Any, limit: int | None
+    ) -> None:
+        self._spec, self._infer, self._weights = spec, infer, infer.weights(learner)
+        self._limit = limit or ENDLESS
+        super().__init__("the evaluator", open_pool)
+
+    def play(self, pool: Pool, worker: Worker) -> Iterator[Scores]:
+        worker.doing(STEPPING)
+        arrival, residue = screened(self._spec, pool.receive())
+        count, broken = len(residue), residue != 0
+        total, length, running = np.zeros(count), np.zeros(count, int), ~broken
+        restart, tickets = broken.copy(), np.zeros(count, np.uint32)
+        while running.any() and not self.closing.is_set():
+            worker.doing(INFERRING)
+            decision = self._infer(self._weights, arrival.obs, tickets)
+            unsound = np.zeros(count, bool)
+            unsound[arrival.env_id] = ~np.isfinite(decision.log_prob)
+            worker.doing(STEPPING)
+            pool.send(arrival.env_id, decision.action, restart)
+            arrival, residue = screened(self._spec, pool.receive())
+            restart, by_id = (residue != 0) | ~np.isfinite(arrival.reward), np.argsort(arrival.env_id)
+            total += np.where(running, arrival.score[by_id], 0)
+            length += running
+            broken |= running & (unsound | restart[by_id])
+            running &= ~(broken | arrival.over[by_id]) & (length < self._limit)
+        yield Scores({"reward": total}, length, running, broken)  # type: ignore[arg-type,dict-item]

@@ -1,0 +1,93 @@
+"""Gymnasium environments as a user would write them, sound and unsound."""
+
+import multiprocessing
+import os
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Aim(gymnasium.Env):
+    """Answer the observation with the action. Bounds and types are awkward on purpose."""
+
+    observation_space = spaces.Box(2, 6, (1,), np.float16)
+    action_space = spaces.Box(2.1, 5.9, (1, 1), np.float64)
+    steps = 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.draw(), {}
+
+    def draw(self):
+        self.target = self.np_random.uniform(2.5, 5.5, 1).astype(np.float16)
+        return self.target
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.time, self.steps = self.time + 1, self.steps + 1
+        reward = self.reward(action)
+        return self.draw(), reward, False, self.time == 5, {}
+
+    def reward(self, action):
+        return -abs(action.item() - float(self.target[0]))
+
+
+class Flaky(Aim):
+    def reward(self, action):
+        return np.nan if self.np_random.random() < 0.01 else super().reward(action)
+
+
+class Dies(Aim):
+    def reward(self, action):
+        if self.steps > 50:
+            raise ZeroDivisionError("the simulator fell over")
+        return super().reward(action)
+
+
+class Freezes(Aim):
+    def reward(self, action):
+        while self.steps > 50:
+            if multiprocessing.parent_process():
+                Path(f"frozen-{os.getpid()}").touch()
+            time.sleep(1000)  # the freeze
+        return super().reward(action)
+
+
+class Side(gymnasium.Env):
+    """Say which half of the picture is bright, as -1 or 0."""
+
+    action_space = spaces.Discrete(2, start=-1)
+
+    def __init__(self, side=36):
+        self.observation_space = spaces.Box(0, 255, (side, side, 1), np.uint8)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.draw(), {}
+
+    def draw(self):
+        picture = self.np_random.integers(0, 40, self.observation_space.shape, np.uint8)
+        self.answer = self.np_random.integers(2) - 1
+        np.split(picture, 2)[self.answer + 1][:] += 200
+        return picture
+
+    def step(self, action):
+        self.time, reward = self.time + 1, float(action == self.answer)
+        return self.draw(), reward, self.time == 10, False, {}
+
+
+def small_side():
+    return Side(8)
+
+
+class Keypad(Aim):
+    action_space = spaces.MultiDiscrete([2, 3])
+
+
+class Unbounded(Aim):
+    action_space = spaces.Box(-np.inf, np.inf, (1,))

@@ -47,7 +47,7 @@ def train_brax(env: brax.BraxEnv, settings: Settings, seed: int, rate: float) ->
     return lambda obs: policy(obs, jax.random.key(0))[0]
 
 
-def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e-3, 3e-3, 1e-2)) -> None:
+def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e-3, 3e-3)) -> None:
     settings = resolve({"env": "reacher", "algo": "apg"})
     devices.enable_compilation_cache()
     env = brax.load("reacher")

@@ -1,6 +1,7 @@
-"""Runs `jaxrl-sentinel train brax ENV` from a cold cache for each seed: return, wall time and peak memory.
+"""Runs `jaxrl-sentinel train` from a cold cache for each seed: returns, wall time and memory. Needs Linux.
 
-python benchmarks/learning.py humanoidstandup --seeds 0 1 2
+python benchmarks/learning.py "brax humanoidstandup"
+python benchmarks/learning.py "envpool Pong-v5 --algo vtrace --steps 100k" --seeds 0
 """
 
 import json
@@ -10,43 +11,53 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 
-def measure(env: str, seed: int) -> dict[str, float]:
+def resident_gb(pid: int) -> float:
+    return round(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e9, 2)
+
+
+def measure(arguments: str, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        out, cold = Path(scratch, "run"), os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
+        log, cold = Path(scratch, "run/metrics.jsonl"), {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
         command = [
-            sys.executable,
             "-m",
             "jaxrl_sentinel",
             "train",
-            "brax",
-            env,
+            *arguments.split(),
             f"--seed={seed}",
-            f"--out={out}",
+            f"--out={log.parent}",
         ]
         start = time.perf_counter()
-        process = subprocess.Popen(command, env=cold, stdout=sys.stderr)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
+        pid = subprocess.Popen([sys.executable, *command], env=os.environ | cold, stdout=sys.stderr).pid
+        resident: dict[int, float] = {}  # by the size of the log, so there is a reading only while it grows
+        while not (ended := os.wait4(pid, os.WNOHANG))[0]:
+            resident.setdefault(log.stat().st_size if log.exists() else 0, resident_gb(pid))
+            time.sleep(0.25)
+        seconds, (_, status, usage) = time.perf_counter() - start, ended
         if status:
             sys.exit(f"Seed {seed} exited with status {os.waitstatus_to_exitcode(status)}.")
-        last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+        rows = [json.loads(line) for line in log.read_text().splitlines()]
+    readings, last = list(resident.values()), rows[-1]
     return {
         "seed": seed,
         "env_steps": last["env_steps"],
-        "return": round(last["eval/episode_reward"]),
+        "returns": [round(row["eval/episode_reward"], 1) for row in rows if "eval/episode_reward" in row],
+        "losses_finite": all("training/total_loss" in row for row in rows if row["updates"]),
+        **{name: last[name] for name in ("quarantined", "dropped") if name in last},
         "seconds": round(seconds),
         "steps_per_second": round(last["env_steps"] / last["training/walltime"]),
-        "peak_gb": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
+        "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
+        "gb_at_30_60_90_percent": [readings[len(readings) * tenths // 10] for tenths in (3, 6, 9)],
     }
 
 
-def main(env: str, /, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+def main(arguments: str, /, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
     for seed in seeds:
-        print(json.dumps(measure(env, seed)), flush=True)
+        print(json.dumps(measure(arguments, seed)), flush=True)
 
 
 if __name__ == "__main__":

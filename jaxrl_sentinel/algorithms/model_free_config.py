@@ -13,7 +13,7 @@ from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks.actor_critic import ActorCritic
-from jaxrl_sentinel.networks.convolutional import ImpalaResNet, NatureCNN, SharedTorso, shortest_side
+from jaxrl_sentinel.networks.images import ImpalaResNet, NatureCNN, SharedTorso, shortest_side
 from jaxrl_sentinel.schema import setting
 
 _SMALLEST_IMAGE = 8

@@ -17,7 +17,7 @@ SPEC, LENGTH = Spec((2,), 3, discrete=True), 6
 
 
 def scripted(env_id, spoil=None):
-    """Observes its id and a clock, and pays the clock. Episodes last `2 + env_id` steps, and end both ways."""
+    """Observes its id and a clock, and pays the clock. Episodes last `2 + env_id` steps."""
     clock = 0
     while True:
         yield [env_id, clock], 0.0, False, False

@@ -70,7 +70,7 @@ def test_continuous_actions_are_scaled_and_resuming_restores_the_learner(tmp_pat
         "batch_size": 16,
         "steps": "40k",
         "discounting": 0,
-        "learning_rate": 1e-2,
+        "learning_rate": 2e-3,
     }
     result = js.train(host_envs.Aim, library="gymnasium", out=tmp_path, reward_scaling=1, **settings)
     policy = js.load_policy(tmp_path)

@@ -7,9 +7,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_sentinel.networks.convolution import convolution
 from jaxrl_sentinel.networks.mlp import MLP
 
 _RELU_INIT = nn.initializers.he_uniform()
+_conv = functools.partial(nn.Conv, conv_general_dilated=convolution)
 
 
 class NatureCNN(nn.Module):
@@ -21,7 +23,7 @@ class NatureCNN(nn.Module):
     def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
         for channels, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             x = nn.relu(
-                nn.Conv(channels, (size, size), stride, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)(x)
+                _conv(channels, (size, size), stride, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)(x)
             )
         return nn.relu(nn.Dense(512, dtype=x.dtype, kernel_init=_RELU_INIT)(x.reshape(len(x), -1)))
 
@@ -32,7 +34,7 @@ class ImpalaResNet(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
         for channels in (16, 32, 32):
-            conv = functools.partial(nn.Conv, channels, (3, 3), dtype=x.dtype)
+            conv = functools.partial(_conv, channels, (3, 3), dtype=x.dtype)
             x = nn.max_pool(conv()(x), (3, 3), (2, 2), "SAME")
             for _ in range(2):
                 x += conv()(nn.relu(conv()(nn.relu(x))))

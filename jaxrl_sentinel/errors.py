@@ -31,5 +31,5 @@ class TrainingStalled(RuntimeError):
 
     stacks = ""
     """Of every thread, at that moment."""
-    devices = False
-    """The devices are what is stuck, so nothing more can be asked of them."""
+    abrupt = False
+    """The devices or other processes may be stuck too, so nothing more can be asked of them."""

@@ -7,10 +7,11 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from jaxrl_sentinel import doctor
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.errors import TrainingStalled
-from jaxrl_sentinel.training import api, explain, presets
+from jaxrl_sentinel.training import api, cluster, explain, presets
 from jaxrl_sentinel.training.incidents import TrainingFault
 from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.run_folder import RunFolder
@@ -63,12 +64,25 @@ def list_environments(json: bool) -> bool:
     return True
 
 
+def examine_machine(json: bool) -> bool:
+    findings = []
+    for finding in doctor.examine():
+        findings.append(finding)
+        if not json:
+            print(finding, flush=True)
+    healthy = all(finding.status != "fail" for finding in findings)
+    if json:
+        _print({"ok": healthy, "checks": [finding._asdict() for finding in findings]})
+    return healthy
+
+
 COMMANDS: dict[str, Callable[..., bool]] = {
     "train": train,
     "resume": resume,
     "eval": evaluate,
     "explain": explain_incident,
     "list": list_environments,
+    "doctor": examine_machine,
 }
 
 
@@ -89,6 +103,8 @@ def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
             if display.run_dir is not None:
                 display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")
             raise
+    if not cluster.leads():
+        return result is not None
     assert display.run_dir is not None
     summary = RunFolder(display.run_dir).read_summary()
     if json:

@@ -29,8 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except TrainingStalled as stall:
         print(stall, *getattr(stall, "__notes__", ()), sep="\n", file=sys.stderr, flush=True)
-        if stall.devices and arguments is None:
-            os._exit(STALL)  # on a normal exit, JAX would wait for the devices
+        if stall.abrupt and arguments is None:
+            os._exit(STALL)  # on a normal exit, JAX would wait for whatever is stuck
         return STALL
     except KeyboardInterrupt as stop:
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)

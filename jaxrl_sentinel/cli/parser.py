@@ -8,13 +8,16 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxrl_sentinel.schema import kind_of
+from jaxrl_sentinel.training.cluster import Membership
 from jaxrl_sentinel.training.settings import ALGORITHM_CONFIGS, RESUMABLE, RunConfig, algorithms_with
 
 Argument = tuple[Any, ...]
 """A field for `dataclasses.make_dataclass`."""
 
 _SETTINGS = {
-    f.name: f for schema in (RunConfig, *ALGORITHM_CONFIGS.values()) for f in dataclasses.fields(schema)
+    f.name: f
+    for schema in (RunConfig, Membership, *ALGORITHM_CONFIGS.values())
+    for f in dataclasses.fields(schema)
 }
 _METAVARS = {int: "N", float: "X", str: "NAME", tuple[int, ...]: "N,N"}
 
@@ -35,7 +38,11 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             as_json,
         ),
         "resume": _command(
-            "Continue a run from its checkpoint.", folder, env, *map(_flag, RESUMABLE), as_json
+            "Continue a run from its checkpoint.",
+            folder,
+            env,
+            *map(_flag, (*RESUMABLE, *Membership.__dataclass_fields__)),
+            as_json,
         ),
         "eval": _command(
             "Evaluate a run's newest checkpoint.",
@@ -51,6 +58,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             as_json,
         ),
         "list": _command("List the bundled environments and their presets.", as_json),
+        "doctor": _command("Test this machine's packages, arithmetic, devices and simulators.", as_json),
     }
     chosen = tyro.extras.subcommand_cli_from_dict(commands, prog="jaxrl-sentinel", args=arguments)
     return next(name for name, kind in commands.items() if isinstance(chosen, kind)), vars(chosen)

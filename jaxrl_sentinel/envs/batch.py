@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -57,8 +56,10 @@ class EnvBatch:
         Otherwise every batch would show one stretch of an episode, and the policy would forget the rest.
         """
         count = len(episodes.limit)
-        limits = np.ceil(np.arange(1, count + 1) * self.episode_length / count)
-        return episodes._replace(limit=jnp.asarray(limits, jnp.int32))
+        limits = jnp.ceil(
+            jnp.arange(1, count + 1) / count * self.episode_length * (1 - 1e-6)
+        )  # not 7.0000001
+        return episodes._replace(limit=limits.astype(jnp.int32))
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:
         """Steps every environment. Those whose episode ends start afresh, in all their state, from `keys`."""

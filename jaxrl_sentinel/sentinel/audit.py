@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel import copies
+from jaxrl_sentinel.sentinel import copies, remote
 from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
-from jaxrl_sentinel.sentinel.copies import Copy
+from jaxrl_sentinel.sentinel.copies import Copy, finite, is_inexact
 
 
 class ReplicationError(AssertionError):
@@ -32,17 +32,22 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
         tree: any pytree. Leaves that are not numbers are passed over.
         stacked: whether the leading axis of each leaf counts replicas. By default it does for the
             outputs of `jax.pmap`, and other arrays are compared wherever their sharding repeats a block.
+
+    If a leaf spans several processes, each of them must make this call, and each gets the whole report.
     """
-    findings, counts, leaves = [], [], jax.tree.leaves_with_path(tree)
-    for keys, leaf in leaves:
-        path = jax.tree_util.keystr(keys)
+    findings, counts = [], []
+    leaves = [(jax.tree_util.keystr(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
+    for path, leaf in leaves:
         _require_readable(path, leaf)
-        if not copies.is_numeric(leaf):
-            continue
-        groups = copies.groups(leaf, stacked)
-        counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
-        if finding := _examine(path, groups):
-            findings.append(finding)
+    sound = iter(remote.sound_copies([leaf for _, leaf in leaves if remote.spans_processes(leaf)], stacked))
+    for path, leaf in leaves:
+        if remote.spans_processes(leaf) and (count := next(sound)) is not None:
+            counts.append(count)
+        elif copies.is_numeric(leaf):
+            groups = remote.groups(leaf, stacked)
+            counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
+            if finding := _examine(path, groups):
+                findings.append(finding)
     return AuditReport(
         tuple(findings),
         len(counts),
@@ -81,7 +86,7 @@ def _has_device_axis(arrays: list[Any]) -> bool:
         return array.sharding.num_devices == 1 or array.sharding.shard_shape(array.shape)[0] == 1 < len(array)
 
     sizes = {len(array) for array in arrays}
-    return len(sizes) == 1 and sizes.pop() <= jax.local_device_count() and all(map(has_rows, arrays))
+    return len(sizes) == 1 and sizes.pop() <= jax.device_count() and all(map(has_rows, arrays))
 
 
 def _require_readable(path: str, leaf: Any) -> None:
@@ -106,7 +111,7 @@ def _examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
             reference = group[winner or 0]
             outvoted += [group[i] for i in dissenters(votes)]
             differences += [(_differs(c.values, reference.values), [c, reference]) for c in group]
-        masks = {vote: ~_finite(group[vote].values) for vote in set(votes)}
+        masks = {vote: ~finite(group[vote].values) for vote in set(votes)}
         for copy, vote in zip(group, votes, strict=True):
             if masks[vote].any():
                 unsound.append(copy)
@@ -123,6 +128,7 @@ def _examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
         nonfinite_replicas=tuple(sorted({copy.replica for copy in unsound})),
         majority=decided,
         devices=tuple(dict.fromkeys(c.device for c in sorted(culprits, key=lambda c: c.replica) if c.device)),
+        processes=tuple(sorted({copy.process for copy in culprits if copy.process is not None})),
         count=_count(evidence),
         first_index=first_index,
         first_values=first_values,
@@ -142,24 +148,16 @@ def _votes(group: list[Copy]) -> list[int]:
 def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if np.iscomplexobj(a):
         return _differs(a.real, b.real) | _differs(a.imag, b.imag)
-    if not _is_inexact(a):
+    if not is_inexact(a):
         return np.asarray(a != b)
     mask = np.asarray(a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}"))
     return np.asarray(mask & ~(np.isnan(a) & np.isnan(b))) if mask.any() else mask
 
 
-def _is_inexact(values: np.ndarray) -> bool:
-    return jax.dtypes.issubdtype(values.dtype, np.inexact)
-
-
-def _finite(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.isfinite(values)) if _is_inexact(values) else np.broadcast_to(True, values.shape)
-
-
 def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """|a - b| wherever both are finite, in a type wide enough that integers neither wrap nor round."""
-    both = _finite(a) & _finite(b)
-    wide = np.complex128 if _is_inexact(a) else object
+    both = finite(a) & finite(b)
+    wide = np.complex128 if is_inexact(a) else object
     with np.errstate(over="ignore"):
         return np.abs(a[both].astype(wide) - b[both].astype(wide))
 

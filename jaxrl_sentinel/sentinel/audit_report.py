@@ -41,6 +41,7 @@ class LeafFinding:
     majority: bool = True
     """False when replicas differ and none can be taken as the reference."""
     devices: tuple[str, ...] = ()
+    processes: tuple[int, ...] = ()
     count: int | None = None
     """The number of elements that differ, or that are not finite."""
     first_index: tuple[int, ...] | None = None

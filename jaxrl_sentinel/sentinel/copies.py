@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl_sentinel.sentinel import processes
+
 
 class Copy(NamedTuple):
     replica: int
     device: str | None
+    process: int | None
     offset: tuple[int, ...]
     """Where this block starts in the whole array."""
     values: np.ndarray
@@ -32,15 +35,26 @@ def is_on_mesh(leaf: Any) -> bool:
     return isinstance(getattr(leaf, "sharding", None), jax.NamedSharding)
 
 
-def groups(leaf: Any, stacked: bool | None) -> list[list[Copy]]:
-    """The leaf's blocks, each as the list of copies that ought to be equal."""
+def is_inexact(values: np.ndarray) -> bool:
+    return jax.dtypes.issubdtype(values.dtype, np.inexact)
+
+
+def finite(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isfinite(values)) if is_inexact(values) else np.broadcast_to(True, values.shape)
+
+
+def local(leaf: Any, stacked: bool | None) -> list[Copy]:
+    """The copies of the leaf's blocks that this process holds."""
     if stacked is None:
         stacked = _is_pmap_output(leaf)
     stacked = stacked and np.ndim(leaf) > 0
+    return [copy for shard in _shards(leaf) for copy in (_rows(shard) if stacked else [shard])]
+
+
+def by_block(held: list[Copy]) -> list[list[Copy]]:
     blocks: dict[tuple[int, ...], list[Copy]] = defaultdict(list)
-    for shard in _shards(leaf):
-        for copy in _rows(shard) if stacked else [shard]:
-            blocks[copy.offset].append(copy)
+    for copy in held:
+        blocks[copy.offset].append(copy)
     return [sorted(block, key=lambda copy: copy.replica) for _, block in sorted(blocks.items())]
 
 
@@ -59,7 +73,7 @@ def _is_pmap_output(leaf: Any) -> bool:
 def _shards(leaf: Any) -> list[Copy]:
     if not isinstance(leaf, jax.Array):
         values = np.asarray(float(leaf) if np.asarray(leaf).dtype == object else leaf)  # a huge Python int
-        return [Copy(0, None, (0,) * values.ndim, values)]
+        return [Copy(0, None, None, (0,) * values.ndim, values)]
     if isinstance(leaf.sharding, jax.NamedSharding):
         order = list(np.ravel(leaf.sharding.mesh.devices))
     else:
@@ -69,12 +83,13 @@ def _shards(leaf: Any) -> list[Copy]:
         values = np.asarray(jax.random.key_data(shard.data) if is_key(leaf) else shard.data)
         offset = tuple(part.start or 0 for part in shard.index[: leaf.ndim])
         offset += (0,) * (values.ndim - leaf.ndim)
-        shards.append(Copy(order.index(shard.device), str(shard.device), offset, values))
+        device = shard.device
+        shards.append(Copy(order.index(device), processes.name(device), device.process_index, offset, values))
     return shards
 
 
 def _rows(shard: Copy) -> list[Copy]:
     return [
-        Copy(shard.offset[0] + row, shard.device, shard.offset[1:], np.asarray(values))
+        shard._replace(replica=shard.offset[0] + row, offset=shard.offset[1:], values=np.asarray(values))
         for row, values in enumerate(shard.values)
     ]

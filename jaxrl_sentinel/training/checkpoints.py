@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import store
 
@@ -23,12 +22,11 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def save(self, state: State) -> None:
-        """Audit the state first."""
-        target = self.folder / str(int(state.counters.env_steps))
-        if not target.exists():
-            store.save(target, state)
-        for old in numbered(self.folder)[:-KEPT]:
+    def save(self, env_steps: int, leaves: store.Leaves) -> None:
+        """Earlier ones are pruned only once this one has been read back."""
+        if not (target := self.folder / str(env_steps)).exists():
+            store.save(target, leaves)
+        for old in [*numbered(self.folder)[:-KEPT], *self.folder.glob("*.partial")]:
             shutil.rmtree(old)
 
     def newest(self, warn: Callable[[str], None]) -> store.Leaves | None:

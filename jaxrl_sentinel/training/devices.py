@@ -1,6 +1,7 @@
 """Chooses the devices, and maps a step over them."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxrl_sentinel.algorithms.state import AXIS, State
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.remote import spans_processes
 
 REPLICATED, SPLIT = jax.P(), jax.P(AXIS)
 STATE: Any = State(learner=REPLICATED, counters=REPLICATED, local=SPLIT)  # type: ignore[arg-type]
@@ -21,24 +23,37 @@ BATCH = jax.P(None, AXIS)
 
 
 def choose(count: int | None, on_host: bool = False) -> list[Any]:
-    """All accelerators or, with none, one CPU device for each core. `count` overrides the number.
+    """All accelerators or, with none, one CPU device for each core. `count` overrides a process's number.
 
     Environments `on_host` need cores too, so there the default is one CPU device, which has many threads.
     """
-    flagged = re.search(r"host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
-    configured = max(jax.config.values["jax_num_cpu_devices"], int(flagged[1]) if flagged else 0)
-    with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
-        jax.config.update("jax_num_cpu_devices", max((count or 1) + on_host, configured or usable_cores()))
-    found = jax.local_devices()
-    if count is None and on_host and found[0].platform == "cpu":
-        return found[:1]
-    if count is not None and count > len(found):
+    found = _start((count or 1) + on_host)
+    if count is None:
+        count = 1 if on_host and found[0].platform == "cpu" else len(found)
+    if count > len(found):
         hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
         platform = found[0].platform
         raise UsageError(
             f"devices is {count}, but JAX has {len(found)} ({platform}).{hint * (platform == 'cpu')}"
         )
-    return found[:count]
+    each = [jax.local_devices(process) for process in range(jax.process_count())]
+    if len({len(theirs) for theirs in each}) > 1:
+        counts = ", ".join(str(len(theirs)) for theirs in each)
+        raise UsageError(f"The processes have {counts} devices. Each must have the same number.")
+    return [device for theirs in each for device in theirs[:count]]
+
+
+def up_to(count: int) -> int:
+    """The most of this process's devices that divide `count`. A CPU can have as many as are asked for."""
+    return max(n for n in range(1, len(_start(count)) + 1) if count % n == 0)
+
+
+def _start(cpu_devices: int) -> list[Any]:
+    flagged = re.search(r"host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
+    configured = max(jax.config.values["jax_num_cpu_devices"], int(flagged[1]) if flagged else 0)
+    with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
+        jax.config.update("jax_num_cpu_devices", max(cpu_devices, configured or usable_cores()))
+    return jax.local_devices()
 
 
 def spare(mesh: jax.sharding.Mesh) -> Any:
@@ -80,3 +95,26 @@ def mapped(fn: Callable[..., Any], mesh: jax.sharding.Mesh, in_specs: Any, out_s
 def shardings(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
     """A sharding for each leaf of `tree`, from specs for its subtrees."""
     return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), jax.tree.broadcast(specs, tree))
+
+
+def place(values: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """`device_put` would compare the values between processes, and fail on a NaN."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(values, sharding)
+    return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+
+
+def gathered(tree: Any) -> Any:
+    """`tree` with every leaf readable in this process. Every process must call this."""
+    leaves, structure = jax.tree.flatten(tree)
+    split = [i for i, x in enumerate(leaves) if spans_processes(x) and not x.is_fully_replicated]
+    if split:
+        whole = _gather(leaves[split[0]].sharding.mesh)([leaves[i] for i in split])
+        for i, leaf in zip(split, whole, strict=True):
+            leaves[i] = leaf
+    return jax.tree.unflatten(structure, leaves)
+
+
+@functools.cache
+def _gather(mesh: jax.sharding.Mesh) -> Any:
+    return jax.jit(lambda leaves: leaves, out_shardings=jax.NamedSharding(mesh, REPLICATED))

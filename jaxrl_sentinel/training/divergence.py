@@ -9,6 +9,7 @@ import numpy as np
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.sentinel.audit_report import name_replicas
 from jaxrl_sentinel.sentinel.report import Report
+from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.incidents import replica_digests
 from jaxrl_sentinel.training.job import Job
 
@@ -32,7 +33,8 @@ class Replay(Report):
         return (
             "The divergence does not recur on replay, so suspect the machine: "
             f"{name_replicas(self.replicas)} ({', '.join(self.devices)}) held a wrong value.\n"
-            "Resume the run. If the same device is named again, stop using it."
+            "Resume the run. If the same device is named again, "
+            "run `jaxrl-sentinel doctor` there, and stop using it."
         )
 
 
@@ -41,7 +43,7 @@ def replay(job: Job, state: State, batch: Any, report: dict[str, Any]) -> Replay
     result, update = job.step(state, batch)
     if update.after.report().verdict == "diverged":
         return Replay(recurs=True, stage=_parting_stage(job, state, batch))
-    right = replica_digests(result.replicated)
+    right = replica_digests(result.replicated, report["replica_digests"])
     wrong = {
         replica
         for path, digests in report["replica_digests"].items()
@@ -58,7 +60,7 @@ def replay(job: Job, state: State, batch: Any, report: dict[str, Any]) -> Replay
 
 def _parting_stage(job: Job, state: State, batch: Any) -> str:
     """Stages repeat for each minibatch, so the earliest repeat decides, and then the order of the stages."""
-    trail = jax.device_get(job.inspector(lambda proposal: proposal.trail)(state, batch))
+    trail = jax.device_get(devices.gathered(job.inspector(lambda proposal: proposal.trail)(state, batch)))
     partings = {}
     for stage, fingerprints in trail.items():
         differs = np.atleast_1d((fingerprints != fingerprints[0]).any(axis=0))

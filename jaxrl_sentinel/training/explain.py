@@ -12,9 +12,10 @@ from jaxrl_sentinel.algorithms.state import Proposal
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.fingerprint import residue
 from jaxrl_sentinel.sentinel.locate import locate, locate_progress
-from jaxrl_sentinel.training import divergence, launch
+from jaxrl_sentinel.training import cluster, devices, divergence, launch
 from jaxrl_sentinel.training.checkpoints import numbered
-from jaxrl_sentinel.training.incidents import Incident
+from jaxrl_sentinel.training.faults import Fault
+from jaxrl_sentinel.training.incidents import Incident, describe
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.observer import Observer
 from jaxrl_sentinel.training.run_folder import RunFolder
@@ -32,6 +33,7 @@ _CLEAN = (
     "The replay from the same state stayed finite. If the code and packages are as they were, suspect the "
     "machine, or a kernel that is not deterministic."
 )
+_ALONE = "Process 0 replayed the whole update on its own devices, so devices and elements are counted there."
 _FROM_HOST = (
     "The environment itself gave {value} in {what}, at step {step} of trajectory {trajectory}, so the line "
     "is outside JAX. The incident's batch holds the observations and actions that led there."
@@ -68,13 +70,24 @@ def diagnose(job: Job, incident: Incident, observer: Observer) -> str:
     return f"No operation overflowed. {diagnosis.note} Training needs a finite value there."
 
 
-def after_halt(job: Job, incident: Incident, observer: Observer) -> str:
+def after_halt(job: Job, fault: Fault, incident: Incident, observer: Observer) -> str:
     """As `diagnose`, but a replay that fails does not hide the fault that it was meant to explain."""
-    try:
-        return diagnose(job, incident, observer)
-    except Exception as error:
-        retry = f"To try again, run: jaxrl-sentinel explain {incident.path}"
-        return f"The replay failed ({type(error).__name__}: {error}). {retry}"
+
+    def attempt(job: Job) -> str:
+        try:
+            return diagnose(job, incident, observer)
+        except Exception as error:
+            retry = f"To try again, run: jaxrl-sentinel explain {incident.path}"
+            return f"The replay failed ({type(error).__name__}: {error}). {retry}"
+
+    if not cluster.several() or fault.replay is None:
+        return attempt(job) if fault.replay else _NO_STATE
+    if fault.kind != "diverged":
+        return f"{cluster.lead(lambda: attempt(job.alone()))}\n{_ALONE}"
+    observer.phase("replaying")  # on every device, since any of them may be at fault
+    finding = divergence.replay(job, fault.replay.state, fault.replay.batch, describe(fault, job.mesh))
+    cluster.lead(lambda: incident.amend({"replay": finding.to_dict()}))
+    return str(finding)
 
 
 def later(path: str | os.PathLike[str], env: Any, observer: Observer) -> tuple[Incident, str]:
@@ -87,5 +100,6 @@ def later(path: str | os.PathLike[str], env: Any, observer: Observer) -> tuple[I
         if not (found := numbered(folder.incidents)):
             raise UsageError(f"The run in {folder.path} has had no incident.")
         incident = Incident(found[-1])
-    with launch.reopen(folder, env, observer, devices=len(incident.read()["devices"])) as job:
+    count = devices.up_to(len(incident.read()["devices"]))
+    with launch.reopen(folder, env, observer, devices=count) as job:
         return incident, diagnose(job, incident, observer)

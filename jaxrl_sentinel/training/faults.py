@@ -18,6 +18,8 @@ class Attempt(NamedTuple):
     batch: Any
     result: State
     update: Update
+    signal: Any = 0
+    """The number of a signal that any process had received by then."""
     tripped: bool = False
     """`jax.debug_nans` raised."""
 

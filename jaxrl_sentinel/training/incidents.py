@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,11 +10,14 @@ import jax
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel import copies
+from jaxrl_sentinel.sentinel import processes, remote
 from jaxrl_sentinel.training import store
 from jaxrl_sentinel.training.checkpoints import numbered
 from jaxrl_sentinel.training.faults import Fault
 from jaxrl_sentinel.training.run_folder import RunFolder, read_json, write_json
+
+KEPT = 10
+"""The first, which often set off the others, and the newest."""
 
 
 class TrainingFault(FloatingPointError):
@@ -32,29 +36,18 @@ class Incident:
     path: Path
 
     @classmethod
-    def record(cls, folder: RunFolder, fault: Fault, mesh: jax.sharding.Mesh) -> Self:
+    def record(cls, folder: RunFolder, report: dict[str, Any], trees: dict[str, store.Leaves]) -> Self:
         earlier = numbered(folder.incidents)
-        incident = cls(folder.incidents / "partial")  # renamed once it is whole
-        shutil.rmtree(incident.path, ignore_errors=True)
-        incident.path.mkdir(parents=True)
-        suspects = {leaf.path for leaf in fault.report.leaves if leaf.verdict == "diverged"}
-        report = {
-            "kind": fault.kind,
-            "update": fault.update,
-            "halted": fault.halts,
-            "devices": [str(device) for device in mesh.devices],
-            "message": str(fault),
-            "audit": fault.report.to_dict(),
-            "replica_digests": {p: d for p, d in replica_digests(fault.suspect).items() if p in suspects},
-            "locate": None,
-            "replay": None,
-        }
-        write_json(incident.report, report)
-        if fault.replay is not None:
-            store.save(incident.path / "state", fault.replay.state)
-            if fault.replay.batch is not None:
-                store.save(incident.path / "batch", fault.replay.batch)
-        return cls(incident.path.rename(folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1)))
+        draft = cls(folder.incidents / "partial")  # renamed once it is whole
+        shutil.rmtree(draft.path, ignore_errors=True)
+        draft.path.mkdir(parents=True)
+        write_json(draft.report, report)
+        for name, leaves in trees.items():
+            store.save(draft.path / name, leaves)
+        incident = cls(draft.path.rename(folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1)))
+        for old in numbered(folder.incidents)[1 : 1 - KEPT]:
+            shutil.rmtree(old)
+        return incident
 
     @property
     def report(self) -> Path:
@@ -76,11 +69,31 @@ class Incident:
             raise UsageError(f"{self.path / name} is damaged ({error}).") from error
 
 
-def replica_digests(state: State | None) -> dict[str, list[str]]:
-    """A short digest of each replica of each leaf. A replay can then tell which of two replicas was wrong."""
+def describe(fault: Fault, mesh: jax.sharding.Mesh) -> dict[str, Any]:
+    """The contents of `report.json`."""
+    suspects = {leaf.path for leaf in fault.report.leaves if leaf.verdict == "diverged"}
     return {
-        jax.tree_util.keystr(keys): [
-            store.digest({"": copy.values})[:16] for copy in copies.groups(leaf, False)[0]
-        ]
+        "kind": fault.kind,
+        "update": fault.update,
+        "halted": fault.halts,
+        "devices": [processes.name(device) for device in mesh.devices],
+        "message": str(fault),
+        "audit": fault.report.to_dict(),
+        "replica_digests": replica_digests(fault.suspect, suspects),
+        "locate": None,
+        "replay": None,
+    }
+
+
+def evidence(fault: Fault) -> dict[str, store.Leaves]:
+    trees = {} if fault.replay is None else {"state": fault.replay.state, "batch": fault.replay.batch}
+    return {name: store.flatten(tree) for name, tree in trees.items() if tree is not None}
+
+
+def replica_digests(state: State | None, paths: Collection[str]) -> dict[str, list[str]]:
+    """A short digest of each replica of these leaves. A replay can then tell which of two was wrong."""
+    return {
+        path: [store.digest({"": copy.values})[:16] for copy in remote.groups(leaf, False)[0]]
         for keys, leaf in jax.tree.leaves_with_path(state)
+        if (path := jax.tree_util.keystr(keys)) in paths
     }

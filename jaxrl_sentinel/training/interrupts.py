@@ -1,16 +1,26 @@
 """Holds Ctrl-C and SIGTERM back until the state has been saved."""
 
 import contextlib
+import dataclasses
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
 
+@dataclasses.dataclass
+class Request:
+    """Signal numbers, or 0."""
+
+    received: int = 0
+    """By this process."""
+    agreed: int = 0
+    """The one that all processes know of, and are stopping for."""
+
+
 @contextlib.contextmanager
-def deferred() -> Iterator[threading.Event]:
-    """Yields an event that the first signal sets. It is delivered on leaving, and a second one at once."""
-    asked, received = threading.Event(), []
+def deferred(request: Request) -> Iterator[None]:
+    """The first signal is noted in `request`, and delivered on leaving. A second is delivered at once."""
     on_main = threading.current_thread() is threading.main_thread()  # no other thread may set handlers
     previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
 
@@ -19,16 +29,15 @@ def deferred() -> Iterator[threading.Event]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def hold(number: int, _: FrameType | None) -> None:
-        received.append(number)
-        asked.set()
+        request.received = number
         restore()
 
     for number in previous:
         signal.signal(number, hold)
     try:
-        yield asked
+        yield
     finally:
         restore()
-    if received:
-        signal.raise_signal(received[0])
+    if stopping := request.agreed or request.received:
+        signal.raise_signal(stopping)
         raise KeyboardInterrupt  # the signal's own handler let it pass, but the run has stopped short

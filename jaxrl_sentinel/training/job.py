@@ -1,9 +1,10 @@
 """An algorithm bound to its environment and devices: the compiled programs that the loop calls."""
 
 import abc
+import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,14 +12,12 @@ import numpy as np
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.training import devices, evaluation, liveness
+from jaxrl_sentinel.training import cluster, devices, evaluation, liveness
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.settings import Settings
 
 
 class Job(abc.ABC):
-    batch_template: Any = None
-    """The shapes, types and shardings of what `feed` returns."""
     looks_ahead = True
     """Whether the loop starts an update before it has read the result of the last."""
 
@@ -32,6 +31,7 @@ class Job(abc.ABC):
         run, count = self.settings.run, self.mesh.size
         env = run.env.rpartition(":")[2] + (f" ({run.backend})" if run.backend else "")
         hardware = f"{count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
+        hardware += f" in {jax.process_count()} processes" * (jax.process_count() > 1)
         return f"{'V-trace' if run.algo == 'vtrace' else run.algo.upper()} on {env}, {hardware}"
 
     @functools.cached_property
@@ -43,6 +43,18 @@ class Job(abc.ABC):
             shapes,
             devices.shardings(shapes, self.mesh, STATE),
         )
+
+    @property
+    def batch_template(self) -> Any:
+        """Likewise, of what `feed` returns."""
+        return None
+
+    def alone(self) -> Self:
+        """A copy that is on this process's devices, for its templates and its `inspector`."""
+        job = copy.copy(self)
+        job.mesh = devices.mesh_of(self.mesh.local_devices)
+        vars(job).pop("template", None)
+        return job
 
     def init(self) -> State:
         placed = jax.tree.map(lambda leaf: leaf.sharding, self.template)
@@ -73,7 +85,8 @@ class Job(abc.ABC):
         return self._compiled_step(state, batch)
 
     def wait_for(self, arrays: Any, activity: str) -> None:
-        liveness.wait_for(arrays, self.settings.run.stall_timeout, activity)
+        default = cluster.STALL_TIMEOUT if cluster.several() else None
+        liveness.wait_for(arrays, self.settings.run.stall_timeout or default, activity)
 
     def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
         """A program that gives part of every device's proposal, stacked, for replaying a fault."""
@@ -113,7 +126,7 @@ class DeviceJob(Job):
         episodes = self.settings.run.num_eval_envs
         padded = np.arange(episodes + -episodes % self.mesh.size)
         keys = jax.random.split(_key(self.settings.run.seed, stream=1), episodes)[padded % episodes]
-        scores = self._play(state.learner, keys)
+        scores = devices.gathered(self._play(state.learner, keys))
         self.wait_for(scores, "evaluating")
         return evaluation.summarize(jax.tree.map(lambda x: x[:episodes], jax.device_get(scores)))
 

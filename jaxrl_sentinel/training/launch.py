@@ -11,7 +11,7 @@ from jaxrl_sentinel.envs import brax, user_code
 from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
 from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.errors import UsageError, missing_extra
-from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training import devices, memory
 from jaxrl_sentinel.training.host.job import HostJob
 from jaxrl_sentinel.training.job import DeviceJob, Job
 from jaxrl_sentinel.training.observer import Observer
@@ -44,7 +44,9 @@ def create(settings: Settings, env: Any, observer: Observer) -> Iterator[Job]:
     devices.enable_compilation_cache()
     # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
     with precision(settings), jax.debug_nans(False), jax.debug_infs(False):
-        yield (_on_host if run.on_host else _on_device)(settings, run.env if env is None else env)
+        job = (_on_host if run.on_host else _on_device)(settings, run.env if env is None else env)
+        memory.require_room(job)
+        yield job
 
 
 def reopen(
@@ -65,8 +67,13 @@ def _on_device(settings: Settings, env: Any) -> Job:
 
 def _on_host(settings: Settings, env: Any) -> Job:
     run = settings.run
+    for name, size in {"num_envs": settings.algorithm.num_envs, "env_batch_size": run.env_batch_size}.items():
+        if (size or 0) % jax.process_count():
+            raise UsageError(f"{name} ({size}) must be divisible by the {jax.process_count()} processes.")
     if run.library == "envpool":
-        task: Task = EnvPoolTask(env, run.episode_length, run.env_batch_size)
+        task: Task = EnvPoolTask(
+            env, run.episode_length, (run.env_batch_size or 0) // jax.process_count() or None
+        )
     else:
         try:
             from jaxrl_sentinel.envs.host.gymnasium import GymnasiumTask

@@ -1,12 +1,14 @@
 """Work that might never end runs on a thread of its own, so that the main thread can give up on it."""
 
 import collections
+import contextlib
 import queue
+import re
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ _TIME_TO_START = 120.0
 """Starting processes and importing a simulator get at least this long, whatever the timeout."""
 _POLL = 0.1
 _FAILED = object()
+_BROKEN_LINK = re.compile("gloo|nccl|UNAVAILABLE|DEADLINE_EXCEEDED|coordination service", re.IGNORECASE)
 
 
 class Worker:
@@ -61,7 +64,7 @@ class Worker:
                         f"\n{self._whereabouts()}"
                     ) from None
         trace = "".join(traceback.format_exception(self._error)).rstrip()
-        raise _stalled(f"{name.capitalize()} failed while {self._activity}.\n{trace}")
+        raise _stalled(f"{name.capitalize()} failed while {self._activity}.\n{trace}") from self._error
 
     def join(self, timeout: float) -> bool:
         """Whether the thread has ended."""
@@ -89,18 +92,39 @@ def wait_for(arrays: Any, timeout: float | None, activity: str) -> None:
         return
 
     def produce(worker: Worker) -> Iterable[Any]:
-        worker.doing(activity)
+        worker.doing(activity + " with the other processes" * (jax.process_count() > 1))
         yield jax.block_until_ready(arrays)
 
     try:
         Worker("the learner", produce).take(timeout, "the host")
     except TrainingStalled as stall:
-        stall.devices = True
+        if stall.__cause__ is not None:  # an error on the devices is not a stall
+            raise stall.__cause__ from None
+        stall.abrupt = True
         raise
+
+
+@contextlib.contextmanager
+def peers_watched() -> Iterator[None]:
+    """A collective that fails means that another process has gone."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if (
+            isinstance(error, TrainingStalled)
+            or not _BROKEN_LINK.search(str(error))
+            or jax.process_count() == 1
+        ):
+            raise
+        cause = str(error).partition("\n")[0][-200:]
+        raise _stalled(
+            f"Process {jax.process_index()} has lost contact with another process: {cause}"
+        ) from error
 
 
 def _stalled(message: str) -> TrainingStalled:
     stall, frames = TrainingStalled(message), sys._current_frames()
+    stall.abrupt = jax.process_count() > 1
     stall.stacks = "\n".join(
         f"Thread {thread.name!r}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
         for thread in threading.enumerate()

@@ -9,70 +9,98 @@ import jax
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import TrainingStalled
+from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.sentinel.audit import audit
-from jaxrl_sentinel.training import faults, interrupts, store
+from jaxrl_sentinel.training import cluster, faults, interrupts, liveness
 from jaxrl_sentinel.training.faults import Attempt, Fault
-from jaxrl_sentinel.training.incidents import Incident, TrainingFault
+from jaxrl_sentinel.training.incidents import Incident
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.metrics import SET_ASIDE, Meter, MetricsLog, Row, counted
 from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.recorder import Recorder
 from jaxrl_sentinel.training.run_folder import RunFolder, Status
 from jaxrl_sentinel.training.schedule import Schedule
+
+RECURRENCE = 100
+"""A divergence within this many updates of a rollback has recurred."""
+
+
+@dataclasses.dataclass
+class Halted(Exception):
+    fault: Fault
+    incident: Incident
 
 
 def run(job: Job, folder: RunFolder, state: State, observer: Observer) -> tuple[State, Row]:
     """Trains from `state` to the end. Returns the final state and the row of its evaluation."""
-    with (
-        contextlib.closing(MetricsLog(folder, int(state.counters.env_steps))) as log,
-        contextlib.closing(job),
-    ):
-        loop = _Loop(job, folder, log, observer, state)
+    log = MetricsLog(folder, int(state.counters.env_steps), writes=cluster.leads())
+    with contextlib.closing(log), contextlib.closing(job):
+        loop = _Loop(job, Recorder(job, folder, log), log, observer, state)
         try:
-            loop.train()
+            with liveness.peers_watched():
+                loop.train()
         except TrainingStalled as stall:
-            loop.give_up(stall)
+            loop.recorder.abandon(stall)
+            if not stall.abrupt:
+                loop.save("stalled")
             raise
         return loop.state, log.latest("eval/episodes")
 
 
 class _Loop:
+    """Every process takes the same path through it, because it decides only by what all of them know."""
+
     def __init__(
-        self, job: Job, folder: RunFolder, log: MetricsLog, observer: Observer, state: State
+        self, job: Job, recorder: Recorder, log: MetricsLog, observer: Observer, state: State
     ) -> None:
-        self.job, self.folder, self.log, self.observer = job, folder, log, observer
+        self.job, self.recorder, self.log, self.observer = job, recorder, log, observer
         self.schedule = Schedule.of(job.settings)
         walltime = log.latest("training/walltime").get("training/walltime", 0.0)
         self.meter = Meter(job.algorithm.steps_per_update, walltime)
         self.state, self.done = state, int(state.counters.updates)
         self.previous: Attempt | None = None
+        self.rolled_back: int | None = None
         self.warned: set[str] = set()
+        self.stop = interrupts.Request()
 
     def train(self) -> None:
-        if self.done < self.schedule.total:
-            self.job.prepare(self.state)
+        if not cluster.several():  # with nothing to save yet and nobody to tell, a signal may end it at once
+            self.warm_up()
+        with interrupts.deferred(self.stop):
+            if cluster.several():
+                self.warm_up()
+            try:
+                while self.done < self.schedule.total and not self.stop.agreed:
+                    self.train_until(self.schedule.next_pause(self.done))
+            except (Halted, TrainingStalled):
+                raise
+            except BaseException:  # a failing `progress_fn`, say, need not cost the progress
+                if not (self.stop.received or cluster.several()):  # but a second signal means "now"
+                    self.save("interrupted")
+                raise
+            self.save("finished" if self.done >= self.schedule.total else "interrupted")
+
+    def warm_up(self) -> None:
+        with cluster.together():  # so that no process takes another's compiling for a stall
+            if self.done < self.schedule.total:
+                self.job.prepare(self.state)
         if (
             self.schedule.evaluates(self.done)
             and self.log.latest("eval/episodes").get("updates") != self.done
         ):
             self.report()
-        with interrupts.deferred() as stop:
-            try:
-                while self.done < self.schedule.total and not stop.is_set():
-                    self.observer.phase("training")
-                    self.meter.start_clock()
-                    for attempt in self.attempts(self.schedule.next_pause(self.done) - self.done):
-                        self.accept(attempt)
-                        if stop.is_set():
-                            break
-                    if self.schedule.saves(self.done) and self.done < self.schedule.total:
-                        self.save("interrupted")  # which is what the summary should say if the process dies
-            except (TrainingFault, TrainingStalled):
-                raise
-            except BaseException:  # a failing `progress_fn`, say, need not cost the progress
-                if not stop.is_set():  # but a second signal means "now"
-                    self.save("interrupted")
-                raise
-            self.save("finished" if self.done >= self.schedule.total else "interrupted")
+
+    def train_until(self, pause: int) -> None:
+        self.observer.phase("training")
+        self.meter.start_clock()
+        for attempt in self.attempts(pause - self.done):
+            if not self.accept(attempt):
+                return
+            self.stop.agreed = int(attempt.signal) if cluster.several() else self.stop.received
+            if self.stop.agreed:
+                return
+        if self.schedule.saves(self.done) and self.done < self.schedule.total:
+            self.save("interrupted")  # which is what the summary should say if the process dies
 
     def attempts(self, count: int) -> Iterator[Attempt]:
         """Keeps one update ahead of the caller, so that the devices never wait for the host."""
@@ -87,35 +115,37 @@ class _Loop:
         yield pending
 
     def attempt(self, state: State) -> Attempt:
-        batch = self.job.feed(state)
+        batch, signal = self.job.feed(state), cluster.poll(self.stop.received, self.job.mesh)
         if not self.job.settings.run.debug_nans:
-            return Attempt(state, batch, *self.job.step(state, batch))
-        try:
-            with jax.debug_nans(True):
-                return Attempt(state, batch, *self.job.step(state, batch))
-        except Exception:  # a compiled function trips with a private type; any other error will recur here
-            return Attempt(state, batch, *self.job.step(state, batch), tripped=True)
+            return Attempt(state, batch, *self.job.step(state, batch), signal)
+        outputs = None
+        # A compiled function trips with a private type. Any other error will recur below.
+        with contextlib.suppress(Exception), jax.debug_nans(True):
+            outputs = self.job.step(state, batch)
+        if any(processes.share(outputs is None)) or outputs is None:  # each sees only its own shards
+            return Attempt(state, batch, *self.job.step(state, batch), signal, tripped=True)
+        return Attempt(state, batch, *outputs, signal)
 
-    def accept(self, attempt: Attempt) -> None:
+    def accept(self, attempt: Attempt) -> bool:
+        """False if the run was rolled back, and the update has to be made again."""
         update = attempt.update
         if self.job.looks_ahead:
             self.job.wait_for(update.residue, f"computing update {self.done + 1}")
         on_host = jax.device_get(update._replace(learner=None))._replace(learner=update.learner)
         attempt = attempt._replace(update=on_host)
-        self.meter.add(on_host)
         for topic, warning in self.job.algorithm.warnings(on_host.metrics).items():
             if topic not in self.warned:
                 self.warned.add(topic)
                 self.observer.warn(f"In update {self.done + 1}: {warning}")
         for fault in faults.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
             if fault.halts:
-                self.halt(fault)
-            incident = Incident.record(self.folder, fault, self.job.mesh)
-            self.observer.warn(
-                f"{fault.message} To find the line, run: jaxrl-sentinel explain {incident.path}"
-            )
+                self.roll_back_or_halt(fault)
+                return False
+            self.note(fault)
+        self.meter.add(on_host)
         self.state, self.done, self.previous = attempt.result, self.done + 1, attempt
         self.report()
+        return True
 
     def report(self) -> None:
         if not self.schedule.logs(self.done):
@@ -128,35 +158,38 @@ class _Loop:
         self.observer.row(row)
 
     def save(self, status: Status) -> None:
-        report = audit(self.state.replicated, stacked=False)
-        if report.verdict != "healthy":
-            self.halt(faults.corrupted(report, self.state, self.done + 1, self.previous))
-        self.folder.checkpoints.save(self.state)
-        self.summarize(status, self.state)
+        while (report := audit(self.state.replicated, stacked=False)).verdict != "healthy":
+            self.roll_back_or_halt(faults.corrupted(report, self.state, self.done + 1, self.previous))
+        self.recorder.checkpoint(status, self.state)
 
-    def give_up(self, stall: TrainingStalled) -> None:
-        self.folder.stacks.write_text(stall.stacks, encoding="utf-8")
-        if stall.devices:
-            self.folder.update_summary("stalled", {})
-        else:
-            self.save("stalled")
+    def note(self, fault: Fault) -> None:
+        path = self.recorder.incident(fault).path
+        self.observer.warn(f"{fault.message} To find the cause, run: jaxrl-sentinel explain {path}")
+
+    def roll_back_or_halt(self, fault: Fault) -> None:
+        run, replay = self.job.settings.run, fault.replay
+        if replay is None or audit(replay.state.replicated, stacked=False).verdict != "healthy":
+            self.halt(
+                dataclasses.replace(fault, replay=None)
+            )  # memory that failed once may have failed twice
+        if fault.kind != "diverged" or run.on_fault == "halt" or run.debug_nans:
+            self.halt(fault)
+        if self.rolled_back is not None and fault.update <= self.rolled_back + RECURRENCE:
+            again = f"{fault.message} This recurs after the rollback at update {self.rolled_back}."
+            self.halt(dataclasses.replace(fault, message=again))
+        going_on = f"{fault.message} Rolled back to the last state that the replicas agreed on."
+        self.note(dataclasses.replace(fault, message=going_on, halts=False))
+        self.rolled_back = fault.update
+        if replay is self.previous:  # the damage came after that update, which was sound
+            self.state, _ = self.job.step(replay.state, replay.batch)
 
     def halt(self, fault: Fault) -> NoReturn:
-        if fault.replay is not None and audit(fault.replay.state.replicated, False).verdict != "healthy":
-            fault = dataclasses.replace(fault, replay=None)  # memory that failed once may have failed twice
-        incident = Incident.record(self.folder, fault, self.job.mesh)
+        incident = self.recorder.incident(fault)
         if fault.replay is None:
-            self.folder.update_summary("fault", {})
+            self.recorder.status("fault")
         else:
-            self.folder.checkpoints.save(fault.replay.state)
             tried = counted(fault.replay.result.counters)
-            self.summarize("fault", fault.replay.state, **{n: tried[n] for n in SET_ASIDE if n in tried})
-        raise TrainingFault(str(fault), incident.path)
-
-    def summarize(self, status: Status, state: State, **counts: int) -> None:
-        facts = counted(state.counters) | counts
-        facts["eval/episode_reward"] = self.log.latest("eval/episodes").get("eval/episode_reward")
-        facts["state_digest"] = store.digest(store.flatten(state.replicated))
-        if bottleneck := self.job.bottleneck():
-            facts["bottleneck"] = bottleneck
-        self.folder.update_summary(status, facts)
+            self.recorder.checkpoint(
+                "fault", fault.replay.state, **{n: tried[n] for n in SET_ASIDE if n in tried}
+            )
+        raise Halted(fault, incident)

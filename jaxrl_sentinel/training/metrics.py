@@ -61,31 +61,32 @@ class Meter:
 
 
 class MetricsLog:
-    def __init__(self, folder: RunFolder, env_steps: int) -> None:
+    def __init__(self, folder: RunFolder, env_steps: int, writes: bool = True) -> None:
         """Continues from `env_steps`. Later rows, left by a killed run, are about to be written again."""
-        from tensorboardX import SummaryWriter  # slow to import
+        from jaxrl_sentinel.training.events import Events  # slow to import
 
         self.rows = [row for row in _read(folder) if env_steps and row["env_steps"] <= env_steps]
-        write_atomically(folder.metrics, "".join(map(_line, self.rows)))
-        self._file = folder.metrics.open("a", buffering=1)
-        # An absolute path, because tensorboardX reads "name:" at the start of one as a cloud scheme.
-        purge = env_steps + bool(env_steps) if folder.tensorboard.exists() else None
-        self._board = SummaryWriter(str(folder.tensorboard.resolve()), purge_step=purge, flush_secs=10)
+        self._folder, self._events = folder, None
+        if writes:
+            with folder.writing():
+                write_atomically(folder.metrics, "".join(map(_line, self.rows)))
+                self._events = Events(folder.tensorboard, first_step=env_steps + bool(env_steps))
 
     def write(self, row: Row) -> None:
         self.rows.append(row)
-        self._file.write(_line(row))
-        for name, value in row.items():
-            if name != "env_steps":
-                self._board.add_scalar(name, value, row["env_steps"])
+        if self._events is not None:
+            with self._folder.writing(), self._folder.metrics.open("a") as file:
+                file.write(_line(row))
+                self._events.add(row["env_steps"], {name: row[name] for name in row if name != "env_steps"})
 
     def latest(self, name: str) -> Row:
         """The last row that has `name`."""
         return next((row for row in reversed(self.rows) if name in row), {})
 
     def close(self) -> None:
-        self._file.close()
-        self._board.close()
+        if self._events is not None:
+            with contextlib.suppress(OSError):  # the write that failed has been reported
+                self._events.close()
 
 
 def _line(row: Row) -> str:

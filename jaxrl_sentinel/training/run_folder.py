@@ -1,11 +1,8 @@
 """The layout of a run folder, and its two small files: `config.toml` and `summary.json`."""
 
 import contextlib
-import functools
-import importlib.metadata
 import json
 import os
-import platform
 import re
 import time
 from collections.abc import Iterator
@@ -17,27 +14,13 @@ import tomli_w
 
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training import config_file
+from jaxrl_sentinel.training import config_file, versions
 from jaxrl_sentinel.training.checkpoints import Checkpoints
 from jaxrl_sentinel.training.settings import Settings
 
 FORMAT_VERSION = 1
 
 Status = Literal["finished", "interrupted", "fault", "stalled"]
-
-_PACKAGES = (
-    "jaxrl-sentinel",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "orbax-checkpoint",
-    "numpy",
-    "brax",
-    "mujoco",
-    "envpool",
-    "gymnasium",
-)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -84,14 +67,14 @@ class RunFolder:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         folder = cls(path)
-        if not folder.config.is_file():
-            raise UsageError(f"{folder.path} is not a run folder: it has no config.toml.")
         version = folder.read_summary().get("format_version", FORMAT_VERSION)
         if version != FORMAT_VERSION:
             raise UsageError(
                 f"{folder.path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
                 "Upgrade jaxrl-sentinel."
             )
+        if not folder.config.is_file():
+            raise UsageError(f"{folder.path} is not a run folder: it has no config.toml.")
         return folder
 
     def require_empty(self) -> None:
@@ -119,6 +102,16 @@ class RunFolder:
         finally:
             lock.release()
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self.path}: {error.strerror or error}. Earlier checkpoints are intact. "
+                f"Once the folder can be written to, run: jaxrl-sentinel resume {self.path}"
+            ) from error
+
     def read_settings(self, **changes: Any) -> Settings:
         """Changes that are None are not made."""
         made = {name: value for name, value in changes.items() if value is not None}
@@ -143,13 +136,6 @@ class RunFolder:
 
     def update_summary(self, status: Status, facts: dict[str, Any]) -> None:
         header = {"format_version": FORMAT_VERSION, "status": status}
-        write_json(self.summary, header | self.read_summary() | facts | header | {"versions": _versions()})
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+        write_json(
+            self.summary, header | self.read_summary() | facts | header | {"versions": versions.installed()}
+        )

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+import jax
+
 from jaxrl_sentinel.algorithms import apg, ppo, vtrace
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs import user_code
@@ -29,9 +31,7 @@ class RunConfig(Schema):
     algo: Literal["ppo", "apg", "vtrace"] = setting("ppo", "The algorithm.")
     backend: str | None = setting(None, "Brax's physics: generalized, mjx, positional or spring.")
     solver_iterations: int | None = setting(None, "Of MJX's constraint solver. APG needs 1.")
-    devices: int | None = setting(
-        None, "How many to use. By default all accelerators, or all cores.", high=4096
-    )
+    devices: int | None = setting(None, "How many each process uses. By default all that it has.", high=4096)
     steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
     seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
     episode_length: int | None = setting(
@@ -127,7 +127,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     run = dataclasses.replace(
         settings.run,
         env=user_code.absolute(asked.env),
-        devices=len(chosen),
+        devices=len(chosen) // jax.process_count(),
         checkpoint_every=settings.run.checkpoint_every or -(-settings.run.steps // _CHECKPOINTS_BY_DEFAULT),
     )
     if (run.env_batch_size or 0) > settings.algorithm.num_envs:

@@ -6,6 +6,8 @@ Orbax by itself restores flipped bits without complaint, and writes diverged rep
 import hashlib
 import json
 import logging
+import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ import numpy as np
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.copies import is_key
+from jaxrl_sentinel.training import devices
 
 Leaves = dict[str, np.ndarray]
 """Arrays by their path in the tree."""
@@ -27,10 +30,10 @@ class DamagedError(Exception):
 
 
 def flatten(tree: Any) -> Leaves:
-    return {
-        jax.tree_util.keystr(keys): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-        for keys, leaf in jax.tree.leaves_with_path(tree)
-    }
+    """Every process must call this, if the tree is split over several."""
+    paths = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+    leaves = devices.gathered([jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)])
+    return dict(zip(paths, map(np.asarray, leaves), strict=True))
 
 
 def digest(leaves: Leaves) -> str:
@@ -42,9 +45,8 @@ def digest(leaves: Leaves) -> str:
     return hasher.hexdigest()
 
 
-def save(folder: Path, tree: Any) -> None:
+def save(folder: Path, leaves: Leaves) -> None:
     """The folder appears whole or not at all. Audit replicated leaves first: one copy of each is stored."""
-    leaves = flatten(tree)
     manifest = [
         {"path": path, "dtype": values.dtype.name, "shape": values.shape, "sha256": digest({path: values})}
         for path, values in leaves.items()
@@ -52,13 +54,18 @@ def save(folder: Path, tree: Any) -> None:
     draft = folder.resolve().with_name(f"{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    # Orbax refuses empty arrays; the manifest says all there is to say about those.
-    _checkpointer().save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
-    (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
     try:
+        # Orbax refuses empty arrays; the manifest says all there is to say about those.
+        _checkpointer().save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         load(draft)
-    except DamagedError as error:
-        raise UsageError(f"What was written to {draft} cannot be read back ({error}).") from error
+    except (DamagedError, OSError, ValueError) as error:  # the last is how Orbax reports a full disk
+        shutil.rmtree(draft, ignore_errors=True)
+        code = re.search(r"OS error (\d+)|os_error_code='(\d+)", str(error))
+        number = int(code[1] or code[2]) if code else getattr(error, "errno", None)
+        raise OSError(
+            number, os.strerror(number) if number else f"it cannot be read back ({error})"
+        ) from error
     draft.rename(folder)
 
 
@@ -92,7 +99,7 @@ def rebuild(template: Any, leaves: Leaves) -> Any:
                 f"The stored state does not fit: {path} should be {raw.dtype}{list(raw.shape)}, but {stored} "
                 "is stored. Has the environment or config.toml changed since?"
             )
-        placed = jax.device_put(values, wanted.sharding)
+        placed = devices.place(values, wanted.sharding)
         return jax.random.wrap_key_data(placed) if typed_key else placed
 
     return jax.tree.map_with_path(place, template)
@@ -102,5 +109,9 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
+    # The arrays are whole and on the host by now, so the other processes need not take part.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -142,7 +142,7 @@ def flipping(job, after_update):
     ids=["at the next update", "before a checkpoint", "with no majority"],
 )
 def test_a_flipped_bit_is_traced_to_its_leaf_and_device(tmp_path, devices, checkpoint_every, outvoted):
-    job = make_job(devices=devices, checkpoint_every=checkpoint_every, on_fault="skip")
+    job = make_job(devices=devices, checkpoint_every=checkpoint_every)
     message = halt(flipping(job, after_update=3), tmp_path)
     report = incident(tmp_path)
     (leaf,) = report["audit"]["leaves"]
@@ -152,6 +152,24 @@ def test_a_flipped_bit_is_traced_to_its_leaf_and_device(tmp_path, devices, check
     assert f"suspect the machine: replica 1 ({jax.devices()[1]})" in message
     assert not (tmp_path / "checkpoints" / str(3 * STEPS)).exists()
     assert_stopped_before(tmp_path, 3)
+
+
+@pytest.mark.parametrize("checkpoint_every", ["1M", STEPS], ids=["at the next update", "before a checkpoint"])
+def test_skip_rolls_a_flipped_bit_back_and_ends_as_a_sound_run_does(tmp_path, checkpoint_every):
+    job = make_job(on_fault="skip", checkpoint_every=checkpoint_every)
+    with pytest.warns(UserWarning, match="Rolled back"):
+        result = run(flipping(job, after_update=3), tmp_path)
+    assert_close(store.flatten(result.state), sound_state(8))
+    assert (incident(tmp_path)["update"], incident(tmp_path)["halted"]) == (4, False)
+    assert [row["updates"] for row in rows(tmp_path)] == list(range(1, 9))
+
+
+def test_skip_halts_at_a_divergence_that_recurs(tmp_path):
+    with pytest.warns(UserWarning, match="Rolled back"):
+        assert "recurs after the rollback at update 3" in halt(
+            make_job(missing_pmean, on_fault="skip"), tmp_path
+        )
+    assert incident(tmp_path, 2)["replay"]["stage"] == "averaged gradients"
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,9 @@ def test_config_files_as_people_save_them(tmp_path, data):
         ("steps = 10M", "line 1.*need quotes"),
         ("[ppo]\nseed = 1", r"section \[ppo\]"),
         ("a-b = 1\na_b = 2", "twice"),
+        pytest.param("# padding\n" * 10**5, "too large", id="huge"),
+        pytest.param("a = " + "[" * 10**4, "too deeply", id="nested"),
+        pytest.param("a = " + "9" * 10**4, "not valid TOML", id="digits"),
     ],
 )
 def test_broken_config_files(tmp_path, text, message):

@@ -20,7 +20,7 @@ def saved(tmp_path_factory):
         "keys": jax.random.split(jax.random.key(1), 3),
     }
     folder = tmp_path_factory.mktemp("store") / "layers [64,64] é"
-    store.save(folder, tree)
+    store.save(folder, store.flatten(tree))
     return tree, folder
 
 

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl_sentinel.algorithms import vtrace
 from jaxrl_sentinel.algorithms.model_free import ModelFree
@@ -28,27 +29,36 @@ class HostJob(Job):
     def __init__(self, settings: Settings, algorithm: ModelFree, task: Task) -> None:
         super().__init__(settings, algorithm)
         self._task, self._config, self._timing = task, algorithm.config, Timing()
-        self._sharding = jax.NamedSharding(self.mesh, devices.BATCH)
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
-        blank = Trajectories.blank(task.spec, self._config.unroll_length, self._config.trajectories)
-        self.batch_template = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding), blank
-        )
+
+    @property
+    def batch_template(self) -> Trajectories:
+        config, sharding = self._config, jax.NamedSharding(self.mesh, devices.BATCH)
+
+        def widened(x: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = (len(x) + config.unroll_length, config.trajectories, *x.shape[2:])
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map(widened, Trajectories.blank(self._task.spec, length=0, count=1))
 
     def prepare(self, state: State) -> None:
+        """Each process has its share of the environments, and makes its share of each batch."""
         super().prepare(state)
-        run, config, updates = self.settings.run, self._config, int(state.counters.updates)
+        run, config, sharding = self.settings.run, self._config, self.batch_template.obs.sharding
+        sizes = config.num_envs, run.env_batch_size or config.num_envs, config.trajectories
+        num_envs, at_a_time, trajectories = (size // jax.process_count() for size in sizes)
         ahead = config.queue_size if isinstance(config, vtrace.Config) else 0
         # A trajectory takes one round of the environments to make, and may wait through another.
-        max_lag = ahead + 2 * math.ceil(config.num_envs / config.trajectories)
-        seed = pool_seed(run.seed, updates, training=True)
-        count = run.env_batch_size or config.num_envs
+        max_lag = ahead + 2 * math.ceil(num_envs / trajectories)
+        seed = (
+            pool_seed(run.seed, int(state.counters.updates), training=True) + jax.process_index() * num_envs
+        )
         self._actor = Actor(
-            functools.partial(self._task.open, config.num_envs, seed, training=True),
-            Assembler(self._task.spec, config.num_envs, config.unroll_length, config.trajectories, max_lag),
-            Inference(self.algorithm.agent, self._acting_device, count, jax.random.key(seed)),
-            lambda batch: jax.block_until_ready(jax.device_put(batch, self._sharding)),
+            functools.partial(self._task.open, num_envs, seed, training=True),
+            Assembler(self._task.spec, num_envs, config.unroll_length, trajectories, max_lag),
+            Inference(self.algorithm.agent, self._acting_device, at_a_time, jax.random.key(seed)),
+            lambda batch: jax.block_until_ready(jax.make_array_from_process_local_data(sharding, batch)),
             ahead,
         )
 

@@ -1,0 +1,160 @@
+"""Plants faults in the trainer at random, and counts what it catches. It exits 1 if it misses any."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tyro
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.training import faults, launch, store
+from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.settings import resolve
+
+ENV, STEPS_PER_UPDATE = "fast", 96
+SETTINGS = {
+    "devices": 4,
+    "num_envs": 16,
+    "unroll_length": 6,
+    "batch_size": 4,
+    "num_minibatches": 4,
+    "num_updates_per_batch": 2,
+    "policy_hidden_sizes": 8,
+    "value_hidden_sizes": 8,
+    "episode_length": 20,
+    "num_evals": 1,
+}
+# With a checkpoint after every update, most of this run's time is spent saving.
+SHORT_RUN = SETTINGS | {"steps": 8 * STEPS_PER_UPDATE, "checkpoint_every": STEPS_PER_UPDATE}
+
+
+def flipped(array: jax.Array, replica: int, bit: int) -> jax.Array:
+    buffers = [np.array(shard.data) for shard in array.addressable_shards]
+    buffers[replica].reshape(-1).view(np.uint8)[bit // 8] ^= 1 << bit % 8
+    placed = jax.device_put(buffers, [shard.device for shard in array.addressable_shards])
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, placed)
+
+
+def bit_flips(count: int, rng: np.random.Generator) -> Counter[str]:
+    """Each is in a random leaf of the replicated state, and is judged as the loop judges the next update."""
+    tally: Counter[str] = Counter()
+    with launch.create(resolve(SETTINGS | {"env": ENV}), None, Observer()) as job:
+        state = job.init()
+        for _ in range(count):
+            state, _ = job.step(state, None)
+            named, structure = jax.tree.flatten_with_path(state.replicated)
+            leaves, chosen, replica = (
+                [x for _, x in named],
+                rng.integers(len(named)),
+                rng.integers(job.mesh.size),
+            )
+            leaves[chosen] = flipped(leaves[chosen], replica, rng.integers(8 * leaves[chosen].nbytes))
+            damaged = jax.tree.unflatten(structure, leaves)._replace(local=state.local)
+            attempt = faults.Attempt(damaged, None, *job.step(damaged, None))
+            found = [
+                (fault.kind, leaf.path, leaf.devices)
+                for fault in faults.judge(attempt, 1, None, job.settings.run)
+                for leaf in fault.report.leaves
+            ]
+            planted = "diverged", jax.tree_util.keystr(named[chosen][0]), (str(job.mesh.devices[replica]),)
+            tally["caught, with the right leaf and device" if found == [planted] else "FAILED"] += 1
+    return tally
+
+
+def healthy_updates(count: int, folder: Path) -> dict[str, Any]:
+    resident = []
+
+    def measure(*_: Any) -> None:
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        resident.append(round(pages * os.sysconf("SC_PAGE_SIZE") / 1e6))
+
+    settings = SETTINGS | {"steps": count * STEPS_PER_UPDATE, "num_evals": 6, "learning_rate": 1e-4}
+    last = js.train(ENV, progress_fn=measure, out=folder, **settings).metrics
+    alarms = last["skipped"] + last["quarantined"] + len(list(folder.glob("incidents/*")))
+    return {
+        "updates": last["updates"],
+        "FAILED" if alarms else "false alarms": alarms,
+        "MB by fifths": resident[1:],
+    }
+
+
+def kills(count: int, rng: np.random.Generator, folder: Path, unbroken: Path) -> Counter[str]:
+    """Each run is killed after a random one of its first checkpoints has begun, and a random delay."""
+    tally: Counter[str] = Counter()
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SHORT_RUN.items()]
+    for number in range(count):
+        out, sign = folder / str(number), f"checkpoints/{rng.integers(1, 5) * STEPS_PER_UPDATE}*"
+        command = [sys.executable, "-m", "jaxrl_sentinel", "train", "brax", ENV, f"--out={out}", *flags]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
+            while not list(out.glob(sign)) and process.poll() is None:
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 0.2))
+            process.kill()
+        tally["killed"] += process.returncode == -signal.SIGKILL
+        tally["of those, mid-save"] += bool(list(out.glob("checkpoints/*.partial")))
+        js.resume(out)
+        tally["resumed to the unbroken digest" if digest(out) == digest(unbroken) else "FAILED"] += 1
+    return tally
+
+
+def damage(count: int, rng: np.random.Generator, folder: Path, unbroken: Path) -> Counter[str]:
+    """Each time, one file of the newest checkpoint gets a flipped bit, is cut short, or is deleted."""
+    tally: Counter[str] = Counter()
+    newest = Path("checkpoints", str(SHORT_RUN["steps"]))
+    intact = store.digest(store.load(unbroken / newest))
+    for number in range(count):
+        copy = Path(shutil.copytree(unbroken, folder / str(number)))
+        files = sorted(path for path in (copy / newest).rglob("*") if path.is_file() and path.stat().st_size)
+        victim = files[rng.integers(len(files))]
+        data, where = bytearray(victim.read_bytes()), rng.integers(victim.stat().st_size)
+        data[where] ^= 1 << rng.integers(8)
+        victim.write_bytes(data if number % 3 == 0 else data[:where])
+        if number % 3 == 2:
+            victim.unlink()
+        warned: list[str] = []
+        loaded = store.digest(RunFolder(copy).checkpoints.require_newest(warned.append))
+        if warned:
+            tally["passed over, with a warning"] += 1
+        else:
+            tally["harmless: every array loaded intact" if loaded == intact else "FAILED"] += 1
+    return tally
+
+
+def digest(run_dir: Path) -> str:
+    return RunFolder(run_dir).read_summary()["state_digest"]
+
+
+def campaign(flips: int, updates: int, sigkills: int, damaged: int, seed: int) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        unbroken = js.train(ENV, out=folder / "unbroken", **SHORT_RUN).run_dir
+        return {
+            "bit flips": bit_flips(flips, rng),
+            "healthy run": healthy_updates(updates, folder / "healthy"),
+            "SIGKILLs": kills(sigkills, rng, folder / "killed", unbroken),
+            "damaged checkpoints": damage(damaged, rng, folder / "damaged", unbroken),
+        }
+
+
+def main(
+    flips: int = 1000, updates: int = 10_000, sigkills: int = 20, damaged: int = 20, seed: int = 0
+) -> None:
+    counts = campaign(flips, updates, sigkills, damaged, seed)
+    print(json.dumps(counts, indent=2))
+    sys.exit(any("FAILED" in part for part in counts.values()))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,78 @@
+"""One step of each installed environment library, in a process of its own, since a bad one may crash."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxrl_sentinel.doctor.finding import Finding
+
+_LIBRARIES = ("gymnasium", "envpool", "brax")
+_SECONDS = 55.0
+
+
+@contextlib.contextmanager
+def started() -> Iterator[Iterator[Finding]]:
+    """Starts them all, and yields their findings, which wait for each in turn."""
+    deadline, running = time.monotonic() + _SECONDS, {}
+    # This process has the accelerators, and their arithmetic is checked there.
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "true"}
+    try:
+        for library in filter(importlib.util.find_spec, _LIBRARIES):
+            command = [sys.executable, "-c", f"import {__name__} as s; s.step({library!r})"]
+            running[library] = subprocess.Popen(
+                command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+            )
+        yield (_finding(library, running.get(library), deadline) for library in _LIBRARIES)
+    finally:
+        for process in running.values():
+            process.kill()
+            process.communicate()
+
+
+def step(library: str) -> None:
+    obs = _step_brax() if library == "brax" else _step_pool(library)
+    if not np.isfinite(obs).all():
+        raise FloatingPointError(f"The observation is {obs}.")
+
+
+def _step_brax() -> np.ndarray:
+    import jax
+
+    from jaxrl_sentinel.envs import brax
+
+    env = brax.load("inverted_pendulum", "spring")
+    state, _ = env.reset(jax.random.key(0))
+    return np.asarray(env.step(state, np.ones(1, np.float32))[1].obs)
+
+
+def _step_pool(library: str) -> np.ndarray:
+    from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
+    from jaxrl_sentinel.envs.host.gymnasium import GymnasiumTask
+
+    name = "CartPole-v1"
+    task = EnvPoolTask(name, None, None) if library == "envpool" else GymnasiumTask(name, None, False)
+    with contextlib.closing(task.open(2, seed=0, training=True)) as pool:
+        pool.send(pool.receive().env_id, np.ones(2, np.int32), np.zeros(2, bool))
+        return pool.receive().obs
+
+
+def _finding(library: str, process: subprocess.Popen[str] | None, deadline: float) -> Finding:
+    if process is None:
+        return Finding(library, "skip", "not installed")
+    try:
+        _, errors = process.communicate(timeout=max(deadline - time.monotonic(), 1))
+    except subprocess.TimeoutExpired:
+        return Finding(
+            library, "warn", f"no step within {_SECONDS:.0f} s", "Run this again on an idle machine."
+        )
+    if process.returncode == 0:
+        return Finding(library, "ok", "resets and steps")
+    crashed = process.returncode < 0 or not errors.strip()
+    detail = f"crashed with status {process.returncode}" if crashed else errors.strip().splitlines()[-1]
+    return Finding(library, "fail", detail, f"In a new virtual environment, run: pip install '.[{library}]'")

@@ -1,0 +1,64 @@
+"""Refuses settings that cannot fit in memory, from shapes alone and before anything is compiled."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.algorithms.model_free_config import ModelFreeConfig
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.job import Job
+
+_SMALLEST_HOST_ENV = 2500
+"""Bytes: the state of EnvPool's random generator alone."""
+
+
+def require_room(job: Job) -> None:
+    """The estimate is a lower bound, so whatever is refused would have failed."""
+    needs, room = _needs(job), _room(job.mesh)
+    if (total := sum(needs.values())) > room:
+        largest = max(needs, key=needs.__getitem__)
+        raise UsageError(
+            f"These settings need at least {total / 1e9:,.1f} GB of memory, and there are "
+            f"{room / 1e9:,.1f} GB. Most of it is for {largest}."
+        )
+
+
+def _needs(job: Job) -> dict[str, float]:
+    run, config, spec = job.settings.run, job.settings.algorithm, job.algorithm.agent.spec
+    observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
+    environment = _size(job.template.local) / config.num_envs
+    step = observation + 4 * max(config.policy_hidden_sizes, default=0)
+    if isinstance(config, ModelFreeConfig):
+        batch = "a batch: lower batch_size, unroll_length or the number of minibatches or epochs"
+        step += 4 * getattr(config, "num_updates_per_batch", 0)  # the order of each epoch
+        if run.on_host:
+            environment = _SMALLEST_HOST_ENV + observation * config.unroll_length
+    else:
+        batch, step = "the stored states: lower horizon_length or num_envs", step + environment
+    return {
+        # The last good state is kept beside the new one.
+        "the networks: lower their hidden sizes": 2 * _size(job.template.learner) * job.mesh.size,
+        "the environments: lower num_envs": config.num_envs * environment,
+        "evaluation: lower num_eval_envs": run.num_eval_envs * environment,
+        batch: config.steps_per_update * step,
+    }
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _room(mesh: jax.sharding.Mesh, limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> float:
+    """Over all processes, taking each to have what this one has."""
+    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+        return limit * mesh.size
+    room = math.inf
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system has these
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = min(room, int(limit_file.read_text()))
+    return room * jax.process_count()

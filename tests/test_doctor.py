@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxrl_sentinel.cli.main import main
+from jaxrl_sentinel.doctor import arithmetic, links, packages, simulators
+from tests.runs import strict
+from tests.toys import on_replica
+
+
+def examine(capsys):
+    status = main(["doctor", "--json"])
+    return status, {check["name"]: check for check in strict(capsys.readouterr().out)["checks"]}
+
+
+def test_a_sound_machine_passes(capsys):
+    status, checks = examine(capsys)
+    assert status == 0, checks
+    assert {checks[name]["status"] for name in ("matmul", "collectives", "envpool", "gymnasium")} == {"ok"}
+
+
+def wrong_product(a, b):
+    return jnp.matmul(a, b).at[7, 7].add(0.01)
+
+
+def nan_convolution(x, kernel, convolve=arithmetic.convolve):
+    return convolve(x, kernel).at[1, 2, 3, 4].set(jnp.nan)
+
+
+def wrong_sum(row, exchange=links.exchange):
+    return exchange(row) | {"psum": exchange(row)["psum"] + on_replica(2)}
+
+
+def wrong_copy(array, device):
+    return jax.device_put(array ^ (device.id == 3), device)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "check", "detail"),
+    [
+        (arithmetic, "multiply", wrong_product, "matmul", "is off by 0.0004"),
+        (arithmetic, "convolve", nan_convolution, "convolution", "is off by nan"),
+        (links, "exchange", wrong_sum, "collectives", "psum is wrong on {devices[2]}"),
+        (links, "send", wrong_copy, "copies", "{devices[0]} to {devices[3]}"),
+        (links, "send", None, "copies", "TypeError"),
+    ],
+)
+def test_a_planted_wrong_result_fails_with_a_remedy(monkeypatch, capsys, module, name, fault, check, detail):
+    monkeypatch.setattr(simulators, "_LIBRARIES", ())
+    monkeypatch.setattr(module, name, fault)
+    status, checks = examine(capsys)
+    assert status == 3 and [name for name in checks if checks[name]["status"] == "fail"] == [check]
+    assert detail.format(devices=jax.devices()) in checks[check]["detail"] and checks[check]["remedy"]
+
+
+def test_reduced_matmul_precision_is_measured(monkeypatch):
+    monkeypatch.setattr(jnp, "matmul", lambda a, b: jax.lax.reduce_precision(a, 8, 10) @ b)
+    assert arithmetic.precision(jax.devices())[:2] == (
+        "warn",
+        "a default matmul keeps 10 of float32's 23 bits (TF32)",
+    )
+
+
+def test_known_bad_combinations():
+    sound = {
+        "jax": "0.10.2",
+        "jaxlib": "0.10.2",
+        "brax": "0.14.2",
+        "mujoco": "3.17.0",
+        "mujoco-mjx": "3.17.0",
+    }
+    assert not list(packages.conflicts(sound))
+    assert "mujoco<4" in next(packages.conflicts(sound | {"mujoco": "4.0.0"}))
+    assert "must match" in next(packages.conflicts(sound | {"jaxlib": "0.9.2"}))

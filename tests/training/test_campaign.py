@@ -1,0 +1,12 @@
+"""A few of each fault in `benchmarks/fault_campaign.py`."""
+
+from benchmarks.fault_campaign import campaign
+
+
+def test_every_planted_fault_is_caught():
+    counts = campaign(flips=30, updates=100, sigkills=2, damaged=6, seed=1)
+    assert counts["bit flips"] == {"caught, with the right leaf and device": 30}
+    assert (counts["healthy run"]["updates"], counts["healthy run"]["false alarms"]) == (100, 0)
+    assert counts["SIGKILLs"]["killed"] == counts["SIGKILLs"]["resumed to the unbroken digest"] == 2
+    damaged = counts["damaged checkpoints"]
+    assert "FAILED" not in damaged and damaged["passed over, with a warning"] >= 3

@@ -53,7 +53,7 @@ def host_blas(_: Sequence[Any]) -> Verdict:
 
 def precision(devices: Sequence[Any]) -> Verdict:
     """Multiplies 1 + 2**-k by one, and sees up to which k the small part survives."""
-    values = np.tile(np.float32(1 + 2.0 ** -np.arange(1, 24))[:, None], (16, 256))
+    values = np.tile((1 + 2.0 ** -np.arange(1, 24)).astype(np.float32)[:, None], (16, 256))
     product = jax.jit(jnp.matmul)(*jax.device_put((values, np.eye(256, dtype=np.float32)), devices[0]))
     bits = int((np.asarray(product) == values)[:23].all(1).sum())
     if bits == 23:

@@ -50,7 +50,7 @@ def collectives(devices: Sequence[Any]) -> Verdict:
     wrong = [
         f"{name} is wrong on {devices[i]}"
         for name, values in expected.items()
-        for i in np.flatnonzero((actual[name] != values).any(1))
+        for i in np.flatnonzero((actual[name] != values).any(1)).tolist()
     ]
     return (
         ("fail", "; ".join(wrong), _BAD_LINK) if wrong else ("ok", f"{', '.join(expected)} are exact", None)

@@ -48,7 +48,7 @@ def _step_brax() -> np.ndarray:
 
     env = brax.load("inverted_pendulum", "spring")
     state, _ = env.reset(jax.random.key(0))
-    return np.asarray(env.step(state, np.ones(1, np.float32))[1].obs)
+    return np.asarray(env.step(state, jax.numpy.ones(1))[1].obs)
 
 
 def _step_pool(library: str) -> np.ndarray:

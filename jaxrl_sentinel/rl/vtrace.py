@@ -1,6 +1,7 @@
 """V-trace (Espeholt et al., 2018)."""
 
 import math
+from typing import Any
 
 import chex
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ def vtrace(
     traces = jnp.exp(jnp.minimum(log_ratios, 0))
     errors = rewards + discount * jnp.where(terminated, 0, next_values) - values
 
-    def accumulate(later: Array, step: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def accumulate(later: Array, step: Any) -> tuple[Array, tuple[Array, Array]]:
         error, rho, trace, ended = step
         carried = discount * lambda_ * jnp.where(ended, 0, later)
         correction = rho * error + trace * carried

@@ -137,6 +137,7 @@ def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) ->
     """Trains in a claimed folder, from `state` or from the start, and explains a fault before raising it."""
     settings = job.settings
     cluster.lead(folder.writing()(lambda: folder.begin(settings, job.algorithm.agent.spec)))
+    cluster.connect(job.mesh)
     description = str(job) + ", with environments started afresh" * (settings.run.on_host and bool(state))
     total_steps = settings.total_updates * job.algorithm.steps_per_update
     observer.started(description, folder.path, int(state.counters.env_steps) if state else 0, total_steps)
@@ -156,3 +157,4 @@ def _join(membership: Membership, settings: Settings, observer: Observer) -> Non
         observer.phase("waiting for the other processes")
         membership.join(settings.run.stall_timeout)
     devices.choose(settings.run.devices, settings.run.on_host)  # before anything else starts JAX
+    cluster.connect()

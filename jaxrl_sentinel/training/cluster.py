@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import re
 import socket
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -86,6 +89,21 @@ def _require_free(address: str) -> None:
         raise UsageError(f"Process 0 cannot listen at {address}: {error.strerror}.") from error
 
 
+def connect(mesh: jax.sharding.Mesh | None = None) -> None:
+    """Makes the first collective among the processes, or the mesh, without Gloo's announcement of it."""
+    if not several():
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        share(None) if mesh is None else jax.block_until_ready(poll(0, mesh))
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def several() -> bool:
     return jax.process_count() > 1
 
@@ -131,7 +149,9 @@ def poll(number: int, mesh: jax.sharding.Mesh) -> Any:
     if not several():
         return number
     split = jax.NamedSharding(mesh, devices.SPLIT)
-    return _largest(mesh)(jax.make_array_from_callback((mesh.size,), split, lambda _: np.int32([number])))
+    return _largest(mesh)(
+        jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([number], np.int32))
+    )
 
 
 @functools.cache

@@ -49,7 +49,7 @@ class Worker:
         seconds, self._seconds = self._seconds, collections.defaultdict(float)
         return seconds
 
-    def take(self, timeout: float | None, waiter: str) -> Any:
+    def take(self, timeout: float | None, waiter: str, meanwhile: Callable[[], Any] | None = None) -> Any:
         """The next result. Raises `TrainingStalled` if the worker raised, or stands still for `timeout`."""
         began, name = time.perf_counter(), self._thread.name
         while self._error is None:
@@ -57,6 +57,8 @@ class Worker:
                 if (result := self._results.get(timeout=_POLL)) is not _FAILED:
                     return result
             except queue.Empty:
+                if meanwhile is not None:
+                    meanwhile()
                 still, activity = time.perf_counter() - max(began, self._since), self._activity
                 if timeout is not None and still > max(timeout, _TIME_TO_START * (activity == STARTING)):
                     raise _stalled(
@@ -95,8 +97,14 @@ def wait_for(arrays: Any, timeout: float | None, activity: str) -> None:
         worker.doing(activity + " with the other processes" * (jax.process_count() > 1))
         yield jax.block_until_ready(arrays)
 
+    def raise_any_error() -> None:
+        """When a process dies, one device may fail while its neighbour waits for ever."""
+        for shard in jax.tree.leaves(arrays)[0].addressable_shards:
+            if shard.data.is_ready():
+                shard.data.block_until_ready()
+
     try:
-        Worker("the learner", produce).take(timeout, "the host")
+        Worker("the learner", produce).take(timeout, "the host", raise_any_error)
     except TrainingStalled as stall:
         if stall.__cause__ is not None:  # an error on the devices is not a stall
             raise stall.__cause__ from None

@@ -32,7 +32,7 @@ def _needs(job: Job) -> dict[str, float]:
     run, config, spec = job.settings.run, job.settings.algorithm, job.algorithm.agent.spec
     observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
     environment = _size(job.template.local) / config.num_envs
-    step = observation + 4 * max(config.policy_hidden_sizes, default=0)
+    step: float = observation + 4 * max(config.policy_hidden_sizes, default=0)
     if isinstance(config, ModelFreeConfig):
         batch = "a batch: lower batch_size, unroll_length or the number of minibatches or epochs"
         step += 4 * getattr(config, "num_updates_per_batch", 0)  # the order of each epoch

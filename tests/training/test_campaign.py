@@ -3,7 +3,8 @@
 from benchmarks.fault_campaign import campaign
 
 
-def test_every_planted_fault_is_caught():
+def test_every_planted_fault_is_caught(quick_compiles, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")  # so that the killed runs round alike
     counts = campaign(flips=30, updates=100, sigkills=2, damaged=6, seed=1)
     assert counts["bit flips"] == {"caught, with the right leaf and device": 30}
     assert (counts["healthy run"]["updates"], counts["healthy run"]["false alarms"]) == (100, 0)

@@ -46,4 +46,4 @@ def align(x: Any, ndim: int) -> Any:
 
 def per_step(mask: np.ndarray) -> np.ndarray:
     """Whether anything is set in each slice along the leading axis."""
-    return mask.any(axis=tuple(range(1, mask.ndim)))
+    return np.asarray(mask.any(axis=tuple(range(1, mask.ndim))))

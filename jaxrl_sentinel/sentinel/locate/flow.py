@@ -106,7 +106,7 @@ class Reduction(Flow):
         return tuple(self.lead + axis for axis in self.op.params["axes"])
 
     def fed(self, test: Test) -> Arrays:
-        return [test(self.ins[0]).any(self.axes)]
+        return [np.asarray(test(self.ins[0]).any(self.axes))]
 
     def pull(self, tags: Arrays) -> Arrays:
         return [np.broadcast_to(np.expand_dims(tags[0], self.axes), self.ins[0].shape)]
@@ -128,7 +128,8 @@ class Contraction(Flow):
     def fed(self, test: Test) -> Arrays:
         views = [self._rows(0), self._rows(1)]
         left, right = (
-            test(x).transpose(o).reshape(s).any(2) for x, (o, s) in zip(self.ins, views, strict=True)
+            np.asarray(test(x).transpose(o).reshape(s).any(2))
+            for x, (o, s) in zip(self.ins, views, strict=True)
         )
         return [(left[:, :, None] | right[:, None, :]).reshape(self.outs[0].shape)]
 

@@ -39,7 +39,7 @@ class Inference:
         return Decision(*map(np.asarray, self._compiled(weights, obs, tickets)))
 
     def _decide(self, weights: Any, obs: Array, tickets: Array) -> Decision:
-        distribution, _ = self._agent.apply(*weights, obs)
+        distribution, _ = self._agent.apply(weights[0], weights[1], obs)
         if (key := self._key) is None:
             sample = distribution.mode()
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -117,7 +118,7 @@ def test_what_a_pair_does(played, subtests):
         assert statuses("rollback") == [0, 0] and summary(folder / "rollback") == summary(folder / "ppo")
 
 
-def test_signals_and_resuming_on_other_processes(tmp_path):
+def test_signals_and_resuming_on_other_processes(tmp_path, capfd):
     def wait_for_rows(processes, count):
         log = tmp_path / "metrics.jsonl"
         while not (log.exists() and len(log.read_text().splitlines()) > count):
@@ -129,6 +130,7 @@ def test_signals_and_resuming_on_other_processes(tmp_path):
         wait_for_rows(processes, 3)
         processes[1].terminate()
         assert [process.wait(100) for process in processes] == [128 + signal.SIGTERM] * 2
+    assert not capfd.readouterr().out
     saved = summary(tmp_path)
     assert saved["status"] == "interrupted" and saved["env_steps"] == rows(tmp_path)[-1]["env_steps"]
 
@@ -138,9 +140,10 @@ def test_signals_and_resuming_on_other_processes(tmp_path):
             wait_for_rows(processes, 3)
             processes[victim].kill()
             _, message = processes[1 - victim].communicate(timeout=100)
-        # When process 0 goes, JAX itself may end the others first, in its own words.
-        assert processes[1 - victim].returncode == 4 or (victim == 0 and processes[1].returncode), message
-        assert "process" in message.splitlines()[-1].lower() or "Terminating process" in message, message
+        # JAX itself may end the survivor first, in its own words.
+        status = processes[1 - victim].returncode
+        ours = status == 4 and re.search("another process|the other processes\\.", message)
+        assert ours or (status and "Terminating process" in message), message
 
     state = js.resume(tmp_path, devices=1, steps=saved["env_steps"]).state
     assert store.digest(store.flatten(state.replicated)) == saved["state_digest"]

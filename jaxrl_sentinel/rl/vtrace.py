@@ -30,7 +30,7 @@ def vtrace(
     traces = jnp.exp(jnp.minimum(log_ratios, 0))
     errors = rewards + discount * jnp.where(terminated, 0, next_values) - values
 
-    def accumulate(later: Array, step: Any) -> tuple[Array, tuple[Array, Array]]:
+    def accumulate(later: Array, step: Any) -> tuple[Array, Any]:
         error, rho, trace, ended = step
         carried = discount * lambda_ * jnp.where(ended, 0, later)
         correction = rho * error + trace * carried

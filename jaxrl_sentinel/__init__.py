@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.training.api import train as train
     from jaxrl_sentinel.training.incidents import TrainingFault as TrainingFault
     from jaxrl_sentinel.training.policy import load_policy as load_policy
+    from jaxrl_sentinel.viewing.render import render as render
+    from jaxrl_sentinel.viewing.report import report as report
 
 _MODULES = {
     "DivergedError": "sentinel.audit",
@@ -33,6 +35,8 @@ _MODULES = {
     "load_policy": "training.policy",
     "locate": "sentinel.locate",
     "probe": "sentinel.probe",
+    "render": "viewing.render",
+    "report": "viewing.report",
     "resume": "training.api",
     "train": "training.api",
 }

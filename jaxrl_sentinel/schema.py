@@ -22,6 +22,11 @@ def setting(default: Any, doc: str, low: float = 0, high: float = 2**31 - 1, *, 
     return dataclasses.field(default=default, metadata={"doc": doc, "low": low, "high": high, "zero": zero})
 
 
+def part(default: str | None, doc: str, *choices: str) -> Any:
+    """A field, annotated `object`, for one of `choices` or for something of the user's own."""
+    return dataclasses.field(default=default, metadata={"doc": doc, "choices": choices})
+
+
 def inherited(base: type["Schema"], name: str, default: Any) -> Any:
     """A base class's setting, with another default."""
     return dataclasses.field(default=default, metadata=base.__dataclass_fields__[name].metadata)
@@ -44,6 +49,11 @@ def kind_of(field: dataclasses.Field) -> Any:
 def _parse(field: dataclasses.Field, kind: Any, value: Any) -> Any:
     if value is None and field.default is None:
         return None
+    if kind is object:  # a name, a reference, or from Python the thing itself
+        choices = field.metadata["choices"]
+        if isinstance(value, str) and value not in choices and not re.search(r"[:<]|\.py$", value):
+            raise unknown(field.name, value, [*choices, "file.py:name"])
+        return value
     if kind in (int, float):
         return _number(field, kind, value)
     if kind == tuple[int, ...]:

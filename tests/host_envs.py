@@ -62,7 +62,8 @@ class Side(gymnasium.Env):
 
     action_space = spaces.Discrete(2, start=-1)
 
-    def __init__(self, side=36):
+    def __init__(self, side=36, render_mode=None):
+        self.render_mode = render_mode
         self.observation_space = spaces.Box(0, 255, (side, side, 1), np.uint8)
 
     def reset(self, seed=None, options=None):
@@ -74,7 +75,11 @@ class Side(gymnasium.Env):
         picture = self.np_random.integers(0, 40, self.observation_space.shape, np.uint8)
         self.answer = self.np_random.integers(2) - 1
         np.split(picture, 2)[self.answer + 1][:] += 200
+        self.picture = picture
         return picture
+
+    def render(self):
+        return self.picture.repeat(3, axis=-1)
 
     def step(self, action):
         self.time, reward = self.time + 1, float(action == self.answer)

@@ -19,6 +19,11 @@ def run(*command, **options):
     return done.stdout
 
 
+def files_of(root):
+    found = (path for path in root.glob("jaxrl_sentinel/**/*") if path.suffix in (".py", ".jinja"))
+    return {path.relative_to(root) for path in found}
+
+
 def as_wheel(source):
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=source)
     return next(source.glob("dist/*.whl"))
@@ -47,5 +52,16 @@ def test_the_installed_command_runs(publish, tmp_path):
     )
     listed = strict(run(site / "bin" / "jaxrl-sentinel", "list", "--json", **outside))
     assert "humanoidstandup" in [row["env"] for row in listed]
-    shipped = {path.relative_to(site) for path in site.glob("jaxrl_sentinel/**/*.py")}
-    assert shipped == {path.relative_to(PROJECT) for path in PROJECT.glob("jaxrl_sentinel/**/*.py")}
+    assert files_of(site) == files_of(PROJECT)
+
+    # The plugin, in a project of its own.
+    def pytest_with(weight, *flags):
+        test = f"def test_weights(numerics):\n    numerics.check({{'bias': 1.0, 'weight': {weight}}})"
+        (tmp_path / "test_theirs.py").write_text(test)
+        command = [sys.executable, "-B", "-m", "pytest", "test_theirs.py", *flags]
+        return subprocess.run(command, capture_output=True, text=True, **outside)
+
+    if publish is as_wheel:
+        assert pytest_with(2.0, "--numerics-update").returncode == pytest_with(2.0).returncode == 0
+        changed = pytest_with(2.02)
+        assert changed.returncode == 1 and "['weight']: moved by up to 0.02 (1% of" in changed.stdout

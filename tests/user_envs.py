@@ -1,5 +1,6 @@
 """Brax environments as a user would write them, sound and unsound."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from brax import envs
@@ -99,7 +100,33 @@ class GrowsInfo(Reach):
         return state.replace(info=state.info | {"late": action})
 
 
-class DictObs(Reach):
+class NestedObs(Reach):
     def reset(self, rng):
         state = super().reset(rng)
-        return state.replace(obs={"state": state.obs})
+        return state.replace(obs={"state": {"x": state.obs}})
+
+
+class Privileged(Reach):
+    """Only the critic sees the bonus, which the policy can do nothing about."""
+
+    def reset(self, rng):
+        state = super().reset(rng)
+        bonus = jax.random.uniform(jax.random.fold_in(rng, 1), (1, 1), minval=-2, maxval=2)
+        return state.replace(obs={"state": state.obs, "privileged_state": bonus})
+
+    def step(self, state, action):
+        bonus, state = (
+            state.obs["privileged_state"],
+            super().step(state.replace(obs=state.obs["state"]), action),
+        )
+        return state.replace(
+            obs={"state": state.obs, "privileged_state": bonus}, reward=state.reward + bonus[0, 0]
+        )
+
+
+class Linear(nn.Module):
+    outputs: int
+
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Dense(self.outputs, name="actor")(obs), nn.Dense(1, name="critic")(obs)[:, 0]

@@ -31,7 +31,7 @@ class Agent:
 
     def init(self, key: PRNGKeyArray) -> tuple[Any, Normalizer]:
         shape = self.spec.observation_shape
-        params = self.network.init(key, jnp.zeros((1, *shape), self.dtype))["params"]
+        params = self.network.init(key, self.spec.unpacked(jnp.zeros((1, *shape), self.dtype)))["params"]
         return params, Normalizer.create(shape if self.normalize_observations else (), self.dtype)
 
     def observe(self, normalizer: Normalizer, obs: Array, valid: Bool[Array, "*B"]) -> Normalizer:
@@ -53,17 +53,18 @@ class Agent:
         elif self.spec.observation_dtype == "uint8":
             obs *= 1 / 255
         inputs = obs.reshape(-1, *shape).astype(jnp.bfloat16 if self.bfloat16 else self.dtype)
-        outputs, value = (x.astype(self.dtype) for x in self.network.apply({"params": params}, inputs))
+        heads = self.network.apply({"params": params}, self.spec.unpacked(inputs))
+        outputs, value = (x.astype(self.dtype) for x in heads)
         outputs, value = probe((outputs.reshape(*batch, -1), value.reshape(batch)), "policy")
         if self.spec.discrete:
             return Categorical(outputs), value
         return TanhGaussian.from_outputs(outputs, self.noise), value
 
     def policy(self, params: Any, normalizer: Normalizer) -> Policy:
-        def policy(obs: Array, key: PRNGKeyArray | None = None) -> Array:
+        def policy(obs: Any, key: PRNGKeyArray | None = None) -> Array:
             # Outside `jax.enable_x64`, a float64 policy computes in float32.
             agent = dataclasses.replace(self, dtype=jax.dtypes.canonicalize_dtype(self.dtype).name)
-            distribution, _ = agent.apply(params, normalizer, jnp.asarray(obs))
+            distribution, _ = agent.apply(params, normalizer, self.spec.packed(obs))
             sample = distribution.mode() if key is None else distribution.sample(key)
             return self.spec.scaled(distribution.action(sample))
 

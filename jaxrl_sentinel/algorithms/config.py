@@ -4,14 +4,15 @@ import abc
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Self
+from typing import Any, Self
 
 import optax
 
+from jaxrl_sentinel.algorithms import own_parts
 from jaxrl_sentinel.algorithms.agent import Agent
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.schema import Schema, setting
+from jaxrl_sentinel.schema import Schema, part, setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,8 @@ class AlgorithmConfig(Schema, abc.ABC):
     normalize_observations: bool = setting(True, "Standardise observations with running statistics.")
     policy_hidden_sizes: tuple[int, ...] = setting((64, 64), "The policy's layers, as in 64,64.")
     value_hidden_sizes: tuple[int, ...] = setting((128, 128), "The value function's layers.")
+    network: object = part("auto", "By default, by observation shape.", "auto", "mlp", "nature", "impala")
+    optimizer: object = part("adam", "RMSProp has IMPALA's constants.", "adam", "rmsprop")
 
     @property
     @abc.abstractmethod
@@ -44,6 +47,14 @@ class AlgorithmConfig(Schema, abc.ABC):
             raise UsageError(f"num_envs ({self.num_envs}) must be divisible by the {devices} devices.")
         if self.steps_per_update >= 2**31:
             raise UsageError(f"One update would hold {self.steps_per_update:,} steps. The limit is 2**31.")
+
+    def make_optimizer(self, descents_per_update: int = 1, **adam: Any) -> optax.GradientTransformation:
+        rate = self.schedule(descents_per_update)
+        if self.optimizer == "adam":
+            return optax.adam(rate, **adam)
+        if self.optimizer == "rmsprop":
+            return optax.rmsprop(rate, decay=0.99, eps=0.01, initial_scale=1.0)
+        return own_parts.optimizer(self.optimizer, rate)
 
     def schedule(self, descents_per_update: int = 1) -> optax.ScalarOrSchedule:
         """The learning rate. Decay stops short of zero, so that a run which is extended still learns."""

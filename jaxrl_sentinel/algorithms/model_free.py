@@ -37,7 +37,7 @@ class ModelFree(Algorithm):
     def __init__(self, env: Env | Spec, config: ModelFreeConfig, episode_length: int = 1000) -> None:
         super().__init__(config, env if isinstance(env, Spec) else env.spec)
         self.envs = None if isinstance(env, Spec) else EnvBatch(env, episode_length)
-        self.optimizer = config.make_optimizer()
+        self.optimizer = config.make_optimizer(config.descents_per_update)
 
     @abc.abstractmethod
     def improve(

@@ -4,10 +4,9 @@ import abc
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import optax
-
+from jaxrl_sentinel.algorithms import own_parts
 from jaxrl_sentinel.algorithms.agent import Agent
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs.base import Spec
@@ -25,7 +24,6 @@ class ModelFreeConfig(AlgorithmConfig):
     batch_size: int = setting(16, "Trajectories in one step of the optimiser.")
     entropy_cost: float = setting(1e-3, "The weight of the entropy bonus.", zero=True)
     vf_coefficient: float = setting(0.5, "The weight of half the squared value error.", zero=True)
-    network: Literal["auto", "mlp", "nature", "impala"] = setting("auto", "By default, by observation shape.")
     bfloat16: bool = setting(False, "Compute the network in bfloat16. Its weights stay float32.")
 
     @property
@@ -33,8 +31,9 @@ class ModelFreeConfig(AlgorithmConfig):
     def minibatches(self) -> int:
         """How many an update collects."""
 
-    @abc.abstractmethod
-    def make_optimizer(self) -> optax.GradientTransformation: ...
+    @property
+    def descents_per_update(self) -> int:
+        return self.minibatches
 
     @property
     def trajectories(self) -> int:
@@ -45,6 +44,9 @@ class ModelFreeConfig(AlgorithmConfig):
         return self.trajectories * self.unroll_length
 
     def agent(self, spec: Spec) -> Agent:
+        if self.network not in ("auto", "mlp", "nature", "impala"):
+            normalize = self.normalize_observations and spec.observation_dtype != "uint8"
+            return Agent(spec, own_parts.network(self.network, spec), normalize, bfloat16=self.bfloat16)
         kind, normalize = self._network_for(spec), self.normalize_observations
         if kind == "mlp":
             network: Any = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, self.value_hidden_sizes)
@@ -58,10 +60,10 @@ class ModelFreeConfig(AlgorithmConfig):
         if self.network == "auto":
             image = side >= _SMALLEST_IMAGE and (len(shape) == 3 or spec.observation_dtype == "uint8")
             return "mlp" if not image else "nature" if side >= NatureCNN.SMALLEST_SIDE else "impala"
-        if side < (needed := {"mlp": 0, "nature": NatureCNN.SMALLEST_SIDE, "impala": 1}[self.network]):
+        if side < (needed := {"mlp": 0, "nature": NatureCNN.SMALLEST_SIDE, "impala": 1}[str(self.network)]):
             images = f"images of at least {needed} × {needed}" if side else "images"
             raise UsageError(f"The {self.network} network needs {images}, not observations of shape {shape}.")
-        return self.network
+        return str(self.network)
 
     def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
         """Only `num_envs` and `batch_size` move."""

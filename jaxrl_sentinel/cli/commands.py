@@ -26,18 +26,34 @@ def resume(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
     return _follow(lambda display: api.restart(run_dir, env, changes, display), json)
 
 
-def evaluate(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
-    with Display() as display:
-        row = api.evaluate(run_dir, env, display, **changes)
+def evaluate(run_dir: str, env: str | None, json: bool, render: str | None, **changes: Any) -> bool:
+    from jaxrl_sentinel.viewing import render as rendering
+
+    with Display() as display, api.newest(run_dir, env, display, **changes) as (job, state):
+        film = render and rendering.target(render, job.settings.run.on_host)
+        display.phase("evaluating")
+        row = {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
+        if film:
+            display.phase("rendering")
+            rendering.draw(job, state, film)
+            display.say(f"An episode is in {film}")
     _print(row if json else f"step {row['env_steps']:,}: {describe_evaluation(row)}")
     return True
 
 
-def explain_incident(run_dir: str, env: str | None, json: bool) -> bool:
+def explain_incident(run_dir: str, env: str | None, json: bool, **parts: Any) -> bool:
     with Display() as display:
-        incident, diagnosis = explain.later(run_dir, env, display)
+        incident, diagnosis = explain.later(run_dir, env, display, **parts)
     report = incident.read()
     _print(report if json else f"{incident.path}: {report['message']}\n\n{diagnosis}")
+    return True
+
+
+def write_report(run_dir: str, out: str | None, json: bool) -> bool:
+    from jaxrl_sentinel.viewing.report import report  # Matplotlib is slow to import
+
+    path = report(run_dir, out)
+    _print({"report": str(path)} if json else f"The report is in {path}")
     return True
 
 
@@ -81,6 +97,7 @@ COMMANDS: dict[str, Callable[..., bool]] = {
     "resume": resume,
     "eval": evaluate,
     "explain": explain_incident,
+    "report": write_report,
     "list": list_environments,
     "doctor": examine_machine,
 }

@@ -9,7 +9,13 @@ import tyro
 
 from jaxrl_sentinel.schema import kind_of
 from jaxrl_sentinel.training.cluster import Membership
-from jaxrl_sentinel.training.settings import ALGORITHM_CONFIGS, RESUMABLE, RunConfig, algorithms_with
+from jaxrl_sentinel.training.settings import (
+    ALGORITHM_CONFIGS,
+    OWN_PARTS,
+    RESUMABLE,
+    RunConfig,
+    algorithms_with,
+)
 
 Argument = tuple[Any, ...]
 """A field for `dataclasses.make_dataclass`."""
@@ -26,11 +32,14 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and its arguments. A flag that was not given is None."""
     folder = _positional("run_dir", "DIR", "A run folder.")
     env = _option("env", "ENV", "The environment, if it has moved or was a Python object.")
+    parts = [_option(name, "FILE:NAME", "Likewise.") for name in OWN_PARTS]
     as_json = _switch("json", "Print JSON.")
     commands: dict[str, Any] = {
         "train": _command(
             "Train a policy. A setting that is not given comes from --config, or else from the preset.",
-            _positional("library", "{brax,envpool,gymnasium}", _SETTINGS["library"].metadata["doc"]),
+            _positional(
+                "library", "{brax,envpool,gymnasium,playground}", _SETTINGS["library"].metadata["doc"]
+            ),
             _positional("env", "ENV", _SETTINGS["env"].metadata["doc"]),
             _option("out", "DIR", "The run folder. By default a new one under runs/."),
             _option("config", "FILE", "A TOML file of settings, such as a run's config.toml."),
@@ -41,6 +50,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             "Continue a run from its checkpoint.",
             folder,
             env,
+            *parts,
             *map(_flag, (*RESUMABLE, *Membership.__dataclass_fields__)),
             as_json,
         ),
@@ -48,13 +58,22 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             "Evaluate a run's newest checkpoint.",
             folder,
             env,
+            *parts,
             *map(_flag, ("num_eval_envs", "episode_length", "seed", "devices")),
+            _option("render", "FILE", "Draw an episode: to .html for Brax and Playground, and else to .gif."),
             as_json,
         ),
         "explain": _command(
             "Replay an incident and name its cause.",
             _positional("run_dir", "DIR", "An incident's folder, or a run folder for its newest incident."),
             env,
+            *parts,
+            as_json,
+        ),
+        "report": _command(
+            "Write a run's curves and incidents to one HTML file.",
+            folder,
+            _option("out", "FILE", "By default report.html in the run folder."),
             as_json,
         ),
         "list": _command("List the bundled environments and their presets.", as_json),
@@ -74,6 +93,8 @@ def _flag(name: str) -> Argument:
         doc = f"({', '.join(algorithms)}) {doc}"
     if kind is bool:
         return _switch(name, doc)
+    if kind is object:
+        return _option(name, "{" + ",".join([*_SETTINGS[name].metadata["choices"], "FILE:NAME"]) + "}", doc)
     choices = typing.get_origin(kind) is Literal
     return _option(name, "{" + ",".join(typing.get_args(kind)) + "}" if choices else _METAVARS[kind], doc)
 

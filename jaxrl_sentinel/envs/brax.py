@@ -1,18 +1,19 @@
 """Brax environments, bundled or a user's own, behind the `Env` protocol."""
 
-import copy
 import inspect
 import re
 import sys
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.envs import brax_setup, user_code
-from jaxrl_sentinel.envs.base import Spec, TimeStep
+from jaxrl_sentinel.envs.base import Spec, TimeStep, is_privileged
+from jaxrl_sentinel.envs.physics import Remodelled
 from jaxrl_sentinel.errors import UsageError, unknown
 
 BACKENDS = ("generalized", "mjx", "positional", "spring")
@@ -56,11 +57,11 @@ class BraxEnv:
         # Brax environments are written for raw keys, and many keep one in their state.
         leaves, structure = jax.tree.flatten(self._reset(jax.random.key_data(key)))
         state = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types))
-        return state, _time_step(state, self._dtype)
+        return state, _time_step(state, self.spec, self._dtype)
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
         state = self._step(state, action)
-        return state, _time_step(state, self._dtype)
+        return state, _time_step(state, self.spec, self._dtype)
 
     def _typed_step(self, state: Any, action: Array) -> Any:
         """Brax's `step` changes its argument's dicts in place, and may return types that `reset` did not."""
@@ -72,9 +73,22 @@ class BraxEnv:
         return jax.tree.map(_widened, after, state)
 
 
-def load(
-    env: Any, backend: str | None = None, *, solver_iterations: int | None = None, dtype: str = "float32"
-) -> BraxEnv:
+class Options(NamedTuple):
+    solver_iterations: int | None = None
+    randomization_fn: Any = None
+    dtype: str = "float32"
+
+    def adapt(self, env: Any, model: str) -> BraxEnv:
+        """`model` is the attribute that holds the environment's physics."""
+        if self.solver_iterations is not None or self.randomization_fn is not None:
+            if not hasattr(env.unwrapped, model):
+                raise UsageError(f"{type(env).__name__} has no `{model}`, so its physics cannot be changed.")
+            randomize = user_code.obtain("randomization_fn", self.randomization_fn)
+            env = Remodelled(env, model, self.solver_iterations, randomize)
+        return BraxEnv(env, self.dtype)
+
+
+def load(env: Any, backend: str | None = None, options: Options | None = None) -> BraxEnv:
     """`env` is a Brax name, `module:attr`, `file.py:attr`, or an instance, class or factory."""
     named = isinstance(env, str) and not user_code.is_reference(env)
     if named and re.search(r"-v\d+$", env):
@@ -93,9 +107,12 @@ def load(
         if not isinstance(env, envs.Env):
             raise UsageError(f"{label} gives a {type(env).__name__}, not a brax.envs.Env.")
         _refuse_training_wrappers(envs, env)
-        if solver_iterations is not None:
-            env = _with_solver_iterations(envs, env, solver_iterations)
-        return BraxEnv(env, dtype)
+        options = options or Options()
+        if options.solver_iterations is not None and env.backend != "mjx":
+            raise UsageError("solver_iterations is a setting of the mjx backend.")
+        if options.randomization_fn == "default":
+            raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
+        return options.adapt(env, model="sys")
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:
@@ -118,18 +135,6 @@ def _backend_argument(factory: Any, backend: str | None, label: str) -> dict[str
     return {"backend": backend}
 
 
-def _with_solver_iterations(envs: ModuleType, env: Any, count: int) -> Any:
-    """A copy, since the environment may be the user's own object."""
-    if getattr(env, "backend", None) != "mjx":
-        raise UsageError("solver_iterations is a setting of the mjx backend.")
-    env = copy.copy(env)
-    if isinstance(env, envs.Wrapper):
-        env.env = _with_solver_iterations(envs, env.env, count)
-    else:
-        env.sys = env.sys.tree_replace({"opt.iterations": count})
-    return env
-
-
 def _refuse_training_wrappers(envs: ModuleType, env: Any) -> None:
     while isinstance(env, envs.Wrapper):
         if isinstance(
@@ -143,12 +148,17 @@ def _refuse_training_wrappers(envs: ModuleType, env: Any) -> None:
 
 
 def _spec(env: Any, state: Any) -> Spec:
-    if not hasattr(state.obs, "shape"):
-        raise UsageError(f"The observation must be one array, not a {type(state.obs).__name__}.")
+    entries = state.obs if isinstance(state.obs, Mapping) else {"": state.obs}
+    if not all(hasattr(entry, "shape") for entry in entries.values()):
+        raise UsageError("The observation must be an array, or a flat dictionary of arrays.")
+    if all(map(is_privileged, entries)):
+        raise UsageError(f"The policy would see nothing: all of {list(entries)} are privileged.")
     if state.reward.shape or state.done.shape:
         raise UsageError(f"reward and done must be scalars, not {state.reward.shape} and {state.done.shape}.")
     choices = getattr(env, "num_discrete_actions", None)
-    return Spec(state.obs.shape, int(choices or env.action_size), discrete=bool(choices))
+    parts = None if "" in entries else {key: entries[key].shape for key in sorted(entries)}
+    shape = state.obs.shape if parts is None else (sum(entry.size for entry in entries.values()),)
+    return Spec(shape, int(choices or env.action_size), discrete=bool(choices), parts=parts)
 
 
 def _layout(state: Any) -> set[str]:
@@ -162,10 +172,12 @@ def _widened(new: Any, old: Array) -> Array:
     return jnp.asarray(new, jnp.result_type(new, old))
 
 
-def _time_step(state: Any, dtype: str) -> TimeStep:
+def _time_step(state: Any, spec: Spec, dtype: str) -> TimeStep:
     metrics = {
         name: jnp.asarray(x, dtype) for name, x in state.metrics.items() if getattr(x, "shape", None) == ()
     }
     # A NaN `done` is neither true nor false. It spoils the reward, so that the episode is quarantined.
     reward = jnp.where(jnp.isfinite(state.done), state.reward, state.done)
-    return TimeStep(jnp.asarray(state.obs, dtype), jnp.asarray(reward, dtype), state.done != 0, metrics)
+    return TimeStep(
+        spec.packed(state.obs).astype(dtype), jnp.asarray(reward, dtype), state.done != 0, metrics
+    )

@@ -41,6 +41,23 @@ def load(reference: str) -> Any:
     return getattr(module, attribute)
 
 
+def stand_in(thing: Any) -> str:
+    """What a config file says in place of a Python object."""
+    return f"<{label(thing)}>"
+
+
+def obtain(setting: str, given: Any) -> Any:
+    """The object that a setting holds or names."""
+    if not isinstance(given, str):
+        return given
+    if given.startswith("<"):
+        raise UsageError(
+            f"This run's {setting}, {given}, was a Python object, so it cannot be rebuilt by name. "
+            f"Name it with --{setting.replace('_', '-')} file.py:Name, or with {setting}= in Python."
+        )
+    return load(given)
+
+
 @contextlib.contextmanager
 def blamed(action: str) -> Iterator[None]:
     """Turns an exception into a `UsageError` that names the user's last line."""

@@ -1,9 +1,12 @@
 """A policy and a value function behind one `(init, apply)` pair."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_sentinel.envs.base import is_privileged
 from jaxrl_sentinel.networks.mlp import MLP
 
 
@@ -17,11 +20,13 @@ class ActorCritic(nn.Module):
     weight_dtype: str = "float32"
 
     @nn.compact
-    def __call__(self, obs: Float[Array, "N *observation"]) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
-        x = obs.reshape(len(obs), -1)
-        outputs = MLP(self.policy_hidden_sizes, self.policy_outputs, 0.01, self.weight_dtype, name="policy")(
-            x
-        )
+    def __call__(self, obs: Any) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
+        """Of a dictionary, the policy reads the entries that are not privileged, and the value reads all."""
+        entries = obs if isinstance(obs, dict) else {"": obs}
+        flat = {key: entry.reshape(len(entry), -1) for key, entry in entries.items()}
+        seen = jnp.hstack([entry for key, entry in flat.items() if not is_privileged(key)])
+        policy = MLP(self.policy_hidden_sizes, self.policy_outputs, 0.01, self.weight_dtype, name="policy")
         if self.value_hidden_sizes is None:
-            return outputs, jnp.zeros(len(x), x.dtype)
-        return outputs, MLP(self.value_hidden_sizes, 1, 1.0, self.weight_dtype, name="value")(x)[:, 0]
+            return policy(seen), jnp.zeros(len(seen), seen.dtype)
+        value = MLP(self.value_hidden_sizes, 1, 1.0, self.weight_dtype, name="value")
+        return policy(seen), value(jnp.hstack(list(flat.values())))[:, 0]

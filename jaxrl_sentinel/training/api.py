@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax
 
 from jaxrl_sentinel.algorithms.agent import Policy
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.envs import user_code
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import (
     cluster,
@@ -28,7 +29,7 @@ from jaxrl_sentinel.training.incidents import TrainingFault
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.observer import Observer, ProgressFn
 from jaxrl_sentinel.training.run_folder import RunFolder
-from jaxrl_sentinel.training.settings import RESUMABLE, Settings, resolve
+from jaxrl_sentinel.training.settings import OWN_PARTS, RESUMABLE, Settings, resolve
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +50,7 @@ def train(
 
     Args:
         env: a name, "module:attr" or "file.py:attr"; or an environment, its class, or a factory. It is
-            Brax's unless `library` is "envpool" or "gymnasium".
+            Brax's unless `library` is "envpool", "gymnasium" or "playground".
         algo: "ppo", which is the default, "apg" or "vtrace".
         progress_fn: called as `progress_fn(env_steps, metrics)` after each evaluation.
         **settings: the command line's flags, with underscores: `steps="10M"`, `out="runs/a"`, and so on.
@@ -68,6 +69,7 @@ def resume(
     """Continues a run from its newest intact checkpoint, exactly as if it had never stopped.
 
     `env` is needed only if `train` was given a Python object, or the environment's file has moved.
+    The same goes for `network`, `optimizer` and `randomization_fn`.
     `settings` may raise `steps`, or change the devices, processes, checkpoints or handling of faults.
     """
     return restart(run_dir, env, settings, Observer(progress_fn))
@@ -80,7 +82,7 @@ def start(env: Any, given: Mapping[str, Any], observer: Observer) -> Result:
     out, membership = values.pop("out", None), Membership.take_from(values)
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
-    values["env"] = env if isinstance(env, str) else launch.object_label(env)
+    values["env"] = env if isinstance(env, str) else user_code.stand_in(env)
     _join(membership, Settings.parse(values), observer)
     with liveness.peers_watched(), contextlib.ExitStack() as stack:
         with cluster.together():
@@ -101,7 +103,7 @@ def start(env: Any, given: Mapping[str, Any], observer: Observer) -> Result:
 def restart(run_dir: PathLike, env: Any, given: Mapping[str, Any], observer: Observer) -> Result:
     changes = dict(given)
     membership = Membership.take_from(changes)
-    if fixed := sorted(set(changes) - set(RESUMABLE)):
+    if fixed := sorted(set(changes) - {*RESUMABLE, *OWN_PARTS}):
         raise UsageError(f"{', '.join(fixed)} cannot change on resuming. These can: {', '.join(RESUMABLE)}.")
     folder = RunFolder.existing(run_dir)
     _join(membership, folder.read_settings(**changes), observer)
@@ -123,14 +125,13 @@ def restart(run_dir: PathLike, env: Any, given: Mapping[str, Any], observer: Obs
         return run(job, folder, state, observer)
 
 
-def evaluate(run_dir: PathLike, env: Any, observer: Observer, **changes: Any) -> dict[str, Any]:
-    """Evaluates the newest intact checkpoint."""
+@contextlib.contextmanager
+def newest(run_dir: PathLike, env: Any, observer: Observer, **changes: Any) -> Iterator[tuple[Job, State]]:
+    """A run's job, and the replicated state of its newest intact checkpoint."""
     folder = RunFolder.existing(run_dir)
     with launch.reopen(folder, env, observer, **changes) as job:
         leaves = folder.checkpoints.require_newest(observer.warn)
-        state = store.rebuild(job.template._replace(local=None), leaves)
-        observer.phase("evaluating")
-        return {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
+        yield job, store.rebuild(job.template._replace(local=None), leaves)
 
 
 def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) -> Result:

@@ -42,6 +42,12 @@ _FROM_HOST = (
 
 def diagnose(job: Job, incident: Incident, observer: Observer) -> str:
     """Adds the findings to the incident's `report.json`, and returns them as text."""
+    text = _diagnose(job, incident, observer)
+    incident.amend({"diagnosis": text})
+    return text
+
+
+def _diagnose(job: Job, incident: Incident, observer: Observer) -> str:
     report, state = incident.read(), incident.load("state", job.template)
     if state is None:
         return _NO_STATE
@@ -86,11 +92,11 @@ def after_halt(job: Job, fault: Fault, incident: Incident, observer: Observer) -
         return f"{cluster.lead(lambda: attempt(job.alone()))}\n{_ALONE}"
     observer.phase("replaying")  # on every device, since any of them may be at fault
     finding = divergence.replay(job, fault.replay.state, fault.replay.batch, describe(fault, job.mesh))
-    cluster.lead(lambda: incident.amend({"replay": finding.to_dict()}))
+    cluster.lead(lambda: incident.amend({"replay": finding.to_dict(), "diagnosis": str(finding)}))
     return str(finding)
 
 
-def later(path: str | os.PathLike[str], env: Any, observer: Observer) -> tuple[Incident, str]:
+def later(path: str | os.PathLike[str], env: Any, observer: Observer, **parts: Any) -> tuple[Incident, str]:
     """Diagnoses the incident at `path`, or the newest one of the run at `path`."""
     incident = Incident(Path(path).expanduser())
     if incident.report.is_file():
@@ -101,5 +107,5 @@ def later(path: str | os.PathLike[str], env: Any, observer: Observer) -> tuple[I
             raise UsageError(f"The run in {folder.path} has had no incident.")
         incident = Incident(found[-1])
     count = devices.up_to(len(incident.read()["devices"]))
-    with launch.reopen(folder, env, observer, devices=count) as job:
+    with launch.reopen(folder, env, observer, devices=count, **parts) as job:
         return incident, diagnose(job, incident, observer)

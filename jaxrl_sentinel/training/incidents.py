@@ -82,6 +82,7 @@ def describe(fault: Fault, mesh: jax.sharding.Mesh) -> dict[str, Any]:
         "replica_digests": replica_digests(fault.suspect, suspects),
         "locate": None,
         "replay": None,
+        "diagnosis": None,
     }
 
 

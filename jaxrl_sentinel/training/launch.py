@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxrl_sentinel.algorithms import apg, ppo, vtrace
-from jaxrl_sentinel.envs import brax, user_code
+from jaxrl_sentinel.envs import brax, playground, user_code
 from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
 from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.errors import UsageError, missing_extra
@@ -21,11 +21,6 @@ from jaxrl_sentinel.training.settings import Settings
 _ALGORITHMS: dict[str, Any] = {"ppo": ppo.PPO, "apg": apg.APG, "vtrace": vtrace.VTrace}
 
 
-def object_label(env: Any) -> str:
-    """What a config file says in place of an environment that was passed as a Python object."""
-    return f"<{user_code.label(env)}>"
-
-
 def precision(settings: Settings) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(True) if settings.float64 else contextlib.nullcontext()
 
@@ -35,10 +30,7 @@ def create(settings: Settings, env: Any, observer: Observer) -> Iterator[Job]:
     """`env`, unless None, is a Python object to use in place of the one that the settings name."""
     run = settings.run
     if env is None and run.env.startswith("<"):
-        raise UsageError(
-            f"This run's environment, {run.env}, was a Python object, so it cannot be rebuilt by name. "
-            "Name it with --env file.py:Name, or with env= in Python."
-        )
+        user_code.obtain("env", run.env)  # which says why it cannot
     observer.phase("loading the environment")
     devices.choose(run.devices, run.on_host)  # before the environment's code starts JAX
     devices.enable_compilation_cache()
@@ -60,7 +52,8 @@ def reopen(
 
 def _on_device(settings: Settings, env: Any) -> Job:
     run, dtype = settings.run, "float64" if settings.float64 else "float32"
-    loaded = brax.load(env, run.backend, solver_iterations=run.solver_iterations, dtype=dtype)
+    options = brax.Options(run.solver_iterations, run.randomization_fn, dtype)
+    loaded = brax.load(env, run.backend, options) if run.library == "brax" else playground.load(env, options)
     algorithm = _ALGORITHMS[run.algo](loaded, settings.algorithm, run.episode_length or 1000)
     return DeviceJob(settings, algorithm, algorithm.envs)
 

@@ -65,7 +65,7 @@ class MetricsLog:
         """Continues from `env_steps`. Later rows, left by a killed run, are about to be written again."""
         from jaxrl_sentinel.training.events import Events  # slow to import
 
-        self.rows = [row for row in _read(folder) if env_steps and row["env_steps"] <= env_steps]
+        self.rows = [row for row in read(folder) if env_steps and row["env_steps"] <= env_steps]
         self._folder, self._events = folder, None
         if writes:
             with folder.writing():
@@ -93,7 +93,7 @@ def _line(row: Row) -> str:
     return json.dumps(row, allow_nan=False) + "\n"
 
 
-def _read(folder: RunFolder) -> list[Row]:
+def read(folder: RunFolder) -> list[Row]:
     rows = []
     for line in folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else []:
         with contextlib.suppress(ValueError):  # a line torn by a kill

@@ -20,14 +20,15 @@ class _Acting(NamedTuple):
     normalizer: Normalizer
 
 
-def load_policy(run_dir: str | os.PathLike[str]) -> Policy:
+def load_policy(run_dir: str | os.PathLike[str], network: Any = None) -> Policy:
     """The policy of the newest intact checkpoint, normaliser included. It can be jitted and vmapped.
 
-    `policy(obs)` gives the likeliest action, and `policy(obs, key)` draws one.
+    `policy(obs)` gives the likeliest action, and `policy(obs, key)` draws one. `network` is needed only if
+    `train` was given one as a Python object.
     """
     folder = RunFolder.existing(run_dir)
     leaves = folder.checkpoints.require_newest(Observer().warn)
-    settings = folder.read_settings()
+    settings = folder.read_settings(network=network)
     agent = settings.algorithm.agent(folder.read_spec())
     with launch.precision(settings):
         template = State(_Acting(*jax.eval_shape(agent.init, jax.random.key(0))), None, None)  # type: ignore[arg-type]

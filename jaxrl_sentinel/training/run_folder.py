@@ -16,7 +16,7 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import config_file, versions
 from jaxrl_sentinel.training.checkpoints import Checkpoints
-from jaxrl_sentinel.training.settings import Settings
+from jaxrl_sentinel.training.settings import OWN_PARTS, Settings
 
 FORMAT_VERSION = 1
 
@@ -115,7 +115,11 @@ class RunFolder:
     def read_settings(self, **changes: Any) -> Settings:
         """Changes that are None are not made."""
         made = {name: value for name, value in changes.items() if value is not None}
-        return Settings.parse(config_file.read(self.config) | made)
+        stored = config_file.read(self.config)
+        for name in made.keys() & OWN_PARTS:
+            if not re.search("[:<]", str(stored.get(name))):
+                raise UsageError(f"{name} cannot change: this run did not have one of your own.")
+        return Settings.parse(stored | made)
 
     def begin(self, settings: Settings, spec: Spec) -> None:
         """From here until the run says otherwise, the summary is that of an interrupted run."""

@@ -10,27 +10,33 @@ from jaxrl_sentinel.algorithms import apg, ppo, vtrace
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs import user_code
 from jaxrl_sentinel.errors import UsageError, unknown
-from jaxrl_sentinel.schema import Schema, setting
+from jaxrl_sentinel.schema import Schema, part, setting
 from jaxrl_sentinel.training import devices, presets
 
 _CHECKPOINTS_BY_DEFAULT = 10
 _ONLY_FOR = {
-    "backend": "brax",
-    "solver_iterations": "brax",
-    "env_batch_size": "envpool",
-    "subprocesses": "gymnasium",
+    "backend": ("brax",),
+    "solver_iterations": ("brax", "playground"),
+    "randomization_fn": ("brax", "playground"),
+    "env_batch_size": ("envpool",),
+    "subprocesses": ("gymnasium",),
 }
+OWN_PARTS = ("network", "optimizer", "randomization_fn")
+"""The settings that may hold the user's own code."""
 
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Schema):
     """The settings that do not depend on the algorithm."""
 
-    library: Literal["brax", "envpool", "gymnasium"] = setting("brax", "Where the environment comes from.")
+    library: Literal["brax", "envpool", "gymnasium", "playground"] = setting(
+        "brax", "Where the environment comes from."
+    )
     env: str = setting("humanoidstandup", "A name, module:attr or file.py:attr.")
     algo: Literal["ppo", "apg", "vtrace"] = setting("ppo", "The algorithm.")
     backend: str | None = setting(None, "Brax's physics: generalized, mjx, positional or spring.")
     solver_iterations: int | None = setting(None, "Of MJX's constraint solver. APG needs 1.")
+    randomization_fn: object = part(None, "Randomises the physics. Playground has a default.", "default")
     devices: int | None = setting(None, "How many each process uses. By default all that it has.", high=4096)
     steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
     seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
@@ -52,8 +58,9 @@ class RunConfig(Schema):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, library in _ONLY_FOR.items():
-            if getattr(self, name) and self.library != library:
+        for name, libraries in _ONLY_FOR.items():
+            if getattr(self, name) and self.library not in libraries:
+                library = " and ".join(libraries)
                 raise UsageError(f"{name} is a setting of {library}, but the library is {self.library}.")
         if self.on_host and self.algo == "apg":
             raise UsageError(
@@ -63,7 +70,7 @@ class RunConfig(Schema):
 
     @property
     def on_host(self) -> bool:
-        return self.library != "brax"
+        return self.library in ("envpool", "gymnasium")
 
 
 ALGORITHM_CONFIGS: dict[str, type[AlgorithmConfig]] = {
@@ -103,8 +110,12 @@ class Settings:
         return cls(run, config(**_pick(config, values)))
 
     def to_dict(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self.run) | dataclasses.asdict(self.algorithm)
-        return {name: value for name, value in values.items() if value is not None}
+        """As a config file holds them."""
+        values = {name: x for name, x in (vars(self.run) | vars(self.algorithm)).items() if x is not None}
+        for name in values.keys() & OWN_PARTS:
+            named = isinstance(values[name], str)
+            values[name] = user_code.absolute(values[name]) if named else user_code.stand_in(values[name])
+        return values
 
     @property
     def float64(self) -> bool:

@@ -47,7 +47,7 @@ def with_policy(learner, params):
 
 def test_the_gradient_matches_central_differences_on_reacher_in_float64():
     with jax.enable_x64(True):
-        env = brax.load("reacher", "spring", dtype="float64")
+        env = brax.load("reacher", "spring", brax.Options(dtype="float64"))
         algorithm = small_apg(env, episode_length=5, num_envs=2, float64=True, terminal_value=True)
         state, gradients = jax.jit(algorithm.init)(jax.random.key(0)), gradients_of(algorithm)
         flat, unravel = ravel_pytree(state.learner.params["policy"])

@@ -75,7 +75,7 @@ def test_a_nan_done_is_not_an_ordinary_ending():
             r"(?s)Raises.step failed: AttributeError.*user_envs.py:\d+: return self.missing",
         ),
         (f"{FILE}:GrowsInfo", None, r"differ in state.info\['late'\]"),
-        (f"{FILE}:DictObs", None, "must be one array, not a dict"),
+        (f"{FILE}:NestedObs", None, "a flat dictionary of arrays"),
         (user_envs.Reach(), "spring", "backend cannot be changed"),
         (lambda: brax_envs.create("fast"), None, "Use brax.envs.get_environment"),
     ],

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Self
+from typing import Any, Self
 
+from jaxrl_sentinel.algorithms import own_parts
 from jaxrl_sentinel.algorithms.agent import Agent
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks.actor_critic import ActorCritic
 from jaxrl_sentinel.schema import inherited, setting
 
@@ -30,7 +32,13 @@ class Config(AlgorithmConfig):
     def agent(self, spec: Spec) -> Agent:
         dtype = "float64" if self.float64 else "float32"
         value_sizes = self.value_hidden_sizes if self.terminal_value else None
-        network = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, value_sizes, weight_dtype=dtype)
+        network: Any = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, value_sizes, dtype)
+        if self.network in ("nature", "impala"):
+            raise UsageError(
+                f"APG cannot use the {self.network} network, whose policy and value share a torso."
+            )
+        if self.network not in ("auto", "mlp"):
+            network = own_parts.network(self.network, spec)
         return Agent(spec, network, self.normalize_observations, dtype, self.action_noise)
 
     def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:

@@ -46,12 +46,17 @@ class APG(Algorithm):
         super().__init__(config, env.spec)
         self.envs = EnvBatch(env, episode_length)
         # A short memory, as in Xu et al., so that one large gradient is soon forgotten.
-        self.optimizer = optax.adam(config.schedule(), b1=0.7, b2=0.95)
+        self.optimizer = config.make_optimizer(b1=0.7, b2=0.95)
         self.value_optimizer = optax.adam(config.learning_rate)
 
     def init(self, key: PRNGKeyArray) -> State:
         agent_key, env_key = jax.random.split(key)
         params, normalizer = self.agent.init(agent_key)
+        if set(params) != ({"policy", "value"} if self.config.terminal_value else {"policy"}):
+            raise UsageError(
+                'APG needs a network whose parameters are all in a submodule named "policy" and, with '
+                f'terminal_value, one named "value". This one has {list(params)}.'
+            )
         optimizers = {"policy": self.optimizer, "value": self.value_optimizer}
         learner = Learner(params, {part: optimizers[part].init(params[part]) for part in params}, normalizer)
         counters = Counters.zero()._replace(dropped=Counter.of())

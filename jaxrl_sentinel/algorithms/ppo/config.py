@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import optax
-
 from jaxrl_sentinel.algorithms.model_free_config import ModelFreeConfig
 from jaxrl_sentinel.schema import inherited, setting
 
@@ -20,5 +18,6 @@ class Config(ModelFreeConfig):
     def minibatches(self) -> int:
         return self.num_minibatches
 
-    def make_optimizer(self) -> optax.GradientTransformation:
-        return optax.adam(self.schedule(self.num_updates_per_batch * self.num_minibatches))
+    @property
+    def descents_per_update(self) -> int:
+        return self.num_updates_per_batch * self.num_minibatches

@@ -1,9 +1,6 @@
 """V-trace's settings."""
 
 import dataclasses
-from typing import Literal
-
-import optax
 
 from jaxrl_sentinel.algorithms.model_free_config import ModelFreeConfig
 from jaxrl_sentinel.schema import inherited, setting
@@ -15,14 +12,8 @@ class Config(ModelFreeConfig):
     max_grad_norm: float = inherited(ModelFreeConfig, "max_grad_norm", 40.0)
     vtrace_lambda: float = setting(1.0, "The λ that shortens V-trace's traces.", high=1, zero=True)
     max_rho: float = setting(1.0, "Clips the importance ratio ρ.", low=1)
-    optimizer: Literal["adam", "rmsprop"] = setting("adam", "RMSProp has IMPALA's constants.")
     queue_size: int = setting(1, "Batches that the actor may run ahead of the learner.", high=1024)
 
     @property
     def minibatches(self) -> int:
         return 1
-
-    def make_optimizer(self) -> optax.GradientTransformation:
-        if self.optimizer == "rmsprop":
-            return optax.rmsprop(self.schedule(), decay=0.99, eps=0.01, initial_scale=1.0)
-        return optax.adam(self.schedule())

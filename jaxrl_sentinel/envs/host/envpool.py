@@ -41,13 +41,16 @@ class EnvPoolTask:
         self._name, self._batch_size = name, batch_size
         self._limit = {} if episode_length is None else {"max_episode_steps": episode_length}
 
-    def open(self, size: int, seed: int, training: bool) -> "EnvPool":
-        options: dict[str, Any] = {"num_envs": size, "seed": seed, **self._limit}
+    def open(self, size: int, seed: int, training: bool, **options: Any) -> "EnvPool":
+        options |= {"num_envs": size, "seed": seed, **self._limit}
         if training:
             options["batch_size"] = self._batch_size or size
         if atari := is_atari(self._name):
             options |= {"episodic_life": training, "reward_clip": training}
         return EnvPool(_library().make_gymnasium(self._name, **options), ActionCheck(self.spec, size), atari)
+
+    def film(self, seed: int) -> "EnvPool":
+        return self.open(1, seed, training=False, render_mode="rgb_array")
 
 
 class EnvPool:
@@ -74,6 +77,9 @@ class EnvPool:
             if not self._asynchronous:  # a synchronous pool has room for one request at a time
                 self._held = self.receive()
         self._native._reset(env_id[restart])  # `reset` would also receive, and discard the rewards
+
+    def frame(self) -> np.ndarray:
+        return self._native.render()[0]
 
     def close(self) -> None:
         self._native.close()

@@ -29,6 +29,10 @@ class GymnasiumTask:
             envs = gymnasium.vector.SyncVectorEnv([self._make] * size)
         return GymnasiumPool(envs, ActionCheck(self.spec, size), seed)
 
+    def film(self, seed: int) -> "GymnasiumPool":
+        envs = gymnasium.vector.SyncVectorEnv([functools.partial(self._make, render_mode="rgb_array")])
+        return GymnasiumPool(envs, ActionCheck(self.spec, 1), seed)
+
 
 class GymnasiumPool:
     def __init__(self, envs: Any, check: ActionCheck, seed: int) -> None:
@@ -52,6 +56,11 @@ class GymnasiumPool:
             self._actions = self._actions.clip(space.low, space.high)
         if restart.any():
             self._envs.set_attr("restart_next", restart.tolist())
+
+    def frame(self) -> np.ndarray:
+        if (picture := self._envs.render()[0]) is None:
+            raise ValueError("The environment's render() returns no picture.")
+        return np.asarray(picture, np.uint8)
 
     def close(self) -> None:
         with contextlib.suppress(OSError, EOFError, AttributeError):  # as when a process has died

@@ -38,13 +38,13 @@ def find(env: Any) -> Any:
     return env
 
 
-def make(source: Any, episode_length: int | None) -> gymnasium.Env:
+def make(source: Any, episode_length: int | None, **options: Any) -> gymnasium.Env:
     if multiprocessing.current_process().name.startswith("Worker<AsyncVectorEnv>"):
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process; the trainer saves first
     source = find(source)
     if isinstance(source, str):
-        return Restartable(gymnasium.make(source, max_episode_steps=episode_length))
-    env = source() if callable(source) else copy.deepcopy(source)
+        return Restartable(gymnasium.make(source, max_episode_steps=episode_length, **options))
+    env = source(**options) if callable(source) else copy.deepcopy(source)
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"{user_code.label(source)} gives a {type(env).__name__}, not a gymnasium.Env.")
     return Restartable(env if episode_length is None else gymnasium.wrappers.TimeLimit(env, episode_length))

@@ -33,6 +33,9 @@ class Pool(Protocol):
     def send(self, env_id: np.ndarray, actions: np.ndarray, restart: np.ndarray) -> None:
         """Answers an arrival. Where `restart` is set, the episode is abandoned."""
 
+    def frame(self) -> np.ndarray:
+        """A picture of the first environment, in a pool from `film`."""
+
     def close(self) -> None:
         """Releases what the pool holds. Only the thread that steps it may call this."""
 
@@ -47,6 +50,9 @@ class Task(Protocol):
 
     def open(self, size: int, seed: int, training: bool) -> Pool:
         """Environment `i` gets `seed + i`. A pool for evaluation is synchronous, and plays whole games."""
+
+    def film(self, seed: int) -> Pool:
+        """One environment, as for evaluation, that can be drawn."""
 
 
 def pool_seed(seed: int, updates: int, training: bool) -> int:

@@ -28,7 +28,7 @@ class HostJob(Job):
 
     def __init__(self, settings: Settings, algorithm: ModelFree, task: Task) -> None:
         super().__init__(settings, algorithm)
-        self._task, self._config, self._timing = task, algorithm.config, Timing()
+        self.task, self._config, self._timing = task, algorithm.config, Timing()
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
 
@@ -40,7 +40,7 @@ class HostJob(Job):
             shape = (len(x) + config.unroll_length, config.trajectories, *x.shape[2:])
             return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map(widened, Trajectories.blank(self._task.spec, length=0, count=1))
+        return jax.tree.map(widened, Trajectories.blank(self.task.spec, length=0, count=1))
 
     def prepare(self, state: State) -> None:
         """Each process has its share of the environments, and makes its share of each batch."""
@@ -55,8 +55,8 @@ class HostJob(Job):
             pool_seed(run.seed, int(state.counters.updates), training=True) + jax.process_index() * num_envs
         )
         self._actor = Actor(
-            functools.partial(self._task.open, num_envs, seed, training=True),
-            Assembler(self._task.spec, num_envs, config.unroll_length, trajectories, max_lag),
+            functools.partial(self.task.open, num_envs, seed, training=True),
+            Assembler(self.task.spec, num_envs, config.unroll_length, trajectories, max_lag),
             Inference(self.algorithm.agent, self._acting_device, at_a_time, jax.random.key(seed)),
             lambda batch: jax.block_until_ready(jax.make_array_from_process_local_data(sharding, batch)),
             ahead,
@@ -81,8 +81,8 @@ class HostJob(Job):
     def evaluate(self, state: State) -> dict[str, float]:
         run = self.settings.run
         seed = pool_seed(run.seed, 0, training=False)
-        open_pool = functools.partial(self._task.open, run.num_eval_envs, seed, training=False)
-        evaluator = Evaluator(open_pool, self._task.spec, self._greedy, state.learner, run.episode_length)
+        open_pool = functools.partial(self.task.open, run.num_eval_envs, seed, training=False)
+        evaluator = Evaluator(open_pool, self.task.spec, self._greedy, state.learner, run.episode_length)
         with contextlib.closing(evaluator):
             return evaluation.summarize(evaluator.worker.take(run.stall_timeout, "the learner"))
 

@@ -1,0 +1,1 @@
+"""The pytest plugin. pytest loads `plugin` in every project that has this package, so that imports no JAX."""

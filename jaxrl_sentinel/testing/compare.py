@@ -1,0 +1,106 @@
+"""How one snapshot differs from another."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_sentinel.sentinel.copies import is_inexact
+from jaxrl_sentinel.testing.snapshot import Snapshot
+
+_RTOL_BY_BITS = {64: 1e-9, 32: 1e-4}
+"""Narrower types get one unit in their last place."""
+_SHOWN = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+    allow_nan: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be finite and at least 0, not {value}.")
+
+    def for_leaf(self, expected: np.ndarray) -> tuple[float, float]:
+        """By default `atol` follows the leaf's own size, so that a leaf of tiny values is still checked."""
+        if not is_inexact(expected):
+            return self.rtol or 0, self.atol or 0
+        info = jnp.finfo(expected.dtype)
+        rtol = _RTOL_BY_BITS.get(info.bits, float(info.eps)) if self.rtol is None else self.rtol
+        largest = np.abs(_wide(expected[np.isfinite(expected)])).max(initial=0)
+        return rtol, rtol / 10 * float(largest) if self.atol is None else self.atol
+
+
+class Change(NamedTuple):
+    size: float
+    """Relative to the leaf. The largest is listed first."""
+    text: str
+
+
+def differences(actual: Snapshot, expected: Snapshot, tolerance: Tolerance) -> str:
+    """Empty if there are none."""
+    changes = []
+    for path in expected.leaves | actual.leaves:
+        if change := _change(actual.leaves.get(path), expected.leaves.get(path), tolerance):
+            changes.append(change._replace(text=f"{path or 'the array'}: {change.text}"))
+    if actual.structure != expected.structure and actual.leaves.keys() == expected.leaves.keys():
+        changes.append(Change(math.inf, _restructured(actual.structure, expected.structure)))
+    lines = [change.text for change in sorted(changes, key=lambda change: -change.size)]
+    return "\n".join(lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN))
+
+
+def _change(actual: np.ndarray | None, expected: np.ndarray | None, tolerance: Tolerance) -> Change | None:
+    if actual is None or expected is None:
+        return Change(math.inf, "is missing" if actual is None else "is new")
+    if "U" in (actual.dtype.kind, expected.dtype.kind):
+        same = actual.tolist() == expected.tolist()
+        return None if same else Change(math.inf, f"is {actual.tolist()!r}, and was {expected.tolist()!r}")
+    if actual.shape != expected.shape:
+        return Change(math.inf, f"has the shape {actual.shape}, and had {expected.shape}")
+    if actual.dtype != expected.dtype:
+        return Change(math.inf, f"has the dtype {actual.dtype}, and had {expected.dtype}")
+    return _move(actual, expected, tolerance)
+
+
+def _move(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Change | None:
+    (rtol, atol), new, old = tolerance.for_leaf(expected), _wide(actual.ravel()), _wide(expected.ravel())
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.abs(new - old).astype(float)
+        moved = ~((new == old) | (np.isfinite(gaps) & (gaps <= atol + rtol * np.abs(old))))
+    nans = new != new
+    if tolerance.allow_nan:
+        moved &= ~(nans & (old != old))
+    if not moved.any():
+        return None
+    first = int(moved.argmax())
+    index = [int(i) for i in np.unravel_index(first, actual.shape)]
+    where = f"{moved.sum():,} of {moved.size:,} elements, first at {index}"
+    where += f": {actual.flat[first]!s} against {expected.flat[first]!s}"
+    if (nans & moved).any():
+        return Change(math.inf, f"holds NaN; wrong in {where}")
+    sizes, largest = np.abs(old).astype(float), gaps[moved].max()
+    if not np.isfinite(largest):
+        return Change(math.inf, f"differs in what is finite; wrong in {where}")
+    scale = sizes[np.isfinite(sizes)].max()
+    share = f" ({100 * largest / scale:.2g}% of its largest value)" if scale else ""
+    text = f"moved by up to {largest:.3g}{share} in {where}; allowed rtol {rtol:.2g}, atol {atol:.2g}"
+    return Change(largest / scale if scale else math.inf, text)
+
+
+def _wide(values: np.ndarray) -> np.ndarray:
+    """In a type in which differences neither wrap nor round."""
+    if not is_inexact(values):
+        return values.astype(np.int64 if values.itemsize < 8 else object)
+    return values.astype(np.complex128 if np.iscomplexobj(values) else np.float64)
+
+
+def _restructured(actual: str, expected: str) -> str:
+    start = next(i for i, (a, b) in enumerate(itertools.zip_longest(actual, expected)) if a != b)
+    new, old = (text[max(start - 30, 0) : start + 40] for text in (actual, expected))
+    return f"the structure has {new}, where it had {old}"

@@ -1,0 +1,26 @@
+"""MuJoCo Playground."""
+
+from typing import Any
+
+from jaxrl_sentinel.envs import playground
+
+# Playground's own settings for its control suite.
+_PPO_ON_ACCELERATOR = {
+    "steps": 60_000_000,
+    "unroll_length": 30,
+    "num_updates_per_batch": 16,
+    "discounting": 0.995,
+    "learning_rate": 1e-3,
+    "entropy_cost": 1e-2,
+    "reward_scaling": 10,
+}
+
+
+def adjustments(env: str, algo: str, accelerator: bool) -> dict[str, Any]:
+    """To the general settings for Brax."""
+    preset = {"episode_length": playground.time_limit(env)}
+    if algo != "ppo":
+        return preset
+    if accelerator:
+        return preset | _PPO_ON_ACCELERATOR
+    return preset | {"steps": 500_000, "decay_steps": 500_000, "discounting": 0.99, "reward_scaling": 0.1}

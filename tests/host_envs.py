@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -46,6 +47,26 @@ class Dies(Aim):
         if self.steps > 50:
             raise ZeroDivisionError("the simulator fell over")
         return super().reward(action)
+
+    def close(self):
+        if self.steps:
+            Path(f"closed-{id(self)}").touch()
+
+
+class Crashes(Aim):
+    def reward(self, action):
+        os.kill(os.getpid(), signal.SIGTERM if self.steps < 20 else signal.SIGKILL)
+        return super().reward(action)
+
+
+class Endless(Aim):
+    """An evaluation, which has run longer than any training here, is sent Ctrl-C."""
+
+    def step(self, action):
+        if self.steps == 100:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.001)
+        return *super().step(action)[:3], False, {}
 
 
 class Freezes(Aim):

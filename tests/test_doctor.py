@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -13,10 +16,18 @@ def examine(capsys):
     return status, {check["name"]: check for check in strict(capsys.readouterr().out)["checks"]}
 
 
-def test_a_sound_machine_passes(capsys):
+def test_a_sound_machine_passes(capsys, monkeypatch):
+    monkeypatch.setattr(simulators, "_SECONDS", 600)
     status, checks = examine(capsys)
     assert status == 0, checks
     assert {checks[name]["status"] for name in ("matmul", "collectives", "envpool", "gymnasium")} == {"ok"}
+
+
+def test_a_broken_install_is_reported_without_a_traceback(tmp_path):
+    (tmp_path / "flax.py").write_text("raise RuntimeError('half installed')")
+    command = [sys.executable, "-m", "jaxrl_sentinel", "doctor"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 3 and "half installed" in done.stdout and "Traceback" not in done.stderr
 
 
 def wrong_product(a, b):

@@ -7,10 +7,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from jaxrl_sentinel import doctor
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
+from jaxrl_sentinel.doctor.checks import examine
 from jaxrl_sentinel.envs import brax
-from jaxrl_sentinel.errors import TrainingStalled
 from jaxrl_sentinel.training import api, cluster, explain, presets
 from jaxrl_sentinel.training.incidents import TrainingFault
 from jaxrl_sentinel.training.metrics import SET_ASIDE
@@ -82,7 +81,7 @@ def list_environments(json: bool) -> bool:
 
 def examine_machine(json: bool) -> bool:
     findings = []
-    for finding in doctor.examine():
+    for finding in examine():
         findings.append(finding)
         if not json:
             print(finding, flush=True)
@@ -110,12 +109,6 @@ def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
         except TrainingFault as fault:
             display.say(f"\n{fault.diagnosis}")
             result = None
-        except TrainingStalled as stall:
-            stall.add_note(
-                f"Every thread's stack is in {RunFolder(display.run_dir or '').stacks}. To continue from the "
-                f"last checkpoint, run: jaxrl-sentinel resume {display.run_dir}"
-            )
-            raise
         except KeyboardInterrupt:
             if display.run_dir is not None:
                 display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")

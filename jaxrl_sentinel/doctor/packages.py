@@ -13,9 +13,14 @@ def versions() -> Finding:
     return Finding("versions", "fail" if problems else "ok", listed, " ".join(problems) or None)
 
 
+def unimportable(error: Exception) -> Finding:
+    remedy = "Install the project again, in a new virtual environment."
+    return Finding("imports", "fail", f"{type(error).__name__}: {error}", remedy)
+
+
 def conflicts(found: Mapping[str, str]) -> Iterator[str]:
     release = {name: tuple(map(int, re.findall(r"\d+", version)[:2])) for name, version in found.items()}
-    if release["jax"] < (0, 10) or release["jax"] != release["jaxlib"]:
+    if release.get("jax", ()) < (0, 10) or release["jax"] != release.get("jaxlib"):
         yield "jax and jaxlib must match, at 0.10 or later. Run: pip install --upgrade jax"
     if "brax" in release and release.get("mujoco", ()) >= (4,):
         yield "Brax does not work with MuJoCo 4. Run: pip install 'mujoco<4' 'mujoco-mjx<4'"

@@ -68,9 +68,9 @@ def _finding(library: str, process: subprocess.Popen[str] | None, deadline: floa
     try:
         _, errors = process.communicate(timeout=max(deadline - time.monotonic(), 1))
     except subprocess.TimeoutExpired:
-        return Finding(
-            library, "warn", f"no step within {_SECONDS:.0f} s", "Run this again on an idle machine."
-        )
+        remedy = "Run this again on an idle machine. If it still hangs, reinstall the library."
+        slow_to_compile = library == "brax"
+        return Finding(library, "warn" if slow_to_compile else "fail", f"no step in {_SECONDS:.0f} s", remedy)
     if process.returncode == 0:
         return Finding(library, "ok", "resets and steps")
     crashed = process.returncode < 0 or not errors.strip()

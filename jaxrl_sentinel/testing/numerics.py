@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,11 +79,14 @@ class Numerics:
 
     def assert_replicated(self, tree: Any) -> None:
         """Every leaf is finite and the same on all devices. Having only one copy to look at is a failure."""
-        assert_is_replicated(tree)
-        if not (audit(tree).leaves_compared or audit(tree, stacked=True).leaves_compared):
-            raise AssertionError(
-                "No leaf has more than one copy. For more CPU devices, use --numerics-devices."
-            )
+        with warnings.catch_warnings(record=True) as doubts:
+            warnings.filterwarnings("always", "assert_is_replicated")
+            assert_is_replicated(tree)
+        if jax.device_count() == 1:
+            raise AssertionError("JAX has one device, so nothing can be compared. Use --numerics-devices.")
+        for doubt in doubts:
+            if str(doubt.message).startswith("assert_is_replicated"):
+                raise AssertionError(doubt.message)
 
     def assert_same_on_devices(
         self,
@@ -120,8 +124,8 @@ class Numerics:
             raise AssertionError(f"{error} To write it again, {_UPDATE}.") from None
         if found := _drift(series, golden, tolerance, stepped):
             raise AssertionError(
-                f"{found}\nGolden file: {path}\nWritten by:  {written_by}\nThis run:    {snapshot.versions()}\n"
-                f"If the change is intended, {_UPDATE}."
+                f"{found}\nGolden file: {path}\nWritten by:  {written_by}\n"
+                f"This run:    {snapshot.versions()}\nIf the change is intended, {_UPDATE}."
             )
 
     def _path(self, name: str | None) -> Path:

@@ -18,7 +18,7 @@ import numpy as np
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import Schema, setting
 from jaxrl_sentinel.sentinel.processes import share
-from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training import devices, interrupts
 
 STALL_TIMEOUT = 600.0
 """The default with several processes, where a run without one could wait for ever."""
@@ -64,16 +64,17 @@ class Membership(Schema):
         timeout = math.ceil(stall_timeout or STALL_TIMEOUT)
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
         try:
-            jax.distributed.initialize(
-                self.coordinator,
-                self.num_processes,
-                self.process_id,
-                cluster_detection_method=None if self.detect_cluster else "deactivate",
-                coordinator_bind_address=self.coordinator,
-                initialization_timeout=max(timeout, 60),
-                heartbeat_timeout_seconds=max(timeout, 5),
-                shutdown_timeout_seconds=30,
-            )
+            with interrupts.immediate():
+                jax.distributed.initialize(
+                    self.coordinator,
+                    self.num_processes,
+                    self.process_id,
+                    cluster_detection_method=None if self.detect_cluster else "deactivate",
+                    coordinator_bind_address=self.coordinator,
+                    initialization_timeout=max(timeout, 60),
+                    heartbeat_timeout_seconds=max(timeout, 5),
+                    shutdown_timeout_seconds=30,
+                )
         except (RuntimeError, ValueError) as error:
             raise UsageError(f"Cannot join the other processes: {error}") from error
 
@@ -145,9 +146,7 @@ def require_same(facts: Mapping[str, Any]) -> None:
 
 
 def poll(number: int, mesh: jax.sharding.Mesh) -> Any:
-    """The largest of the processes' numbers. It is computed on the devices, so the call does not wait."""
-    if not several():
-        return number
+    """The largest of the processes' numbers. It is computed on the devices, in turn with the steps."""
     split = jax.NamedSharding(mesh, devices.SPLIT)
     return _largest(mesh)(
         jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([number], np.int32))

@@ -27,7 +27,10 @@ def choose(count: int | None, on_host: bool = False) -> list[Any]:
 
     Environments `on_host` need cores too, so there the default is one CPU device, which has many threads.
     """
-    found = _start((count or 1) + on_host)
+    # Processes must have equally many devices, even on hosts with different numbers of cores.
+    found = _start(
+        (count or 1) + on_host, exactly=jax.distributed.is_initialized() and bool(count or on_host)
+    )
     if count is None:
         count = 1 if on_host and found[0].platform == "cpu" else len(found)
     if count > len(found):
@@ -39,7 +42,9 @@ def choose(count: int | None, on_host: bool = False) -> list[Any]:
     each = [jax.local_devices(process) for process in range(jax.process_count())]
     if len({len(theirs) for theirs in each}) > 1:
         counts = ", ".join(str(len(theirs)) for theirs in each)
-        raise UsageError(f"The processes have {counts} devices. Each must have the same number.")
+        raise UsageError(
+            f"The processes have {counts} devices. Each must have as many; on CPUs, pass --devices."
+        )
     return [device for theirs in each for device in theirs[:count]]
 
 
@@ -48,11 +53,13 @@ def up_to(count: int) -> int:
     return max(n for n in range(1, len(_start(count)) + 1) if count % n == 0)
 
 
-def _start(cpu_devices: int) -> list[Any]:
+def _start(cpu_devices: int, exactly: bool = False) -> list[Any]:
     flagged = re.search(r"host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
     configured = max(jax.config.values["jax_num_cpu_devices"], int(flagged[1]) if flagged else 0)
     with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
-        jax.config.update("jax_num_cpu_devices", max(cpu_devices, configured or usable_cores()))
+        jax.config.update(
+            "jax_num_cpu_devices", max(cpu_devices, configured or (1 if exactly else usable_cores()))
+        )
     return jax.local_devices()
 
 

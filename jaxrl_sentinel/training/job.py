@@ -82,11 +82,28 @@ class Job(abc.ABC):
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
         self.compile()
-        return self._compiled_step(state, batch)
+        return self.watch(lambda: self._compiled_step(state, batch), "computing an update")
 
-    def wait_for(self, arrays: Any, activity: str) -> None:
-        default = cluster.STALL_TIMEOUT if cluster.several() else None
-        liveness.wait_for(arrays, self.settings.run.stall_timeout or default, activity)
+    def watch(self, action: Callable[[], Any], activity: str, patient: bool = False) -> Any:
+        """For whatever waits on the devices or on other processes. On a CPU, even a dispatch may."""
+        return liveness.watched(action, self._timeout(patient), "the learner", self._describe(activity))
+
+    def wait_for(self, array: jax.Array, activity: str) -> None:
+        def raise_any_error() -> None:
+            """When a process dies, one device may fail while its neighbour waits for ever."""
+            for shard in array.addressable_shards:
+                if shard.data.is_ready():
+                    shard.data.block_until_ready()
+
+        waiting = self._timeout(patient=False), "the learner", self._describe(activity), raise_any_error
+        liveness.watched(array.block_until_ready, *waiting)
+
+    def _timeout(self, patient: bool) -> float | None:
+        timeout = self.settings.run.stall_timeout or (cluster.STALL_TIMEOUT if cluster.several() else None)
+        return timeout and max(timeout, liveness.PATIENCE * patient)
+
+    def _describe(self, activity: str) -> str:
+        return activity + " with the other processes" * cluster.several()
 
     def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
         """A program that gives part of every device's proposal, stacked, for replaying a fault."""
@@ -97,8 +114,11 @@ class Job(abc.ABC):
         return devices.mapped(inspect, self.mesh, (STATE, BATCH), SPLIT)
 
     @abc.abstractmethod
-    def evaluate(self, state: State) -> dict[str, float]:
-        """Every evaluation of a run starts from the same states, so that returns can be compared."""
+    def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
+        """Every evaluation of a run starts from the same states, so that returns can be compared.
+
+        If the evaluation can be abandoned, it calls `meanwhile` now and then, which may raise.
+        """
 
     def measurements(self) -> dict[str, float]:
         """The job's own entries for the next row of metrics."""
@@ -118,17 +138,24 @@ class DeviceJob(Job):
         super().__init__(settings, algorithm)
 
         def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
-            return evaluation.play(envs, algorithm.policy(learner), keys)
+            return evaluation.play(envs, algorithm.policy(learner), jax.random.wrap_key_data(keys))
 
         self._play = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
+        self._compiled_play: Any = None
 
-    def evaluate(self, state: State) -> dict[str, float]:
+    def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
         episodes = self.settings.run.num_eval_envs
         padded = np.arange(episodes + -episodes % self.mesh.size)
         keys = jax.random.split(_key(self.settings.run.seed, stream=1), episodes)[padded % episodes]
-        scores = devices.gathered(self._play(state.learner, keys))
-        self.wait_for(scores, "evaluating")
-        return evaluation.summarize(jax.tree.map(lambda x: x[:episodes], jax.device_get(scores)))
+        keys = devices.place(np.asarray(jax.random.key_data(keys)), jax.NamedSharding(self.mesh, SPLIT))
+        if self._compiled_play is None:
+            self._compiled_play = self._play.lower(self.template.learner, keys).compile()
+
+        def play() -> evaluation.Scores:
+            return jax.device_get(devices.gathered(self._compiled_play(state.learner, keys)))
+
+        scores = self.watch(play, "evaluating", patient=cluster.several())
+        return evaluation.summarize(jax.tree.map(lambda x: x[:episodes], scores))
 
 
 def _key(seed: int, stream: int) -> jax.Array:

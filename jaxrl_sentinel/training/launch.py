@@ -1,6 +1,7 @@
 """Makes the job that a run's settings describe."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxrl_sentinel.envs import brax, playground, user_code
 from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
 from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.errors import UsageError, missing_extra
-from jaxrl_sentinel.training import devices, memory
+from jaxrl_sentinel.training import devices, liveness, memory
 from jaxrl_sentinel.training.host.job import HostJob
 from jaxrl_sentinel.training.job import DeviceJob, Job
 from jaxrl_sentinel.training.observer import Observer
@@ -72,5 +73,6 @@ def _on_host(settings: Settings, env: Any) -> Job:
             from jaxrl_sentinel.envs.host.gymnasium import GymnasiumTask
         except ImportError as error:
             raise missing_extra("gymnasium", error) from error
-        task = GymnasiumTask(env, run.episode_length, bool(run.subprocesses))
+        make = functools.partial(GymnasiumTask, env, run.episode_length, bool(run.subprocesses))
+        task = liveness.watched(make, run.stall_timeout, "the actor", liveness.STARTING)
     return HostJob(settings, _ALGORITHMS[run.algo](task.spec, settings.algorithm), task)

@@ -13,14 +13,14 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel.errors import TrainingStalled
+from jaxrl_sentinel.errors import TrainingStalled, UsageError
 
 STARTING = "starting the environments"
-_TIME_TO_START = 120.0
-"""Starting processes and importing a simulator get at least this long, whatever the timeout."""
+PATIENCE = 120.0
+"""Seconds that starting processes, importing a simulator and saving get, however short the timeout."""
 _POLL = 0.1
 _FAILED = object()
-_BROKEN_LINK = re.compile("gloo|nccl|UNAVAILABLE|DEADLINE_EXCEEDED|coordination service", re.IGNORECASE)
+_BROKEN_LINK = re.compile(r"Gloo \w|NCCL operation|UNAVAILABLE: |DEADLINE_EXCEEDED: ")
 
 
 class Worker:
@@ -60,13 +60,18 @@ class Worker:
                 if meanwhile is not None:
                     meanwhile()
                 still, activity = time.perf_counter() - max(began, self._since), self._activity
-                if timeout is not None and still > max(timeout, _TIME_TO_START * (activity == STARTING)):
+                if timeout is not None and still > max(timeout, PATIENCE * (activity == STARTING)):
                     raise _stalled(
                         f"No progress for {still:.0f} s: {waiter} is waiting for {name}, which is {activity}."
                         f"\n{self._whereabouts()}"
                     ) from None
         trace = "".join(traceback.format_exception(self._error)).rstrip()
         raise _stalled(f"{name.capitalize()} failed while {self._activity}.\n{trace}") from self._error
+
+    def fail(self, error: BaseException) -> None:
+        """Hands an error over at once. For the worker's own thread, which may then go on to clean up."""
+        self._error = error
+        self._results.put(_FAILED)
 
     def join(self, timeout: float) -> bool:
         """Whether the thread has ended."""
@@ -79,34 +84,35 @@ class Worker:
                 for result in produce(self):
                     self._results.put(result)
         except BaseException as error:
-            self._error = error
-            self._results.put(_FAILED)
+            self.fail(error)
 
     def _whereabouts(self) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)
         return "".join(traceback.format_stack(frame, limit=1)).rstrip() if frame else ""
 
 
-def wait_for(arrays: Any, timeout: float | None, activity: str) -> None:
-    """Blocks until the devices have computed `arrays`."""
+def watched(
+    action: Callable[[], Any],
+    timeout: float | None,
+    name: str,
+    activity: str,
+    meanwhile: Callable[[], Any] | None = None,
+) -> Any:
+    """`action()`, unless it takes longer than `timeout`. Its own errors are raised as they are."""
     if timeout is None:
-        jax.block_until_ready(arrays)
-        return
+        return action()
+    x64, debug_nans = (jax.config.values[flag] for flag in ("jax_enable_x64", "jax_debug_nans"))
 
     def produce(worker: Worker) -> Iterable[Any]:
-        worker.doing(activity + " with the other processes" * (jax.process_count() > 1))
-        yield jax.block_until_ready(arrays)
-
-    def raise_any_error() -> None:
-        """When a process dies, one device may fail while its neighbour waits for ever."""
-        for shard in jax.tree.leaves(arrays)[0].addressable_shards:
-            if shard.data.is_ready():
-                shard.data.block_until_ready()
+        worker.doing(activity)
+        with jax.enable_x64(x64), jax.debug_nans(debug_nans):
+            result = action()
+        yield result
 
     try:
-        Worker("the learner", produce).take(timeout, "the host", raise_any_error)
+        return Worker(name, produce).take(timeout, "the trainer", meanwhile)
     except TrainingStalled as stall:
-        if stall.__cause__ is not None:  # an error on the devices is not a stall
+        if stall.__cause__ is not None:
             raise stall.__cause__ from None
         stall.abrupt = True
         raise
@@ -117,12 +123,8 @@ def peers_watched() -> Iterator[None]:
     """A collective that fails means that another process has gone."""
     try:
         yield
-    except (RuntimeError, ValueError) as error:
-        if (
-            isinstance(error, TrainingStalled)
-            or not _BROKEN_LINK.search(str(error))
-            or jax.process_count() == 1
-        ):
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # the latter is JAX's too, on some paths
+        if isinstance(error, UsageError) or not _BROKEN_LINK.search(str(error)) or jax.process_count() == 1:
             raise
         cause = str(error).partition("\n")[0][-200:]
         raise _stalled(

@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import jax
 
 from jaxrl_sentinel.algorithms.state import State
-from jaxrl_sentinel.errors import TrainingStalled
+from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.sentinel.audit_report import AuditReport
 from jaxrl_sentinel.training import cluster, faults, interrupts, liveness
 from jaxrl_sentinel.training.faults import Attempt, Fault
 from jaxrl_sentinel.training.incidents import Incident
@@ -23,6 +24,12 @@ from jaxrl_sentinel.training.schedule import Schedule
 
 RECURRENCE = 100
 """A divergence within this many updates of a rollback has recurred."""
+_CANNOT_WRITE = 1000
+"""A reason to stop that the processes share as they do a signal's number."""
+
+
+class _Abandoned(Exception):
+    pass
 
 
 @dataclasses.dataclass
@@ -62,6 +69,7 @@ class _Loop:
         self.rolled_back: int | None = None
         self.warned: set[str] = set()
         self.stop = interrupts.Request()
+        self.write_error: UsageError | None = None
 
     def train(self) -> None:
         if not cluster.several():  # with nothing to save yet and nobody to tell, a signal may end it at once
@@ -78,16 +86,27 @@ class _Loop:
                 if not (self.stop.received or cluster.several()):  # but a second signal means "now"
                     self.save("interrupted")
                 raise
-            self.save("finished" if self.done >= self.schedule.total else "interrupted")
+            self.collectively(self.raise_any_write_error, "stopping")
+            self.save("finished" if self.done >= self.schedule.total and self.evaluated else "interrupted")
+
+    @property
+    def evaluated(self) -> bool:
+        return self.log.latest("eval/episodes").get("updates") == self.done
+
+    def collectively(self, action: Callable[[], Any], activity: str) -> Any:
+        """For work in which the processes wait for each other, and which takes them different times."""
+        return self.job.watch(action, activity, patient=True) if cluster.several() else action()
+
+    def raise_any_write_error(self) -> None:
+        with cluster.together():
+            if self.write_error is not None:
+                raise self.write_error
 
     def warm_up(self) -> None:
         with cluster.together():  # so that no process takes another's compiling for a stall
             if self.done < self.schedule.total:
                 self.job.prepare(self.state)
-        if (
-            self.schedule.evaluates(self.done)
-            and self.log.latest("eval/episodes").get("updates") != self.done
-        ):
+        if self.schedule.evaluates(self.done) and not self.evaluated:
             self.report()
 
     def train_until(self, pause: int) -> None:
@@ -115,14 +134,23 @@ class _Loop:
         yield pending
 
     def attempt(self, state: State) -> Attempt:
-        batch, signal = self.job.feed(state), cluster.poll(self.stop.received, self.job.mesh)
+        batch, signal = self.job.feed(state), self.stop.received
+        if cluster.several():
+            if self.previous is None:  # environments may take each process its own time to start
+                self.collectively(lambda: processes.share(None), "starting")
+            mine = _CANNOT_WRITE if self.write_error else signal
+            signal = self.job.watch(lambda: cluster.poll(mine, self.job.mesh), "starting an update")
         if not self.job.settings.run.debug_nans:
             return Attempt(state, batch, *self.job.step(state, batch), signal)
-        outputs = None
-        # A compiled function trips with a private type. Any other error will recur below.
-        with contextlib.suppress(Exception), jax.debug_nans(True):
-            outputs = self.job.step(state, batch)
-        if any(processes.share(outputs is None)) or outputs is None:  # each sees only its own shards
+        try:
+            with jax.debug_nans(True):
+                outputs = self.job.step(state, batch)
+        except TrainingStalled:
+            raise
+        except Exception:  # a compiled function trips with a private type; any other error will recur below
+            outputs = None
+        # Each process sees only its own shards.
+        if any(self.collectively(lambda: processes.share(outputs is None), "checking")) or outputs is None:
             return Attempt(state, batch, *self.job.step(state, batch), signal, tripped=True)
         return Attempt(state, batch, *outputs, signal)
 
@@ -153,14 +181,30 @@ class _Loop:
         row = counted(self.state.counters) | self.meter.take() | self.job.measurements()
         if self.schedule.evaluates(self.done):
             self.observer.phase("evaluating")
-            row |= self.job.evaluate(self.state)
-        self.log.write(row)
+            try:
+                row |= self.job.evaluate(self.state, self.abandon_on_a_signal)
+            except _Abandoned:  # resuming makes this evaluation again
+                return
+            self.collectively(lambda: processes.share(None), "evaluating")
+        try:
+            self.log.write(row)
+        except UsageError as error:
+            if not cluster.several():
+                raise
+            self.write_error = error  # the others learn of it with the next update
         self.observer.row(row)
 
+    def abandon_on_a_signal(self) -> None:
+        if self.stop.received and not cluster.several():
+            raise _Abandoned
+
     def save(self, status: Status) -> None:
-        while (report := audit(self.state.replicated, stacked=False)).verdict != "healthy":
+        while (report := self.audit(self.state)).verdict != "healthy":
             self.roll_back_or_halt(faults.corrupted(report, self.state, self.done + 1, self.previous))
-        self.recorder.checkpoint(status, self.state)
+        self.collectively(lambda: self.recorder.checkpoint(status, self.state), "saving a checkpoint")
+
+    def audit(self, state: State) -> AuditReport:
+        return self.collectively(lambda: audit(state.replicated, stacked=False), "auditing the replicas")
 
     def note(self, fault: Fault) -> None:
         path = self.recorder.incident(fault).path
@@ -168,7 +212,7 @@ class _Loop:
 
     def roll_back_or_halt(self, fault: Fault) -> None:
         run, replay = self.job.settings.run, fault.replay
-        if replay is None or audit(replay.state.replicated, stacked=False).verdict != "healthy":
+        if replay is None or self.audit(replay.state).verdict != "healthy":
             self.halt(
                 dataclasses.replace(fault, replay=None)
             )  # memory that failed once may have failed twice

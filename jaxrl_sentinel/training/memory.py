@@ -19,7 +19,7 @@ _SMALLEST_HOST_ENV = 2500
 
 def require_room(job: Job) -> None:
     """The estimate is a lower bound, so whatever is refused would have failed."""
-    needs, room = _needs(job), _room(job.mesh)
+    needs, room = _needs(job), _room(job.mesh, job.settings.run.on_host)
     if (total := sum(needs.values())) > room:
         largest = max(needs, key=needs.__getitem__)
         raise UsageError(
@@ -32,18 +32,19 @@ def _needs(job: Job) -> dict[str, float]:
     run, config, spec = job.settings.run, job.settings.algorithm, job.algorithm.agent.spec
     observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
     environment = _size(job.template.local) / config.num_envs
+    pending = 0  # an environment's unfinished trajectory, on the host
     step: float = observation + 4 * max(config.policy_hidden_sizes, default=0)
     if isinstance(config, ModelFreeConfig):
         batch = "a batch: lower batch_size, unroll_length or the number of minibatches or epochs"
         step += 4 * getattr(config, "num_updates_per_batch", 0)  # the order of each epoch
         if run.on_host:
-            environment = _SMALLEST_HOST_ENV + observation * config.unroll_length
+            environment, pending = _SMALLEST_HOST_ENV, observation * config.unroll_length
     else:
         batch, step = "the stored states: lower horizon_length or num_envs", step + environment
     return {
         # The last good state is kept beside the new one.
         "the networks: lower their hidden sizes": 2 * _size(job.template.learner) * job.mesh.size,
-        "the environments: lower num_envs": config.num_envs * environment,
+        "the environments: lower num_envs": config.num_envs * (environment + pending),
         "evaluation: lower num_eval_envs": run.num_eval_envs * environment,
         batch: config.steps_per_update * step,
     }
@@ -53,12 +54,15 @@ def _size(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _room(mesh: jax.sharding.Mesh, limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> float:
+def _room(
+    mesh: jax.sharding.Mesh, on_host: bool, limit_file: Path = Path("/sys/fs/cgroup/memory.max")
+) -> float:
     """Over all processes, taking each to have what this one has."""
-    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
-        return limit * mesh.size
+    accelerators = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0) * mesh.size
+    if accelerators and not on_host:
+        return accelerators
     room = math.inf
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system has these
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         room = min(room, int(limit_file.read_text()))
-    return room * jax.process_count()
+    return accelerators + room * jax.process_count()

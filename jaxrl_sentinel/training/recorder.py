@@ -1,8 +1,11 @@
 """Writes a run's checkpoints, incidents and summary. Every process calls; process 0 writes."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import TrainingStalled
@@ -41,10 +44,15 @@ class Recorder:
 
     def abandon(self, stall: TrainingStalled) -> None:
         """Asks nothing of the devices or of the other processes."""
-        if cluster.leads():
-            with self._folder.writing():
-                self._folder.stacks.write_text(stall.stacks, encoding="utf-8")
+        path = self._folder.path / ("stacks.txt" if cluster.leads() else f"stacks-{jax.process_index()}.txt")
+        with contextlib.suppress(OSError):  # the stall is what must be reported
+            path.write_text(stall.stacks, encoding="utf-8")
+            stall.add_note(f"Every thread's stack is in {path}")
+            if cluster.leads():
                 self._folder.update_summary("stalled", {})
+        stall.add_note(
+            f"To continue from the last checkpoint, run: jaxrl-sentinel resume {self._folder.path}"
+        )
 
     def _write(self, action: Callable[[], Any]) -> Any:
         return cluster.lead(self._folder.writing()(action))

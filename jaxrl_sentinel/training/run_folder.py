@@ -47,7 +47,6 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
-        self.stacks = self.path / "stacks.txt"
         self.incidents = self.path / "incidents"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._lock = self.path / ".lock"

@@ -15,6 +15,7 @@ from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.rl.clipping import clip_by_global_norm
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT, STATE, mesh_of
 from tests.toys import Constant, Point, assert_close, on_devices, train_steps
 
@@ -186,6 +187,24 @@ def test_the_gradient_is_logged_against_the_horizon_and_explosion_is_warned_of()
 )
 def test_growth_that_is_not_exponential_is_safe(sizes):
     assert growth.metrics(jnp.float32(sizes))["safe_horizon"] == len(sizes)
+
+
+def test_nan_derivatives_at_random_times_are_not_taken_for_growth():
+    spoiled_from = np.random.default_rng(0).integers(-100, 32, size=16)
+    gradients = np.where(np.arange(32)[:, None] < spoiled_from, np.nan, 0.5)[..., None]
+
+    def profile(gradients):
+        return growth.profile(gradients, reach(jnp.zeros((32, 16), bool)), jnp.ones(16, bool))
+
+    np.testing.assert_allclose(on_devices(profile, 1, REPLICATED, REPLICATED)(gradients), 0.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "exponents"), [("float32", range(0, 38)), ("float64", range(0, 308, 7))])
+def test_clipping_keeps_the_direction_of_any_finite_gradient(dtype, exponents):
+    with jax.enable_x64(True):
+        huge = jnp.array([[3 * 10.0**n, -4 * 10.0**n] for n in exponents], dtype)
+        clipped, _ = jax.vmap(lambda gradient: clip_by_global_norm(gradient, 1.0))(huge)
+    np.testing.assert_allclose(clipped, [[0.6, -0.8]] * len(huge), rtol=1e-6)
 
 
 def test_an_action_reaches_to_the_end_of_its_episode_or_stretch():

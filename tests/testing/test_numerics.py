@@ -145,7 +145,7 @@ def test_replicated_needs_copies_that_agree(numerics):
     numerics.assert_replicated(jax.pmap(jnp.sin)(jnp.ones(4)))
     with pytest.raises(AssertionError, match="differs on replica 3"):
         numerics.assert_replicated(jax.pmap(jnp.sin)(jnp.float32([1, 1, 1, 2])))
-    with pytest.raises(AssertionError, match="more than one copy"), pytest.warns(UserWarning):
+    with pytest.raises(AssertionError, match="more than one copy"):
         numerics.assert_replicated(jnp.ones(9))
 
 

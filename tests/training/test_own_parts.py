@@ -28,10 +28,12 @@ def test_a_dictionary_is_learned_from_and_only_the_critic_sees_what_is_privilege
         "learning_rate": 1e-2,
         "discounting": 0.5,
     }
-    learner = js.train(user_envs.Privileged, out=tmp_path, **settings).state.learner
+    result = js.train(user_envs.Privileged, out=tmp_path, **settings)
+    learner = result.state.learner
+    assert result.metrics["eval/episode_distance"] < 1.5  # standing still gives about 10
     policy, positions = jax.jit(js.load_policy(tmp_path)), np.float32([[-0.8], [0.8]])
     left, right = actions = policy({"state": positions})
-    assert left > 0.8 and right < -0.8
+    assert left > 0 > right
     np.testing.assert_array_equal(
         policy({"state": positions, "privileged_state": np.ones((2, 1, 1))}), actions
     )

@@ -19,10 +19,10 @@ def profile(
 ) -> Float[Array, "T"]:
     """Entry `h - 1` is the typical size of an action's gradient when it can affect up to `h` rewards.
 
-    That is the geometric mean over all devices, of the gradients that are not zero.
+    That is the geometric mean over all devices, of the gradients that are finite and not zero. Growth
+    shows in the steps before an overflow, and a NaN derivative says nothing about growth.
     """
-    size, most = jnp.abs(gradients), jnp.finfo(gradients.dtype).max / 2
-    size = jnp.where(size < most, size, most).max(-1)  # a NaN counts as an overflow
+    size = jnp.where(jnp.isfinite(gradients).all(-1), jnp.abs(gradients).max(-1), 0)
     counted = sound & (size > 0)
     logs = jnp.stack([jnp.log(jnp.where(counted, size, 1)), counted], axis=-1)
     total, count = lax.psum(jax.ops.segment_sum(logs.reshape(-1, 2), reach.ravel() - 1, len(size)), AXIS).T
@@ -63,4 +63,4 @@ def warnings(metrics: Mapping[str, float], horizon: int) -> dict[str, str]:
             f"the reward varies, but has no derivative with respect to the last {horizon} actions. Look for "
             "a comparison, a rounding or a stop_gradient between them, or use --algo ppo"
         )
-    return {"zero": f"The gradient is exactly zero, so nothing is learned: {why}."}
+    return {"zero": f"The gradient is exactly zero, so this update learns nothing: {why}."}

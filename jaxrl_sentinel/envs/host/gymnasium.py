@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import time
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from jaxrl_sentinel.envs import user_code
-from jaxrl_sentinel.envs.host import gymnasium_env
+from jaxrl_sentinel.envs.host import children, gymnasium_env
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
 
 
@@ -24,7 +25,13 @@ class GymnasiumTask:
 
     def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":
         if self._subprocesses:  # a fork would copy the locks of JAX's threads, and could hang on them
-            envs: Any = gymnasium.vector.AsyncVectorEnv([self._make] * size, context="spawn")
+            try:
+                with children.signals_blocked():
+                    envs: Any = gymnasium.vector.AsyncVectorEnv([self._make] * size, context="spawn")
+            except (EOFError, ConnectionError) as error:
+                raise RuntimeError(
+                    "An environment's process died as it started. See its error above."
+                ) from error
         else:
             envs = gymnasium.vector.SyncVectorEnv([self._make] * size)
         return GymnasiumPool(envs, ActionCheck(self.spec, size), seed)
@@ -40,6 +47,16 @@ class GymnasiumPool:
         self._actions: np.ndarray | None = None
 
     def receive(self) -> Arrival:
+        try:
+            return self._advance()
+        except (EOFError, ConnectionError) as error:
+            processes = getattr(self._envs, "processes", ())
+            time.sleep(0.2)  # a pipe closes just before its process ends
+            if dead := [f"{i} (status {p.exitcode})" for i, p in enumerate(processes) if p.exitcode]:
+                raise RuntimeError(f"The process of environment {', '.join(dead)} died.") from error
+            raise
+
+    def _advance(self) -> Arrival:
         count = self._envs.num_envs
         if self._actions is None:
             obs, _ = self._envs.reset(seed=self._seed)
@@ -63,7 +80,7 @@ class GymnasiumPool:
         return np.asarray(picture, np.uint8)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, EOFError, AttributeError):  # as when a process has died
+        with contextlib.suppress(Exception):  # as when a process has died
             self._envs.close()
         self.kill()
 
@@ -71,4 +88,8 @@ class GymnasiumPool:
         for process in getattr(self._envs, "processes", ()):
             process.kill()
             process.join()
-        self._envs.closed = True
+        if not self._envs.closed:
+            self._envs.closed = True
+            for env in getattr(self._envs, "envs", ()):  # which ends any simulator that it has started
+                with contextlib.suppress(Exception):
+                    env.close()

@@ -1,13 +1,12 @@
 """Makes one Gymnasium environment. Subprocesses import this module, so it does not import JAX."""
 
 import copy
-import multiprocessing
-import signal
 from typing import Any
 
 import gymnasium
 
 from jaxrl_sentinel.envs import user_code
+from jaxrl_sentinel.envs.host import children
 from jaxrl_sentinel.errors import UsageError, unknown
 
 
@@ -39,8 +38,7 @@ def find(env: Any) -> Any:
 
 
 def make(source: Any, episode_length: int | None, **options: Any) -> gymnasium.Env:
-    if multiprocessing.current_process().name.startswith("Worker<AsyncVectorEnv>"):
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process; the trainer saves first
+    children.ignore_signals()
     source = find(source)
     if isinstance(source, str):
         return Restartable(gymnasium.make(source, max_episode_steps=episode_length, **options))

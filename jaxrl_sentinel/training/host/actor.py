@@ -36,7 +36,7 @@ class Actor(Player):
         number = self._policy[0] + 1
         self._policy = number, self._infer.weights(learner)
         self._permits.release(1 if number else 1 + self._ahead)
-        return self.worker.take(timeout, "the learner")
+        return self.take(timeout)
 
     def close(self) -> None:
         self.closing.set()
@@ -46,7 +46,6 @@ class Actor(Player):
     def play(self, pool: Pool, worker: Worker) -> Iterator[tuple[Trajectories, dict[str, float]]]:
         assembler, count = self._assembler, np.uint32(self._assembler.num_envs)
         tickets = np.arange(count, dtype=np.uint32)
-        worker.doing(STEPPING)
         arrival = pool.receive()
         obs, broken = assembler.arrived(arrival)
         while not self.closing.is_set():

@@ -26,7 +26,6 @@ class Evaluator(Player):
         super().__init__("the evaluator", open_pool)
 
     def play(self, pool: Pool, worker: Worker) -> Iterator[Scores]:
-        worker.doing(STEPPING)
         arrival, residue = screened(self._spec, pool.receive())
         count, broken = len(residue), residue != 0
         total, length, running = np.zeros(count), np.zeros(count, int), ~broken

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -78,13 +79,13 @@ class HostJob(Job):
         self._timing.add("learning", time.perf_counter() - began)
         return result, update
 
-    def evaluate(self, state: State) -> dict[str, float]:
+    def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
         run = self.settings.run
         seed = pool_seed(run.seed, 0, training=False)
         open_pool = functools.partial(self.task.open, run.num_eval_envs, seed, training=False)
         evaluator = Evaluator(open_pool, self.task.spec, self._greedy, state.learner, run.episode_length)
         with contextlib.closing(evaluator):
-            return evaluation.summarize(evaluator.worker.take(run.stall_timeout, "the learner"))
+            return evaluation.summarize(evaluator.take(run.stall_timeout, meanwhile))
 
     def measurements(self) -> dict[str, float]:
         return self._timing.take()

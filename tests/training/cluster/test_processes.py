@@ -150,6 +150,25 @@ def test_signals_and_resuming_on_other_processes(tmp_path, capfd):
     assert main(["resume", str(tmp_path), "--devices=4", f"--steps={saved['env_steps'] + STEPS}"]) == 0
 
 
+def test_a_process_that_lives_but_hangs_ends_the_other(tmp_path):
+    script = """
+import sys, time
+from jaxrl_sentinel.cli import main, progress
+
+if "--process-id=0" in sys.argv:
+    progress.Display.row = lambda self, row: time.sleep(1000 * (row["updates"] == 3))
+sys.exit(main.main())
+"""
+    train = ["-c", script, "train", "brax", f"{USER_ENVS}:Reach", "--num-processes=2"]
+    settings = flags(out=tmp_path, checkpoint_every="1M", num_evals=1, stall_timeout=8)
+    with pair(
+        lambda address, n: [*train, *settings, f"--coordinator={address}", f"--process-id={n}"]
+    ) as processes:
+        _, message = processes[1].communicate(timeout=300)
+    assert processes[1].returncode == 4 and "with the other processes" in message, message
+    assert "the learner" in (tmp_path / "stacks-1.txt").read_text()
+
+
 def test_an_address_that_is_taken_is_named(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         place = [f"--coordinator=127.0.0.1:{taken.getsockname()[1]}", "--num-processes=2", "--process-id=0"]

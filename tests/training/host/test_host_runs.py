@@ -112,12 +112,41 @@ def test_a_nan_policy_exits_3_before_the_environment_sees_it(tmp_path, capsys):
     assert summary(tmp_path)["quarantined"] == 0
 
 
-def test_an_actor_that_raises_ends_the_run_with_its_traceback(tmp_path, capsys):
+def test_an_actor_that_raises_ends_the_run_with_its_traceback(
+    tmp_path_factory, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     assert main(arguments("gymnasium", f"{FILE}:Dies", tmp_path)) == 4
     message = capsys.readouterr().err
     assert "The actor failed while stepping the environments" in message
+    assert len(list(Path().glob("closed-*"))) == TINY["num_envs"]
     assert "host_envs.py" in message and "ZeroDivisionError: the simulator fell over" in message
     assert summary(tmp_path)["status"] == "stalled" and summary(tmp_path)["env_steps"] > 0
+
+
+def test_a_subprocess_outlasts_sigterm_and_is_named_when_it_dies(tmp_path, capsys):
+    assert main([*arguments("gymnasium", f"{FILE}:Crashes", tmp_path, num_envs=1), "--subprocesses"]) == 4
+    assert "The process of environment 0 (status -9) died" in capsys.readouterr().err
+
+
+def test_ctrl_c_does_not_wait_for_a_long_evaluation(tmp_path):
+    assert main(arguments("gymnasium", f"{FILE}:Endless", tmp_path, steps=48, num_eval_envs=1)) == 130
+    assert [summary(tmp_path)[key] for key in ("status", "env_steps", "eval/episode_reward")] == [
+        "interrupted",
+        48,
+        None,
+    ]
+
+
+def test_a_constructor_that_hangs_is_a_stall(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxrl_sentinel.training.liveness.PATIENCE", 0)
+    release = threading.Event()
+    with pytest.raises(js.TrainingStalled, match="which is starting the environments"):
+        js.train(release.wait, library="gymnasium", out=tmp_path, stall_timeout=0.2)
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name == "the actor":
+            thread.join()
 
 
 @pytest.mark.parametrize("flags", [[], ["--subprocesses"]], ids=["on a thread", "in subprocesses"])

@@ -8,7 +8,13 @@ import pytest
 
 SHOWN = {
     "1-train-humanoidstandup": ["image/png", "<iframe", "Return"],
-    "2-hunt-a-nan": ["AssertionError: None", "backward pass", "jnp.linalg.norm", "0 dropped"],
+    "2-hunt-a-nan": [
+        "AssertionError: None",
+        "backward pass",
+        "jnp.linalg.norm",
+        "was not applied",
+        "0 dropped",
+    ],
     "3-audit-your-own-loop": ["<b>Diverged", "<b>Healthy", "jnp.log", "applied: True"],
     "4-vtrace-on-envpool": ["Bottleneck: ", "image/png"],
 }

@@ -24,7 +24,7 @@ _CHARTS = (
         "Gradient and update sizes",
         {
             "training/grad_norm": "gradient",
-            "training/grad_norm_max": "largest environment's gradient",
+            "training/grad_norm_max": "largest environment's",
             "training/update_norm": "update",
         },
         log=True,
@@ -38,7 +38,7 @@ _CHARTS = (
 def draw(rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
     """The title and SVG of each chart that there are figures for."""
     for chart in _CHARTS:
-        figure = Figure(figsize=(5.2, 2.6), layout="constrained")
+        figure = Figure(figsize=(4.0, 2.6), layout="constrained")
         axes = figure.subplots()
         for name, label in chart.series.items():
             shown = [row for row in rows if name in row and (row[name] > 0 or not chart.log)]
@@ -51,7 +51,9 @@ def draw(rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
             axes.set(xlabel="environment steps", yscale="log" if chart.log else "linear")
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(frameon=False)
+            if not any(line.get_ydata(orig=False).any() for line in axes.lines):  # type: ignore[union-attr]
+                axes.set(ylim=(-0.05, 1), yticks=[0, 1])
+            figure.legend(loc="outside upper left", ncols=3, frameon=False, fontsize="small", columnspacing=1)
             yield chart.title, _svg(figure)
 
 

@@ -61,10 +61,12 @@ def _incident(incident: Incident) -> dict[str, Any]:
     except UsageError as error:
         return {"number": incident.path.name, "kind": "unreadable", "message": str(error)}
     origin = (told["locate"] or {}).get("origin") or {}
+    frames = origin.get("frames", [])
+    callers = [frame for frame in frames[1:] if "jaxrl_sentinel" not in Path(frame["file"]).parts]
     devices = range(len(told["devices"]))
     return told | {
         "number": incident.path.name,
-        "excerpts": [_excerpt(frame) for frame in origin.get("frames", [])[:2]],
+        "excerpts": [_excerpt(frame) for frame in frames[:1] + callers[:1]],
         "map": [(leaf["path"], [_health(leaf, n) for n in devices]) for leaf in told["audit"]["leaves"]],
     }
 

@@ -28,6 +28,7 @@ from jaxrl_sentinel.training.cluster import Membership
 from jaxrl_sentinel.training.incidents import TrainingFault
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.observer import Observer, ProgressFn
+from jaxrl_sentinel.training.recovery import Halted
 from jaxrl_sentinel.training.run_folder import RunFolder
 from jaxrl_sentinel.training.settings import OWN_PARTS, RESUMABLE, Settings, resolve
 
@@ -145,7 +146,7 @@ def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) ->
     observer.phase("compiling")
     try:
         state, metrics = loop.run(job, folder, job.init() if state is None else state, observer)
-    except loop.Halted as halted:
+    except Halted as halted:
         fault, incident = halted.fault, halted.incident
         observer.halted(f"{fault}\nThe last good state and the report are in {incident.path}")
         diagnosis = explain.after_halt(job, fault, incident, observer)

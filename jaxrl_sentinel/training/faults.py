@@ -18,8 +18,8 @@ class Attempt(NamedTuple):
     batch: Any
     result: State
     update: Update
-    signal: Any = 0
-    """The number of a signal that any process had received by then."""
+    reason_to_stop: Any = 0
+    """Not zero if any of several processes had one by then, such as the number of a signal."""
     tripped: bool = False
     """`jax.debug_nans` raised."""
 

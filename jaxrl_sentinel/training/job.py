@@ -12,6 +12,8 @@ import numpy as np
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.sentinel.audit_report import AuditReport
 from jaxrl_sentinel.training import cluster, devices, evaluation, liveness
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.settings import Settings
@@ -87,6 +89,13 @@ class Job(abc.ABC):
     def watch(self, action: Callable[[], Any], activity: str, patient: bool = False) -> Any:
         """For whatever waits on the devices or on other processes. On a CPU, even a dispatch may."""
         return liveness.watched(action, self._timeout(patient), "the learner", self._describe(activity))
+
+    def collectively(self, action: Callable[[], Any], activity: str) -> Any:
+        """For work in which any other processes are waited for, and which takes each its own time."""
+        return self.watch(action, activity, patient=True) if cluster.several() else action()
+
+    def audit(self, state: State) -> AuditReport:
+        return self.collectively(lambda: audit(state.replicated, stacked=False), "auditing the replicas")
 
     def wait_for(self, array: jax.Array, activity: str) -> None:
         def raise_any_error() -> None:

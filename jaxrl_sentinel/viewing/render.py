@@ -79,7 +79,8 @@ def _view(job: Job, policy: Policy, path: Path) -> None:
 
 
 def _animate(job: HostJob, policy: Policy, path: Path) -> None:
-    act, frames = jax.jit(policy), []
+    act = jax.jit(policy)
+    frames: list[Image.Image] = []
     with contextlib.closing(job.task.film(pool_seed(job.settings.run.seed, 0, training=False))) as pool:
         while len(frames) < _MOST_FRAMES:
             arrival = pool.receive()

@@ -37,7 +37,11 @@ class Player(abc.ABC):
     def close(self) -> None:
         self.closing.set()
         if not self._worker.join(self._time_to_close) and self._pool is not None:
-            Worker("the closer", lambda _: [self._pool and self._pool.kill()]).join(self._time_to_close)
+            killer = threading.Thread(
+                target=self._pool.kill, name="the closer", daemon=True
+            )  # it may hang too
+            killer.start()
+            killer.join(self._time_to_close)
             self._worker.join(0.5)
         if self._pool is None:  # it never opened, but may have started its processes
             for process in set(multiprocessing.active_children()) - self._others:

@@ -40,7 +40,7 @@ class Algorithm(abc.ABC):
     def policy(self, learner: Any) -> Policy:
         return self.agent.policy(learner.params, learner.normalizer)
 
-    def warnings(self, metrics: Mapping[str, float]) -> dict[str, str]:
+    def warnings(self, metrics: Mapping[str, Any]) -> dict[str, str]:
         """What an update's metrics say is going wrong, by topic. The user hears of each topic once."""
         return {}
 

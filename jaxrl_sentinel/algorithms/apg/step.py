@@ -109,7 +109,7 @@ class APG(Algorithm):
             dropped={"gradients": residue(own)},
         )
 
-    def warnings(self, metrics: Mapping[str, float]) -> dict[str, str]:
+    def warnings(self, metrics: Mapping[str, Any]) -> dict[str, str]:
         return growth.warnings(metrics, self.config.horizon_length)
 
     def _improve_policy(

@@ -32,6 +32,7 @@ class Agent:
     def init(self, key: PRNGKeyArray) -> tuple[Any, Normalizer]:
         shape = self.spec.observation_shape
         params = self.network.init(key, self.spec.unpacked(jnp.zeros((1, *shape), self.dtype)))["params"]
+        params = jax.tree.map(lambda x: x.astype(self.dtype), params)
         return params, Normalizer.create(shape if self.normalize_observations else (), self.dtype)
 
     def observe(self, normalizer: Normalizer, obs: Array, valid: Bool[Array, "*B"]) -> Normalizer:

@@ -43,6 +43,11 @@ class Spec(NamedTuple):
             )
         given = {key: jnp.asarray(obs[key]) for key in parts if key in obs}
         batch = next(x.shape[: x.ndim - len(parts[key])] for key, x in given.items())
+        for key, x in given.items():
+            if x.shape != (*batch, *parts[key]):
+                raise ValueError(
+                    f"The observation's {key!r} must have the shape {(*batch, *parts[key])}, not {x.shape}."
+                )
         flat = {key: (*batch, math.prod(shape)) for key, shape in parts.items()}
         return jnp.concatenate([given.get(key, jnp.zeros(flat[key])).reshape(flat[key]) for key in parts], -1)
 

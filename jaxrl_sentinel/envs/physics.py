@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxrl_sentinel.errors import UsageError
+
 _KEY = "randomized_model"
 
 
@@ -33,9 +35,13 @@ class Remodelled:
             key, model_key = jax.random.split(key)
             models, in_axes = self._randomize(self._model, model_key[None])
             varying = {jax.tree_util.keystr(keys): axis for keys, axis in jax.tree.leaves_with_path(in_axes)}
-            for keys, leaf in jax.tree.leaves_with_path(models):
-                if (path := jax.tree_util.keystr(keys)) in varying:
-                    drawn[path] = jax.numpy.squeeze(leaf, varying[path])
+            leaves = {jax.tree_util.keystr(keys): leaf for keys, leaf in jax.tree.leaves_with_path(models)}
+            if type(models) is not type(self._model) or not varying or varying.keys() - leaves.keys():
+                raise UsageError(
+                    "randomization_fn must return the batch of models, and in_axes: a model whose fields "
+                    "are 0 where they vary, and None elsewhere."
+                )
+            drawn = {path: jax.numpy.squeeze(leaves[path], axis) for path, axis in varying.items()}
         with self._using(drawn):
             state = self._env.reset(key)
         return state.replace(info=state.info | {_KEY: drawn})

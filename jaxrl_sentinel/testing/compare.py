@@ -28,13 +28,14 @@ class Tolerance:
                 raise ValueError(f"{name} must be finite and at least 0, not {value}.")
 
     def for_leaf(self, expected: np.ndarray) -> tuple[float, float]:
-        """By default `atol` follows the leaf's own size, so that a leaf of tiny values is still checked."""
+        """By default `atol` follows the leaf's median size, so that tiny values are still checked."""
         if not is_inexact(expected):
-            return self.rtol or 0, self.atol or 0
+            return 0, 0
         info = jnp.finfo(expected.dtype)
         rtol = _RTOL_BY_BITS.get(info.bits, float(info.eps)) if self.rtol is None else self.rtol
-        largest = np.abs(_wide(expected[np.isfinite(expected)])).max(initial=0)
-        return rtol, rtol / 10 * float(largest) if self.atol is None else self.atol
+        sizes = np.abs(_wide(expected[np.isfinite(expected) & (expected != 0)]))
+        typical = float(np.sort(sizes)[(sizes.size - 1) // 2]) if sizes.size else 0
+        return rtol, rtol / 10 * typical if self.atol is None else self.atol
 
 
 class Change(NamedTuple):

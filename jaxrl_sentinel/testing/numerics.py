@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_sentinel.sentinel.audit import assert_is_replicated, audit
+from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.locate import locate
 from jaxrl_sentinel.testing import snapshot
 from jaxrl_sentinel.testing.compare import Tolerance, differences
@@ -61,32 +60,46 @@ class Numerics:
         return state
 
     def assert_finite(self, fn: Callable[..., Any], *args: Any, gradient: bool = True) -> None:
-        """`fn(*args)` is finite, and so is its gradient with respect to every float among the arguments."""
-        _require_finite("The output", fn, args)
+        """`fn(*args)` is finite, and so is its gradient by every float array among the arguments."""
         leaves, structure = jax.tree.flatten(args)
-        floats = {i: x for i, x in enumerate(leaves) if _is_float(x)}
+        floats = {i: x for i, x in enumerate(leaves) if _is_float_array(x)}
+
+        def output(floats: dict[int, Any]) -> Any:
+            given = [floats.get(i, x) for i, x in enumerate(leaves)]
+            # Copies, which `fn` may donate.
+            return fn(
+                *jax.tree.unflatten(structure, [x.copy() if isinstance(x, jax.Array) else x for x in given])
+            )
 
         def total(floats: dict[int, Any]) -> jax.Array:
-            outputs = fn(*jax.tree.unflatten(structure, [floats.get(i, x) for i, x in enumerate(leaves)]))
-            return sum((jnp.real(x).sum() for x in jax.tree.leaves(outputs) if _is_float(x)), jnp.float32(0))
+            outputs = filter(_is_float_array, jax.tree.leaves(output(floats)))
+            return sum((jnp.real(x).sum() for x in outputs), jnp.float32(0))
 
         def slopes(floats: dict[int, Any]) -> Any:
             found = jax.grad(total)(floats)
             return jax.tree.unflatten(structure, [found.get(i) for i in range(len(leaves))])
 
-        if gradient and floats:
-            _require_finite("The gradient", slopes, (floats,))
+        _require_finite("The output", lambda: output(floats), lambda: locate(fn, *args))
+        if gradient and not floats:
+            raise ValueError(
+                "No argument is an array of floats to differentiate by. Pass one, or gradient=False."
+            )
+        if gradient:
+            _require_finite("The gradient", lambda: slopes(floats), lambda: locate(slopes, floats))
 
-    def assert_replicated(self, tree: Any) -> None:
-        """Every leaf is finite and the same on all devices. Having only one copy to look at is a failure."""
-        with warnings.catch_warnings(record=True) as doubts:
-            warnings.filterwarnings("always", "assert_is_replicated")
-            assert_is_replicated(tree)
-        if jax.device_count() == 1:
-            raise AssertionError("JAX has one device, so nothing can be compared. Use --numerics-devices.")
-        for doubt in doubts:
-            if str(doubt.message).startswith("assert_is_replicated"):
-                raise AssertionError(doubt.message)
+    def assert_replicated(self, tree: Any, stacked: bool | None = None) -> None:
+        """Every array has several copies, as `audit` finds them, and they are finite and identical."""
+        if (report := audit(tree, stacked)).verdict != "healthy":
+            raise AssertionError(str(report))
+        arrays = [(keys, x) for keys, x in jax.tree.leaves_with_path(tree) if getattr(x, "size", 0)]
+        single = [
+            jax.tree_util.keystr(keys) or "the array" for keys, x in arrays if audit(x, stacked).copies < 2
+        ]
+        if single or not arrays:
+            raise AssertionError(
+                f"There is only one copy of {', '.join(single) or 'anything'}, so nothing to compare. "
+                "If replicas are stacked in rows, pass stacked=True. For CPU devices, use --numerics-devices."
+            )
 
     def assert_same_on_devices(
         self,
@@ -129,6 +142,7 @@ class Numerics:
             )
 
     def _path(self, name: str | None) -> Path:
+        name = None if name is None else str(name)
         if name is not None and name in self._names:
             raise ValueError(f"This test already has a check named {name!r}.")
         self._names.append(name)
@@ -165,12 +179,16 @@ def _holds(path: Path, series: list[Snapshot]) -> bool:
         return False
 
 
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact))
+def _is_float_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _require_finite(what: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def _require_finite(what: str, compute: Callable[[], Any], diagnose: Callable[[], Any]) -> None:
     with jax.debug_nans(False), jax.debug_infs(False):
-        report = audit(fn(*args), stacked=False)
+        report = audit(tree := compute(), stacked=False)
+    if report.leaves_skipped or not report.leaves_checked:
+        raise TypeError(
+            f"{what} must be a pytree of arrays and numbers, and not a {type(tree).__name__} like this."
+        )
     if unsound := [leaf for leaf in report.leaves if leaf.nonfinite_replicas]:
-        raise AssertionError(f"{what} is not finite. {locate(fn, *args)}\n{unsound[0]}")
+        raise AssertionError(f"{what} is not finite. {diagnose()}\n{unsound[0]}")

@@ -42,6 +42,8 @@ def numerics(request: pytest.FixtureRequest) -> "Numerics":
     """Golden files for pytrees, and assertions about finiteness, replicas and devices."""
     from jaxrl_sentinel.testing.numerics import Numerics
 
-    test = request.node.nodeid.partition("::")[2].replace("::", ".")
+    test = ".".join(
+        node.name for node in request.node.listchain() if isinstance(node, pytest.Class | pytest.Item)
+    )
     folder = request.path.parent / "goldens" / request.path.stem
     return Numerics(folder, test, update=request.config.getoption("numerics_update"))

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +29,11 @@ class Snapshot(NamedTuple):
     def of(cls, tree: Any) -> "Snapshot":
         named, structure = jax.tree.flatten_with_path(tree)
         paths = [jax.tree_util.keystr(keys) for keys, _ in named]
+        if len(set(paths)) < len(paths):
+            raise ValueError("Two leaves of the tree have the same path, so they cannot be told apart.")
         return cls(
-            {path: _array(path, x) for path, (_, x) in zip(paths, named, strict=True)}, _outline(structure)
+            {path: _array(path, x) for path, (_, x) in zip(paths, named, strict=True)},
+            _outline(structure, iter(leaf for _, leaf in named)),
         )
 
 
@@ -79,19 +83,23 @@ def read(path: Path) -> tuple[list[Snapshot], str]:
 
 
 def _array(path: str, leaf: Any) -> np.ndarray:
-    if not (copies.is_numeric(leaf) or isinstance(leaf, str)):
-        raise TypeError(
-            f"{path or 'The tree'} is a {type(leaf).__name__}, and not an array, a number or text."
-        )
     # A copy, since the next step may be given this buffer to overwrite.
-    return np.array(jax.random.key_data(leaf) if copies.is_key(leaf) else leaf)
+    values = np.array(jax.random.key_data(leaf) if copies.is_key(leaf) else leaf)
+    if not (copies.is_numeric(values) or values.dtype.kind == "U"):
+        raise TypeError(
+            f"{path or 'The tree'} is a {type(leaf).__name__} that no array of numbers or text holds."
+        )
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
 def _type_name(values: np.ndarray) -> str:
     return values.dtype.str if values.dtype.kind == "U" else values.dtype.name
 
 
-def _outline(structure: Any) -> str:
+def _outline(structure: Any, leaves: Iterator[Any]) -> str:
     if (node := structure.node_data()) is None:
-        return "*"
-    return f"{node[0].__name__}({', '.join(map(_outline, structure.children()))})"
+        return str(leaf.dtype) if copies.is_key(leaf := next(leaves)) else "*"
+    children = [_outline(child, leaves) for child in structure.children()]
+    if node[0] is dict:
+        children = [f"{key}: {child}" for key, child in zip(node[1], children, strict=True)]
+    return f"{node[0].__name__}({', '.join(children)})"

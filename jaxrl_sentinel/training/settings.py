@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import jax
 
-from jaxrl_sentinel.algorithms import apg, ppo, vtrace
+from jaxrl_sentinel.algorithms import apg, own_parts, ppo, vtrace
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs import user_code
 from jaxrl_sentinel.errors import UsageError, unknown
@@ -130,6 +130,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     """Fills in what the user left open. This starts JAX, because the preset depends on the hardware."""
     given = {name: value for name, value in given.items() if value is not None}
     asked = Settings.parse(given).run
+    if own_parts.is_ready_made(given.get("optimizer")) and given.keys() & {"learning_rate", "decay_steps"}:
+        raise UsageError("A ready-made optimizer has its own learning rate. To set it here, pass a factory.")
     chosen = devices.choose(asked.devices, asked.on_host)
     preset = presets.lookup(asked.library, asked.env, asked.algo, accelerator=chosen[0].platform != "cpu")
     if "decay_steps" in preset and "steps" in given:

@@ -26,6 +26,8 @@ def report(run_dir: str | os.PathLike[str], out: str | os.PathLike[str] | None =
     """Writes the report, by default to `report.html` in the run folder, and returns its path."""
     folder = RunFolder.existing(run_dir)
     rows, path = metrics.read(folder), Path(out).expanduser() if out else folder.path / "report.html"
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file, as in {path / 'report.html'}.")
     template = (
         importlib.resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     )
@@ -33,6 +35,7 @@ def report(run_dir: str | os.PathLike[str], out: str | os.PathLike[str] | None =
         name=folder.path.resolve().name,
         settings=config_file.read(folder.config),
         summary=folder.read_summary(),
+        latest={name: value for row in rows for name, value in row.items()},
         charts=list(charts.draw(rows)),
         shares=_time_shares(rows),
         incidents=[_incident(Incident(each)) for each in numbered(folder.incidents)],
@@ -57,15 +60,21 @@ def _time_shares(rows: Sequence[Row]) -> dict[str, float]:
 
 def _incident(incident: Incident) -> dict[str, Any]:
     try:
-        told = incident.read()
-    except UsageError as error:
-        return {"number": incident.path.name, "kind": "unreadable", "message": str(error)}
+        return {"number": incident.path.name} | _illustrated(incident.read())
+    except (UsageError, KeyError, TypeError) as error:
+        return {
+            "number": incident.path.name,
+            "kind": "unreadable",
+            "message": f"Its report is damaged: {error}",
+        }
+
+
+def _illustrated(told: dict[str, Any]) -> dict[str, Any]:
     origin = (told["locate"] or {}).get("origin") or {}
     frames = origin.get("frames", [])
     callers = [frame for frame in frames[1:] if "jaxrl_sentinel" not in Path(frame["file"]).parts]
     devices = range(len(told["devices"]))
     return told | {
-        "number": incident.path.name,
         "excerpts": [_excerpt(frame) for frame in frames[:1] + callers[:1]],
         "map": [(leaf["path"], [_health(leaf, n) for n in devices]) for leaf in told["audit"]["leaves"]],
     }

@@ -141,12 +141,38 @@ def test_finite_includes_the_gradient(numerics):
         numerics.assert_finite(lambda x: x - jnp.inf, 1.0)
 
 
+def test_finite_never_passes_for_lack_of_anything_to_check(numerics):
+    numerics.assert_finite(jax.jit(lambda x, power: x**power, donate_argnums=0), jnp.array([-1.0, 2.0]), 2.0)
+    with pytest.raises(ValueError, match="gradient=False"):
+        numerics.assert_finite(lambda: jnp.ones(2))
+    for output in (None, object()):
+        with pytest.raises(TypeError, match="pytree of arrays"):
+            numerics.assert_finite(lambda _, output=output: output, jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("golden", "actual", "options"),
+    [
+        (1000, 1001, {"rtol": 0.1}),
+        (True, False, {"atol": 1}),
+        (np.float32([-1e9, 0.3, 0.7]), np.float32([-1e9, 0.303, 0.7]), {}),
+        (jax.random.key(0), jax.random.PRNGKey(0), {}),
+        ({"a": None, "x": 1}, {"b": None, "x": 1}, {}),
+    ],
+    ids=["a count", "a flag", "beside a mask", "a key's type", "an empty entry"],
+)
+def test_changes_that_a_tolerance_could_hide(against, golden, actual, options):
+    with pytest.raises(AssertionError, match="Golden file"):
+        against(golden, actual, **options)
+
+
 def test_replicated_needs_copies_that_agree(numerics):
     numerics.assert_replicated(jax.pmap(jnp.sin)(jnp.ones(4)))
     with pytest.raises(AssertionError, match="differs on replica 3"):
         numerics.assert_replicated(jax.pmap(jnp.sin)(jnp.float32([1, 1, 1, 2])))
-    with pytest.raises(AssertionError, match="more than one copy"):
-        numerics.assert_replicated(jnp.ones(9))
+    with pytest.raises(AssertionError, match=r"only one copy of \['b'\]"):
+        numerics.assert_replicated({"a": jax.pmap(jnp.sin)(jnp.ones(4)), "b": jnp.ones((4, 3))})
+    numerics.assert_replicated(jnp.ones((4, 3)), stacked=True)
 
 
 def test_the_same_on_one_device_and_on_several(numerics):

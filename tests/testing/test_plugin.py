@@ -6,7 +6,7 @@ def test_parametrised_tests_get_their_own_goldens_under_xdist(pytester):
         test_theirs="""
         import jax, pytest
 
-        @pytest.mark.parametrize("label", ["a/b", "a:b", "A", "a", "x" * 300])
+        @pytest.mark.parametrize("label", ["a.b", "a::b", "A", "a", "x" * 300])
         def test_each(numerics, label):
             numerics.check(label)
             numerics.check(len(label))

@@ -71,6 +71,8 @@ def test_an_own_network_and_optimiser_train_resume_and_load(tmp_path):
         ({"network": "natur"}, "Did you mean 'nature'"),
         ({"network": user_envs.Linear, "algo": "apg"}, 'submodule named "policy"'),
         ({"optimizer": lambda rate: None}, "must be an optax.GradientTransformation"),
+        ({"optimizer": optax.lbfgs()}, "The optimizer's update"),
+        ({"optimizer": optax.sgd(1), "learning_rate": 2}, "has its own learning rate"),
         ({"randomization_fn": print}, "Reach has no `sys`"),
     ],
 )
@@ -78,6 +80,22 @@ def test_a_part_that_does_not_fit_is_named(tmp_path, settings, message):
     with pytest.raises(UsageError, match=message):
         js.train(user_envs.Reach, out=tmp_path / "run", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_own_policy_may_not_read_what_is_privileged():
+    class Peeks(user_envs.Linear):
+        def __call__(self, obs):
+            return super().__call__(obs["state"] + obs["privileged_state"][:, 0])
+
+    with pytest.raises(UsageError, match="reads privileged entries"):
+        ppo.Config(network=Peeks).agent(brax.load(user_envs.Privileged).spec)
+
+
+def test_a_randomiser_that_would_change_nothing_is_refused():
+    with pytest.raises(UsageError, match="fields are 0"):
+        brax.load(
+            "inverted_pendulum", "spring", brax.Options(randomization_fn=lambda model, keys: (model, 0))
+        )
 
 
 def stronger_motors(field):

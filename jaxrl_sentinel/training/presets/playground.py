@@ -15,6 +15,16 @@ _PPO_ON_ACCELERATOR = {
     "reward_scaling": 10,
 }
 
+_PPO_ON_CPU = {
+    "steps": 3_000_000,
+    "decay_steps": 3_000_000,
+    "unroll_length": 64,
+    "batch_size": 8,
+    "discounting": 0.995,
+    "clipping_epsilon": 0.2,
+    "reward_scaling": 0.1,
+}
+
 
 def adjustments(env: str, algo: str, accelerator: bool) -> dict[str, Any]:
     """To the general settings for Brax."""
@@ -23,4 +33,4 @@ def adjustments(env: str, algo: str, accelerator: bool) -> dict[str, Any]:
         return preset
     if accelerator:
         return preset | _PPO_ON_ACCELERATOR
-    return preset | {"steps": 500_000, "decay_steps": 500_000, "discounting": 0.99, "reward_scaling": 0.1}
+    return preset | _PPO_ON_CPU

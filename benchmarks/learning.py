@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tyro
 
 
@@ -51,7 +52,7 @@ def measure(arguments: str, seed: int) -> dict[str, Any]:
         "seconds": round(seconds),
         "steps_per_second": round(last["env_steps"] / last["training/walltime"]),
         "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
-        "gb_at_30_60_90_percent": [readings[len(readings) * tenths // 10] for tenths in (3, 6, 9)],
+        "median_gb_by_fifths": [round(float(np.median(part)), 2) for part in np.array_split(readings, 5)],
     }
 
 

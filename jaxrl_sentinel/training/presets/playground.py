@@ -16,11 +16,12 @@ _PPO_ON_ACCELERATOR = {
 }
 
 _PPO_ON_CPU = {
-    "steps": 3_000_000,
-    "decay_steps": 3_000_000,
-    "unroll_length": 64,
-    "batch_size": 8,
-    "discounting": 0.995,
+    "steps": 1_500_000,
+    "decay_steps": 1_500_000,
+    "num_envs": 128,
+    "unroll_length": 32,
+    "discounting": 0.98,
+    "entropy_cost": 1e-2,
     "clipping_epsilon": 0.2,
     "reward_scaling": 0.1,
 }

@@ -62,7 +62,7 @@ def optimizer(given: Any, rate: optax.ScalarOrSchedule) -> optax.GradientTransfo
         with user_code.blamed("The optimizer's update(gradients, state, params)"):
             return made.update(*arguments)
 
-    return optax.GradientTransformation(made.init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(made.init, update)
 
 
 def is_ready_made(optimizer: Any) -> bool:

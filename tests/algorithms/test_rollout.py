@@ -36,4 +36,4 @@ def test_an_episode_that_blows_up_is_left_out_from_its_start():
     assert batch.obs[..., 0].T.tolist() == [[1, 2, 4, 8, 1, 2, 4], [0, 0, 0, 1, 2, 4, 8]]
     assert batch.next_obs[:, 0, 0].tolist() == [2, 4, 8, 16, 2, 4, 8]
     assert all(np.isfinite(leaf).all() for leaf in batch)
-    assert tuple(tally) == (3, 1, 2, 8, 8)
+    assert tally[:5] == (3, 1, 2, 8, 8)

@@ -105,10 +105,11 @@ def test_the_networks_have_their_published_sizes_and_compute_in_bfloat16(network
     params, normalizer = jax.eval_shape(agent.init, jax.random.key(0))
     assert sum(x.size for x in jax.tree.leaves(params)) == weights
     assert {x.dtype.name for x in jax.tree.leaves(params)} == {"float32"}
-    program = jax.make_jaxpr(agent.apply)(params, normalizer, np.zeros((2, 4, 84, 84), np.uint8))
-    convolutions = [eqn.outvars[0].aval.dtype for eqn in program.eqns if "conv_general" in eqn.primitive.name]
-    assert convolutions == [jnp.bfloat16] * (3 if network == "nature" else 15)
-    assert {x.dtype.name for x in program.out_avals} == {"float32"}
+    program = jax.jit(agent.apply).lower(params, normalizer, np.zeros((2, 4, 84, 84), np.uint8))
+    convolutions = [line for line in program.as_text().splitlines() if "stablehlo.convolution" in line]
+    assert len(convolutions) == (3 if network == "nature" else 15)
+    assert all(line.endswith("xbf16>") for line in convolutions)
+    assert {x.dtype.name for x in jax.tree.leaves(program.out_info)} == {"float32"}
 
 
 def test_a_network_that_does_not_fit_the_observations_is_refused():

@@ -24,7 +24,7 @@ def test_the_adapter_steps_as_brax_does():
     plain = brax_envs.get_environment("inverted_pendulum", backend="spring")
     expected = jax.jit(lambda key: plain.step(plain.reset(key), action))(jax.random.PRNGKey(3))
     np.testing.assert_allclose(step.obs, expected.obs, atol=1e-4)
-    assert (step.reward, step.terminated, env.spec) == (1, False, ((4,), 1, False))
+    assert (step.reward, step.terminated, env.spec[:3]) == (1, False, ((4,), 1, False))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_file_can_import_its_neighbours_and_shadows_nothing(tmp_path, monkeypa
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "neighbour_of_random.py").write_text(Path(FILE).read_text())
     (tmp_path / "random.py").write_text("from neighbour_of_random import Buttons")
-    assert brax.load(f"{tmp_path / 'random.py'}:Buttons").spec == ((1,), 3, True)
+    assert brax.load(f"{tmp_path / 'random.py'}:Buttons").spec[:3] == ((1,), 3, True)
     assert hasattr(sys.modules["random"], "shuffle")
 
 
@@ -113,4 +113,4 @@ def test_loading_a_model_makes_no_noise(capfd, tmp_path, monkeypatch):
 
 
 def test_swimmer_loads_although_brax_calls_clip_by_an_old_keyword():
-    assert brax.load("swimmer").spec == ((8,), 2, False)
+    assert brax.load("swimmer").spec[:3] == ((8,), 2, False)

@@ -66,6 +66,6 @@ def test_float64_with_a_terminal_value_resumes_exactly_and_gives_its_policy(tmp_
 
 
 def test_an_mjx_solver_loop_is_refused_by_name_and_nothing_is_written(tmp_path, capsys):
-    assert train("inverted_pendulum", tmp_path / "run", backend="mjx", solver_iterations=4) == 2
+    assert train("reacher", tmp_path / "run", backend="mjx", solver_iterations=4) == 2
     assert "--solver-iterations 1" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -23,7 +23,7 @@ class Inference:
 
     def __init__(self, agent: Agent, device: Any, count: int, key: PRNGKeyArray | None) -> None:
         self._agent, self._key = agent, key
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._sharding = jax.device_put(0, device).sharding
         obs = np.zeros((count, *agent.spec.observation_shape), agent.spec.observation_dtype)
         weights = jax.eval_shape(agent.init, jax.random.key(0))
         decide = jax.jit(self._decide, in_shardings=self._sharding, out_shardings=self._sharding)

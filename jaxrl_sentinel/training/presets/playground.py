@@ -16,8 +16,8 @@ _PPO_ON_ACCELERATOR = {
 }
 
 _PPO_ON_CPU = {
-    "steps": 1_500_000,
-    "decay_steps": 1_500_000,
+    "steps": 3_000_000,
+    "decay_steps": 3_000_000,
     "num_envs": 128,
     "unroll_length": 32,
     "discounting": 0.98,

@@ -23,7 +23,7 @@ _LONG_UNROLLS: Preset = {"unroll_length": 20, "batch_size": 512, "num_updates_pe
 
 _ON_ACCELERATOR: dict[str, Preset] = {
     "ant": _SHORT_UNROLLS | {"num_envs": 4096, "batch_size": 2048},
-    "fast": {"steps": 2_000_000},
+    "fast": {"steps": 2_000_000, "episode_length": 128},
     "halfcheetah": _LONG_UNROLLS | {"discounting": 0.95},
     "hopper": _LONG_UNROLLS | {"discounting": 0.99},
     "humanoid": {"num_updates_per_batch": 8, "reward_scaling": 0.1},
@@ -45,7 +45,7 @@ _ON_ACCELERATOR: dict[str, Preset] = {
 # On CPU cores the defaults of the config classes stand in for `_ACCELERATOR`.
 _ON_CPU: dict[str, Preset] = {
     "ant": {"steps": 1_000_000},
-    "fast": {"steps": 50_000},
+    "fast": {"steps": 50_000, "episode_length": 128, "reward_scaling": 0.1},
     "halfcheetah": {"steps": 1_000_000},
     "hopper": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
     "humanoid": {"steps": 1_000_000, "reward_scaling": 0.1},

@@ -9,7 +9,8 @@ def lookup(env: str, accelerator: bool) -> dict[str, Any]:
     """Each step is learned from once, so a run is twice as long as PPO's, with the same scale of rewards."""
     theirs = ppo.lookup(env, accelerator)
     steps, size = 2 * theirs.get("steps", 500_000), 2048 if accelerator else 64
-    kept = {name: theirs[name] for name in ("reward_scaling", "num_evals", "num_eval_envs") if name in theirs}
+    shared = ("episode_length", "reward_scaling", "num_evals", "num_eval_envs")
+    kept = {name: theirs[name] for name in shared if name in theirs}
     return kept | {
         "steps": steps,
         "decay_steps": steps,

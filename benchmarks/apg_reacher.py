@@ -9,7 +9,6 @@ import tempfile
 from typing import Any
 
 import jax
-import numpy as np
 import tyro
 
 import jaxrl_sentinel as js
@@ -17,20 +16,15 @@ from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.settings import Settings, resolve
+from speed.brax_trainer import supply_device_put_replicated
 
 EPISODES = 32
-
-
-def replicated(tree: Any, targets: list[Any]) -> Any:
-    """`jax.device_put_replicated`, which Brax calls and JAX has removed."""
-    split = jax.NamedSharding(jax.sharding.Mesh(np.array(targets), ("i",)), jax.P("i"))
-    return jax.tree.map(lambda x: jax.device_put(np.stack([x] * len(targets)), split), tree)
 
 
 def train_brax(env: brax.BraxEnv, settings: Settings, seed: int, rate: float) -> Any:
     from brax.training.agents.apg import train
 
-    jax.device_put_replicated = replicated
+    supply_device_put_replicated()
     config = settings.to_dict()
     make_policy, params, _ = train.train(
         env.unwrapped,

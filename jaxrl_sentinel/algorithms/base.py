@@ -13,7 +13,7 @@ from jaxrl_sentinel.algorithms.agent import Policy
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.algorithms.state import AXIS, Counters, Proposal, State, Tally, Update
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.sentinel.check import check
+from jaxrl_sentinel.sentinel.check import checks
 
 _RECENT_EPISODES = 100
 
@@ -51,11 +51,18 @@ class Algorithm(abc.ABC):
         """
         proposal = self.propose(state, batch)
         residues = jax.tree.leaves((proposal.stages, proposal.environment, proposal.dropped))
+        before, after, environment, dropped = checks(
+            AXIS,
+            (state.replicated, None),
+            (State(proposal.learner, None, None), proposal.stages),  # type: ignore[arg-type]
+            (None, proposal.environment),
+            (None, proposal.dropped),
+        )
         update = Update(
-            before=check(state.replicated, AXIS),
-            after=check(State(proposal.learner, None, None), AXIS, finite=proposal.stages),  # type: ignore[arg-type]
-            environment=check(None, AXIS, finite=proposal.environment),
-            dropped=proposal.dropped and check(None, AXIS, finite=proposal.dropped),
+            before=before,
+            after=after,
+            environment=environment,
+            dropped=proposal.dropped and dropped,
             learner=proposal.learner,
             metrics=proposal.metrics,
             tally=proposal.tally,

@@ -78,7 +78,10 @@ class TimeStep(NamedTuple):
 
 
 class Env(Protocol):
-    """One environment as two pure functions. Batching, time limits and resets are the caller's job."""
+    """One environment as two pure functions. Batching, time limits and resets are the caller's job.
+
+    If it has a `vmap`, that is used in place of JAX's.
+    """
 
     @property
     def spec(self) -> Spec: ...

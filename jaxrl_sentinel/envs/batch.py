@@ -1,6 +1,7 @@
 """Many environments side by side, with a time limit, automatic resets and quarantine."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,8 +46,12 @@ class EnvBatch:
     env: Env
     episode_length: int
 
+    def mapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, which is the environment's `reset` or `step`, for many at once."""
+        return getattr(self.env, "vmap", jax.vmap)(fn)
+
     def reset(self, keys: PRNGKeyArray) -> Episodes:
-        state, first = jax.vmap(self.env.reset)(keys)
+        state, first = self.mapped(self.env.reset)(keys)
         zeros = jnp.zeros(len(keys), jnp.int32)
         return Episodes(state, first.obs, zeros, jnp.zeros_like(first.reward), zeros + self.episode_length)
 
@@ -63,7 +68,7 @@ class EnvBatch:
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:
         """Steps every environment. Those whose episode ends start afresh, in all their state, from `keys`."""
-        state, step = jax.vmap(self.env.step)(episodes.state, actions)
+        state, step = self.mapped(self.env.step)(episodes.state, actions)
         obs, reward = probe((step.obs, step.reward), "simulator")
         after = Episodes(state, obs, episodes.length + 1, episodes.total_reward + reward, episodes.limit)
         outcome = Outcome(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_sentinel.envs import brax_setup, user_code
+from jaxrl_sentinel.envs import brax_setup, lanes, user_code
 from jaxrl_sentinel.envs.base import Spec, TimeStep, is_privileged
 from jaxrl_sentinel.envs.physics import Remodelled
 from jaxrl_sentinel.errors import UsageError, unknown
@@ -40,6 +40,9 @@ class BraxEnv:
 
     def __init__(self, env: Any, dtype: str = "float32") -> None:
         self.unwrapped, self._dtype = env, dtype
+        # The other backends spend their time on larger matrices, which gain nothing from lanes.
+        short_vectors = getattr(env, "backend", None) in ("positional", "spring")
+        self.vmap: Any = lanes.vmap if short_vectors and jax.default_backend() == "cpu" else jax.vmap
         # Under jit the simulator is traced once, however many programs contain it.
         self._reset, self._step = jax.jit(env.reset), jax.jit(self._typed_step)
         with user_code.blamed(f"{type(env).__name__}.reset"):

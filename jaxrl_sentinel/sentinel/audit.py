@@ -1,4 +1,4 @@
-"""The exact, host-side comparison of a pytree's replicas."""
+"""The exact comparison of a pytree's replicas."""
 
 import warnings
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel import copies, remote
+from jaxrl_sentinel.sentinel import copies, on_device, remote
 from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
 from jaxrl_sentinel.sentinel.copies import Copy, finite, is_inexact
 
@@ -41,7 +41,8 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
         _require_readable(path, leaf)
     sound = iter(remote.sound_copies([leaf for _, leaf in leaves if remote.spans_processes(leaf)], stacked))
     for path, leaf in leaves:
-        if remote.spans_processes(leaf) and (count := next(sound)) is not None:
+        count = next(sound) if remote.spans_processes(leaf) else on_device.sound_copies(leaf, stacked)
+        if count is not None:
             counts.append(count)
         elif copies.is_numeric(leaf):
             groups = remote.groups(leaf, stacked)

@@ -62,14 +62,23 @@ def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
         axis_name: the mapped axis, or a tuple of mesh axes.
         finite: a pytree that must be finite but may differ between devices, such as local gradients.
     """
-    same, others = _by_path(replicated), _by_path(finite)
-    if same.keys() & others.keys():  # gradients have the structure of their parameters
-        others = {f"finite{path}": leaf for path, leaf in others.items()}
-    row = jnp.concatenate([_summarize(others, compare=False), _summarize(same, compare=True)])
+    return checks(axis_name, (replicated, finite))[0]
+
+
+def checks(axis_name: Hashable, *pairs: tuple[Any, Any]) -> list[Check]:
+    """A `check` for each pair of `replicated` and `finite`, with one collective for them all."""
+    rows, labels = [], []
+    for replicated, finite in pairs:
+        same, others = _by_path(replicated), _by_path(finite)
+        if same.keys() & others.keys():  # gradients have the structure of their parameters
+            others = {f"finite{path}": leaf for path, leaf in others.items()}
+        rows += [_summarize(others, compare=False), _summarize(same, compare=True)]
+        labels.append(((*others, *same), len(same)))
     # A psum of rows in their places, because shard_map does not count an all_gather as replicated.
     mine = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
-    table = lax.psum(jnp.where(mine[:, None, None], row, jnp.uint32(0)), axis_name)
-    return Check(table, (*others, *same), len(same))
+    table = lax.psum(jnp.where(mine[:, None, None], jnp.concatenate(rows), jnp.uint32(0)), axis_name)
+    tables = lax.split(table, [len(paths) for paths, _ in labels], axis=1)
+    return [Check(table, *label) for table, label in zip(tables, labels, strict=True)]
 
 
 def _by_path(tree: Any) -> dict[str, Any]:

@@ -43,11 +43,14 @@ def finite(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.isfinite(values)) if is_inexact(values) else np.broadcast_to(True, values.shape)
 
 
+def is_stacked(leaf: Any, stacked: bool | None) -> bool:
+    """Whether the leading axis counts replicas. Unless the caller says, it does in an output of `pmap`."""
+    return bool(_is_pmap_output(leaf) if stacked is None else stacked) and np.ndim(leaf) > 0
+
+
 def local(leaf: Any, stacked: bool | None) -> list[Copy]:
     """The copies of the leaf's blocks that this process holds."""
-    if stacked is None:
-        stacked = _is_pmap_output(leaf)
-    stacked = stacked and np.ndim(leaf) > 0
+    stacked = is_stacked(leaf, stacked)
     return [copy for shard in _shards(leaf) for copy in (_rows(shard) if stacked else [shard])]
 
 

@@ -17,9 +17,9 @@ def fingerprint(tree: Any) -> jax.Array:
     """
     total = jnp.uint32(0)
     for leaf in jax.tree.leaves(tree):
-        words = _words(jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)).ravel()
-        salt = lax.iota(jnp.uint32, words.size) * jnp.uint32(0x9E3779B9)
-        total = _mix(total) + _mix(words + salt).sum(dtype=jnp.uint32)
+        bits = words(jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)).ravel()
+        salt = lax.iota(jnp.uint32, bits.size) * jnp.uint32(0x9E3779B9)
+        total = _mix(total) + _mix(bits + salt).sum(dtype=jnp.uint32)
     return total
 
 
@@ -40,9 +40,9 @@ def _residue(leaf: Any) -> jax.Array:
     return jnp.abs(unsound).sum()  # opposite infinities must not make a NaN of their own here
 
 
-def _words(x: jax.Array) -> jax.Array:
+def words(x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
-        return jnp.stack([_words(x.real), _words(x.imag)])
+        return jnp.stack([words(x.real), words(x.imag)])
     if jnp.issubdtype(x.dtype, jnp.floating):
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
         x = jnp.where(jnp.isnan(x), ~jnp.zeros_like(bits), bits)

@@ -145,7 +145,7 @@ def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) ->
     observer.started(description, folder.path, int(state.counters.env_steps) if state else 0, total_steps)
     observer.phase("compiling")
     try:
-        state, metrics = loop.run(job, folder, job.init() if state is None else state, observer)
+        state, metrics = loop.run(job, folder, job.begin() if state is None else state, observer)
     except Halted as halted:
         fault, incident = halted.fault, halted.incident
         observer.halted(f"{fault}\nThe last good state and the report are in {incident.path}")

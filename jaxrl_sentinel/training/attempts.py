@@ -27,6 +27,13 @@ class Attempts:
         yield self._finish(pending)
 
     def _start(self, state: State) -> Attempt:
+        attempt = self._step(state)
+        # These travel as soon as they exist, so the host finds them there when it looks.
+        for leaf in jax.tree.leaves((attempt.update._replace(learner=None), attempt.result.counters)):
+            leaf.copy_to_host_async()
+        return attempt
+
+    def _step(self, state: State) -> Attempt:
         batch, reason = self._job.feed(state), self._poll()
         if not self._job.settings.run.debug_nans:
             return Attempt(state, batch, *self._job.step(state, batch), reason)

@@ -22,13 +22,13 @@ class Scores(NamedTuple):
 
 def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray) -> Scores:
     """Stops as soon as every episode has ended."""
-    state, first = jax.vmap(envs.env.reset)(keys)
+    state, first = envs.mapped(envs.env.reset)(keys)
     totals = {name: jnp.zeros_like(first.reward) for name in ["reward", *first.metrics]}
     broken = ~finite_rows(first.obs)
 
     def advance(carry: tuple[Any, Array, Scores]) -> tuple[Any, Array, Scores]:
         state, obs, scores = carry
-        state, step = jax.vmap(envs.env.step)(state, policy(obs))
+        state, step = envs.mapped(envs.env.step)(state, policy(obs))
         totals = jax.tree.map(jnp.add, scores.totals, step.metrics | {"reward": step.reward})
         length = scores.length + 1
         broken = ~(finite_rows(step.obs) & finite_rows(totals["reward"]))

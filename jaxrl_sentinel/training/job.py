@@ -16,6 +16,7 @@ from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit_report import AuditReport
 from jaxrl_sentinel.training import cluster, devices, evaluation, liveness
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
+from jaxrl_sentinel.training.programs import Programs
 from jaxrl_sentinel.training.settings import Settings
 
 
@@ -26,8 +27,7 @@ class Job(abc.ABC):
     def __init__(self, settings: Settings, algorithm: Algorithm) -> None:
         self.settings, self.algorithm = settings, algorithm
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
-        self._traced_step: Any = None
-        self._compiled_step: Any = None
+        self._programs = Programs(self._tracers(), run_once=("init",))
 
     def __str__(self) -> str:
         run, count = self.settings.run, self.mesh.size
@@ -58,20 +58,31 @@ class Job(abc.ABC):
         vars(job).pop("template", None)
         return job
 
+    def _tracers(self) -> dict[str, Callable[[], Any]]:
+        def init() -> Any:
+            placed = jax.tree.map(lambda leaf: leaf.sharding, self.template)
+            return jax.jit(self.algorithm.init, out_shardings=placed).trace(jax.random.key(0))
+
+        def step() -> Any:
+            step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
+            return step.trace(self.template, self.batch_template)
+
+        return {"step": step, "init": init}
+
+    def begin(self) -> State:
+        """The state of a new run. Whatever it needs before its first update is compiled together."""
+        self._programs.compile("step", "init")
+        return self.init()
+
     def init(self) -> State:
-        placed = jax.tree.map(lambda leaf: leaf.sharding, self.template)
-        return jax.jit(self.algorithm.init, out_shardings=placed)(_key(self.settings.run.seed, stream=0))
+        return self._programs["init"](_key(self.settings.run.seed, stream=0))
 
     def trace(self) -> Any:
         """Raises `UsageError` if the algorithm cannot work with this environment."""
-        if self._traced_step is None:
-            step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            self._traced_step = step.trace(self.template, self.batch_template)
-        return self._traced_step
+        return self._programs.traced("step")
 
     def compile(self) -> None:
-        if self._compiled_step is None:
-            self._compiled_step = self.trace().lower().compile()
+        self._programs.compile("step")
 
     def prepare(self, state: State) -> None:
         """Does all that must come before training from `state`, and must not count as training time."""
@@ -83,8 +94,8 @@ class Job(abc.ABC):
 
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
-        self.compile()
-        return self.watch(lambda: self._compiled_step(state, batch), "computing an update")
+        step = self._programs["step"]
+        return self.watch(lambda: step(state, batch), "computing an update")
 
     def watch(self, action: Callable[[], Any], activity: str, patient: bool = False) -> Any:
         """For whatever waits on the devices or on other processes. On a CPU, even a dispatch may."""
@@ -144,27 +155,39 @@ class DeviceJob(Job):
     """The environments are part of the step."""
 
     def __init__(self, settings: Settings, algorithm: Algorithm, envs: EnvBatch) -> None:
+        self._envs = envs
         super().__init__(settings, algorithm)
 
-        def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
-            return evaluation.play(envs, algorithm.policy(learner), jax.random.wrap_key_data(keys))
-
-        self._play = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
-        self._compiled_play: Any = None
+    def begin(self) -> State:
+        if self.settings.run.num_evals > 1:  # the first is of the untrained policy
+            self._programs.compile("step", "play", "init")
+        return super().begin()
 
     def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
-        episodes = self.settings.run.num_eval_envs
-        padded = np.arange(episodes + -episodes % self.mesh.size)
-        keys = jax.random.split(_key(self.settings.run.seed, stream=1), episodes)[padded % episodes]
-        keys = devices.place(np.asarray(jax.random.key_data(keys)), jax.NamedSharding(self.mesh, SPLIT))
-        if self._compiled_play is None:
-            self._compiled_play = self._play.lower(self.template.learner, keys).compile()
+        program, keys = self._programs["play"], self._evaluation_keys
 
         def play() -> evaluation.Scores:
-            return jax.device_get(devices.gathered(self._compiled_play(state.learner, keys)))
+            return jax.device_get(devices.gathered(program(state.learner, keys)))
 
         scores = self.watch(play, "evaluating", patient=cluster.several())
-        return evaluation.summarize(jax.tree.map(lambda x: x[:episodes], scores))
+        return evaluation.summarize(jax.tree.map(lambda x: x[: self.settings.run.num_eval_envs], scores))
+
+    def _tracers(self) -> dict[str, Callable[[], Any]]:
+        def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
+            return evaluation.play(self._envs, self.algorithm.policy(learner), jax.random.wrap_key_data(keys))
+
+        mapped = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
+        return super()._tracers() | {
+            "play": lambda: mapped.trace(self.template.learner, self._evaluation_keys)
+        }
+
+    @functools.cached_property
+    def _evaluation_keys(self) -> jax.Array:
+        """Repeated, if need be, to fill the devices evenly."""
+        episodes = self.settings.run.num_eval_envs
+        keys = jax.random.key_data(jax.random.split(_key(self.settings.run.seed, stream=1), episodes))
+        padded = np.arange(episodes + -episodes % self.mesh.size) % episodes
+        return devices.place(np.asarray(keys)[padded], jax.NamedSharding(self.mesh, SPLIT))
 
 
 def _key(seed: int, stream: int) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxrl_sentinel.envs import brax, playground, user_code
 from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
 from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.errors import UsageError, missing_extra
-from jaxrl_sentinel.training import devices, liveness, memory
+from jaxrl_sentinel.training import devices, liveness, memory, programs
 from jaxrl_sentinel.training.host.job import HostJob
 from jaxrl_sentinel.training.job import DeviceJob, Job
 from jaxrl_sentinel.training.observer import Observer
@@ -37,8 +37,9 @@ def create(settings: Settings, env: Any, observer: Observer) -> Iterator[Job]:
     devices.enable_compilation_cache()
     # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
     with precision(settings), jax.debug_nans(False), jax.debug_infs(False):
-        job = (_on_host if run.on_host else _on_device)(settings, run.env if env is None else env)
-        memory.require_room(job)
+        with programs.collector_paused():
+            job = (_on_host if run.on_host else _on_device)(settings, run.env if env is None else env)
+            memory.require_room(job)
         yield job
 
 

@@ -1,0 +1,73 @@
+"""The whole trainer as a contestant: its loop, audit and logs."""
+
+import contextlib
+import tempfile
+import time
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.algorithms import base, delivery, rollout
+from jaxrl_sentinel.algorithms.state import State, Update
+from jaxrl_sentinel.envs import batch
+from jaxrl_sentinel.envs.host import trajectories
+from jaxrl_sentinel.sentinel.check import Check
+from jaxrl_sentinel.training import faults
+from jaxrl_sentinel.training.schedule import Schedule
+from speed.turns import Report
+
+
+def throughput(
+    report: Report, settings: dict[str, Any], updates: int, sentinel: bool = True, lead_in: int = 0
+) -> None:
+    """A turn is `updates` long. An actor works ahead during a pause, so `lead_in` more go untimed."""
+    began = time.perf_counter()
+
+    def next_pause(schedule: Schedule, done: int) -> int:
+        nonlocal began
+        if done and done % (lead_in + updates) == 0:
+            rate = updates * schedule.steps_per_update / (time.perf_counter() - began)
+            time.sleep(2 * bool(lead_in))  # until the actor has stopped
+            report(rate=rate)
+        began = time.perf_counter()
+        return done + (lead_in if lead_in and done % (lead_in + updates) == 0 else updates)
+
+    with mock.patch.object(Schedule, "next_pause", next_pause), _sentinel(sentinel):
+        js.train(**settings, out=tempfile.mkdtemp())
+
+
+def returns(report: Report, settings: dict[str, Any]) -> None:
+    """A turn ends with each evaluation."""
+
+    def progress(steps: int, row: dict[str, Any]) -> None:
+        report(steps=steps, score=row["eval/episode_reward"], training=row["training/walltime"])
+
+    js.train(**settings, out=tempfile.mkdtemp(), progress_fn=progress)
+
+
+def _sentinel(on: bool) -> contextlib.ExitStack:
+    """The trainer has no such switch. This takes out every check, the last good state, and quarantine."""
+    stack = contextlib.ExitStack()
+    without = [
+        (base.Algorithm, "step", _unchecked_step),
+        (faults, "judge", lambda *_: []),
+        (batch, "finite_rows", lambda x: jnp.ones(len(x), bool)),
+        (trajectories, "screened", lambda _, arrival: (arrival, np.zeros(len(arrival.obs), np.float32))),
+        *((module, "only", lambda _, tree: tree) for module in (rollout, delivery)),
+        *((module, "doomed", lambda broken, _: jnp.zeros_like(broken)) for module in (rollout, delivery)),
+    ]
+    for patch in [] if on else without:
+        stack.enter_context(mock.patch.object(*patch))
+    return stack
+
+
+def _unchecked_step(algorithm: base.Algorithm, state: State, given: Any = None) -> tuple[State, Update]:
+    proposal, empty = algorithm.propose(state, given), Check(jnp.zeros((1, 0, 2), jnp.uint32), (), 0)
+    counters = base._count(state.counters, algorithm.steps_per_update, jnp.bool(True), proposal.tally)
+    waited_for = jax.tree.leaves(proposal.metrics)[0]
+    update = Update(empty, empty, empty, None, None, proposal.metrics, proposal.tally, waited_for)
+    return State(proposal.learner, counters, proposal.local), update

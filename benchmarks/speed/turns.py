@@ -1,0 +1,98 @@
+"""Contestants each have a process, and take turns: while one is timed, the others are blocked on a pipe."""
+
+import contextlib
+import importlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Reading = dict[str, float]
+Report = Callable[..., None]
+"""What a contestant calls with its figures at the end of a turn. It returns when the next turn begins."""
+
+
+class Entry(NamedTuple):
+    function: str
+    """`module:name` in this package. It is called with a `Report` and the arguments."""
+    arguments: Mapping[str, Any]
+    environment: Mapping[str, str] = {}
+
+
+class Contestant:
+    def __init__(self, entry: Entry, scratch: str) -> None:
+        self._name, self._launched = entry.function, time.perf_counter()
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "speed.turns", entry.function, json.dumps(entry.arguments)],
+            cwd=Path(__file__).parents[1],
+            env={**os.environ, "TMPDIR": scratch, **entry.environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def read(self) -> Reading:
+        """The figures of the turn under way, with the seconds `since_launch` and the peak of memory."""
+        if not (line := self._process.stdout.readline()):
+            raise RuntimeError(f"{self._name} ended with status {self._process.wait()}. Its output is above.")
+        return json.loads(line) | {"since_launch": time.perf_counter() - self._launched}
+
+    def turn(self) -> Reading:
+        print(file=self._process.stdin, flush=True)
+        return self.read()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+@contextlib.contextmanager
+def launched(*entries: Entry) -> Iterator[list[Contestant]]:
+    """Each begins its first turn, which includes compiling, at once."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        yield [stack.enter_context(contextlib.closing(Contestant(entry, scratch))) for entry in entries]
+
+
+def interleave(first: Entry, second: Entry, seconds: float, most: int) -> tuple[list[Reading], list[Reading]]:
+    """Pairs of turns for about `seconds`, but at least five. They take it in turns to go first."""
+    with launched(first, second) as pair:
+        for contestant in pair:
+            contestant.read()
+        for contestant in pair:  # Brax may compile again for its second call
+            contestant.turn()
+        readings, end = ([], []), time.perf_counter() + seconds
+        while (done := len(readings[0])) < 5 or (done < most and time.perf_counter() < end):
+            for side in (done % 2, 1 - done % 2):
+                readings[side].append(pair[side].turn())
+    return readings
+
+
+def _peak_mb() -> float:
+    """Of the accelerators or, with none, of the process."""
+    devices = sys.modules["jax"].local_devices() if "jax" in sys.modules else []
+    on_devices = sum((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return (on_devices or resident) / 1e6
+
+
+def _compete(function: str, arguments: str) -> None:
+    pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the libraries print stays out of the pipe
+
+    def report(**figures: float) -> None:
+        print(json.dumps(figures | {"peak_mb": _peak_mb()}), file=pipe, flush=True)
+        if not sys.stdin.readline():
+            os._exit(0)
+
+    module, name = function.split(":")
+    getattr(importlib.import_module(f"speed.{module}"), name)(report, **json.loads(arguments))
+
+
+if __name__ == "__main__":
+    _compete(*sys.argv[1:])

@@ -1,0 +1,59 @@
+"""Times the trainer beside Brax's and others, on the devices that are present, and writes docs/speed.md."""
+
+import json as json_format
+import os
+import sys
+from typing import Any
+
+import jax
+import tyro
+
+from jaxrl_sentinel.training import devices
+from speed import figures
+from speed.measures import MEASURES
+
+
+def main(quick: bool = False, json: bool = False, only: tuple[str, ...] = ()) -> None:
+    """Prints each row as it is measured.
+
+    Args:
+        quick: only PPO's speed and the sentinel's cost on humanoidstandup. The page is left as it is.
+        json: end with one line of JSON.
+        only: the measures to take, as named in speed/measures.py. By default, all.
+    """
+    if unknown := set(only) - set(MEASURES):
+        sys.exit(f"There is no measure {', '.join(sorted(unknown))}. Choose from: {', '.join(MEASURES)}.")
+    _share_the_machine()
+    print(figures.machine(), flush=True)
+    measured = []
+    for name in only or (("ppo", "sentinel") if quick else MEASURES):
+        rows = list(MEASURES[name]())
+        print(*rows, sep="\n", flush=True)
+        measured += rows
+        if not quick:
+            figures.publish(rows)
+    if json:
+        print(json_format.dumps(_summary(measured)))
+
+
+def _share_the_machine() -> None:
+    """Every contestant gets the same devices and, unless its measure says otherwise, the same cache."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes hold the GPU at once
+    if (chosen := devices.choose(None))[0].platform == "cpu":
+        os.environ["JAX_NUM_CPU_DEVICES"] = str(len(chosen))
+    devices.enable_compilation_cache()
+    if cache := jax.config.values["jax_compilation_cache_dir"]:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+
+
+def _summary(measured: list[figures.Figure]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"machine": figures.machine()}
+    for figure in measured:
+        summary |= {figure.name: figure.ratio, f"{figure.name}_spread": figure.spread}
+    if "sentinel_brax" in summary:
+        summary["sentinel_overhead"] = summary["sentinel_brax"] - 1
+    return summary
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,94 @@
+"""Evaluates one environment's jaxpr for many. A value that varies has one more axis than its variable."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxrl_sentinel.envs.lanes import rules
+from jaxrl_sentinel.envs.lanes.memory import Memory
+from jaxrl_sentinel.sentinel.locate import jaxprs
+
+
+def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.vmap(fn)`: the arguments and the results have the mapped axis first."""
+
+    def mapped(*args: Any) -> Any:
+        leaves = jax.tree.leaves(args)
+        if any(jax.typeof(x).manual_axis_type.varying for x in leaves):  # shard_map's check_vma
+            return jax.vmap(fn)(*args)
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
+        if not jaxprs.holds_only_arrays(closed):
+            return jax.vmap(fn)(*args)
+        lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
+        results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
+        results = [rules.spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
+        return jax.tree.unflatten(structure, [jnp.moveaxis(x, -1, 0) for x in results])
+
+    return mapped
+
+
+class _Interpreter:
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._calls: dict[Any, Callable[..., Any]] = {}
+
+    def run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        memory = Memory()
+
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            # Each new equation takes the old one's source, so that `locate` names the simulator's line.
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+                results = self._apply(eqn, list(map(read, eqn.invars)), memory)
+            values.update(
+                zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True)
+            )
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Any], memory: Memory) -> Any:
+        if not any(map(rules.varies, operands, eqn.invars)):
+            return rules.bind(eqn, *operands)
+        if eqn.primitive.name == "jit" and jaxprs.holds_only_arrays(eqn.params["jaxpr"]):
+            return self._call(eqn)(*operands)
+        if eqn.primitive.name == "scan" and jaxprs.holds_only_arrays(eqn.params["jaxpr"]):
+            return self._scan(eqn, operands)
+        return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
+
+    def _call(self, eqn: JaxprEqn) -> Callable[..., Any]:
+        """Each function is traced once, and keeps its name, by which `locate` knows a norm."""
+        if (body := eqn.params["jaxpr"]) not in self._calls:
+
+            def call(*operands: Any) -> list[Any]:
+                return self.run(*jaxprs.split(body), operands)
+
+            call.__name__ = eqn.params["name"]
+            self._calls[body] = jax.jit(call)
+        return self._calls[body]
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
+        fixed, carried = jaxprs.scan_layout(eqn)
+        shapes = [var.aval.shape for var in jaxpr.outvars[:carried]]  # type: ignore[union-attr]
+
+        def spread(carry: Sequence[Any]) -> list[Any]:
+            return [rules.spread(x, shape, self._lanes) for x, shape in zip(carry, shapes, strict=True)]
+
+        def body(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.run(jaxpr, consts, [*operands[:fixed], *carry, *inputs])
+            return spread(results[:carried]), results[carried:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        start, inputs = spread(operands[fixed : fixed + carried]), operands[fixed + carried :]
+        # For a backward pass, computing a substep again is quicker than storing its thousands of values.
+        end, stacked = lax.scan(jax.checkpoint(body, prevent_cse=False), start, inputs, **options)
+        return [*end, *stacked]

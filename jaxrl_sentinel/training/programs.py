@@ -1,0 +1,58 @@
+"""Gets programs ready to run in as little time as possible."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+_QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Imports and tracing make millions of objects that stay, and Python would scan them again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+class Programs:
+    """Each is traced and compiled once, by name. `tracers` give what `jax.jit(f).trace` does.
+
+    On a CPU, those that `run_once` are not optimised, which halves the time that they take to compile.
+    """
+
+    def __init__(self, tracers: Mapping[str, Callable[[], Any]], run_once: tuple[str, ...]) -> None:
+        self._tracers, self._run_once = tracers, run_once
+        self._traced: dict[str, Any] = {}
+        self._compiled: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        self.compile(name)
+        return self._compiled[name]
+
+    def traced(self, name: str) -> Any:
+        if name not in self._traced:
+            with collector_paused():
+                self._traced[name] = self._tracers[name]()
+        return self._traced[name]
+
+    def compile(self, *names: str) -> None:
+        """Side by side, since one compilation leaves cores idle. Name the longest first."""
+        if not (missing := [name for name in names if name not in self._compiled]):
+            return
+        with ThreadPoolExecutor(thread_name_prefix="the compiler") as pool, collector_paused():
+            started = {
+                name: pool.submit(self.traced(name).lower().compile, self._options(name)) for name in missing
+            }
+        self._compiled |= {name: future.result() for name, future in started.items()}
+
+    def _options(self, name: str) -> dict[str, Any] | None:
+        return _QUICKLY if name in self._run_once and jax.default_backend() == "cpu" else None

@@ -76,6 +76,12 @@ class Kinked(Reach):
         return state.replace(reward=state.reward - 1e-3 * jnp.linalg.norm(gap))  # the kink
 
 
+class KinkedInLanes(Kinked):
+    """It passes for Brax physics, so it is stepped with the environment axis last."""
+
+    backend, sys = "spring", None
+
+
 class RarelyKinked(Kinked):
     chance = 0.05
 

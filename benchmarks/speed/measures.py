@@ -1,6 +1,7 @@
 """What is compared with what. Each measure uses the preset for the hardware that is present."""
 
 import importlib.util
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,7 +17,13 @@ _HUMANOID, _RATE = "humanoidstandup", "steps/s"
 _UPDATES = 1000
 """The longest run in which the trainer logs every update."""
 _GOAL, _MOST_EVALUATIONS = 20_000, 40
-_BRAX_ON_CPU: dict[str, Any] = {}
+_BRAX_ON_CPU = {
+    "reward_scaling": 0.1,
+    "clipping_epsilon": 0.3,
+    "learning_rate": 6e-4,
+    "entropy_cost": 0.01,
+    "num_updates_per_batch": 8,
+}
 """Where Brax's PPO reached the goal sooner with other settings than our preset's. See docs/speed.md."""
 _NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
@@ -96,11 +103,12 @@ def cartpole() -> Iterator[Figure]:
     if importlib.util.find_spec("stable_baselines3") is None:
         print("CartPole is left out. It needs: pip install stable-baselines3", file=sys.stderr)
         return
-    given = {"settings": _settings("CartPole-v1", library="envpool"), "updates": 8}
-    readings = _race(Entry("our_trainer:throughput", given), Entry("sb3_trainer:ppo", given), 40)
-    yield Figure(
-        "cartpole", "PPO on CartPole-v1, against Stable-Baselines3's", _RATE, *_of("rate", readings), 5
-    )
+    theirs = {"batch_size": 4, "unroll_length": 16, "num_minibatches": 32, "num_updates_per_batch": 10}
+    for name, whose, changes, updates in (("cartpole", "our", {}, 8), ("cartpole_small", "its", theirs, 2)):
+        given = {"settings": _settings("CartPole-v1", library="envpool", **changes), "updates": updates}
+        readings = _race(Entry("our_trainer:throughput", given), Entry("sb3_trainer:ppo", given), 30)
+        label = f"PPO on CartPole-v1, against Stable-Baselines3's, at {whose} minibatch size and epochs"
+        yield Figure(name, label, _RATE, *_of("rate", readings), 5)
 
 
 def pong() -> Iterator[Figure]:
@@ -115,12 +123,16 @@ def pong() -> Iterator[Figure]:
 def two_devices() -> Iterator[Figure]:
     """With the CPU's preset, on the CPU, whatever else is present."""
     given = {"env": _HUMANOID, "num_evals": 1, "steps": 2_000_000}
-    pair = (
-        Entry("our_trainer:throughput", {"settings": given | {"devices": count}, "updates": 4}, _cpus(count))
-        for count in (2, 1)
-    )
+
+    def entry(devices: int, cores: int | None = None) -> Entry:
+        arguments = {"settings": given | {"devices": devices}, "updates": 4}
+        return Entry("our_trainer:throughput", arguments, _cpus(devices), cores)
+
     label = f"PPO on {_HUMANOID} with two CPU devices, against one"
-    yield Figure("two_devices", label, _RATE, *_of("rate", _race(*pair, 40)), 1.7)
+    yield Figure("two_devices", label, _RATE, *_of("rate", _race(entry(2), entry(1), 30)), 1.7)
+    if hasattr(os, "sched_setaffinity"):  # left alone, one device spreads its work over every core
+        readings = _race(entry(2, cores=2), entry(1, cores=1), 30)
+        yield Figure("two_cores", f"{label}, with a core for each", _RATE, *_of("rate", readings), 1.7)
 
 
 def audit() -> Iterator[Figure]:

@@ -23,6 +23,8 @@ class Entry(NamedTuple):
     """`module:name` in this package. It is called with a `Report` and the arguments."""
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = {}
+    cores: int | None = None
+    """How many it is confined to."""
 
 
 class Contestant:
@@ -36,6 +38,8 @@ class Contestant:
             stdout=subprocess.PIPE,
             text=True,
         )
+        if entry.cores:
+            os.sched_setaffinity(self._process.pid, sorted(os.sched_getaffinity(0))[: entry.cores])
 
     def read(self) -> Reading:
         """The figures of the turn under way, with the seconds `since_launch` and the peak of memory."""

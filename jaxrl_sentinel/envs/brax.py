@@ -41,7 +41,7 @@ class BraxEnv:
     def __init__(self, env: Any, dtype: str = "float32") -> None:
         self.unwrapped, self._dtype = env, dtype
         # The other backends spend their time on larger matrices, which gain nothing from lanes.
-        short_vectors = getattr(env, "backend", None) in ("positional", "spring")
+        short_vectors = hasattr(env, "sys") and env.backend in ("positional", "spring")
         self.vmap: Any = lanes.vmap if short_vectors and jax.default_backend() == "cpu" else jax.vmap
         # Under jit the simulator is traced once, however many programs contain it.
         self._reset, self._step = jax.jit(env.reset), jax.jit(self._typed_step)

@@ -36,8 +36,8 @@ def _residue(leaf: Any) -> jax.Array:
         return jnp.float32(0)
     if jnp.iscomplexobj(leaf):
         return _residue(jnp.real(leaf)) + _residue(jnp.imag(leaf))
-    unsound = jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), leaf).astype(jnp.float32)
-    return jnp.abs(unsound).sum()  # opposite infinities must not make a NaN of their own here
+    # Of magnitudes, so that opposite infinities do not make a NaN of their own here.
+    return jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), jnp.abs(leaf)).astype(jnp.float32).sum()
 
 
 def words(x: jax.Array) -> jax.Array:

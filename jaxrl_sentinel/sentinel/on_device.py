@@ -1,6 +1,7 @@
 """Proves a large leaf healthy where it lies, so that only a verdict travels to the host."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxrl_sentinel.sentinel.fingerprint import words
 
 _LARGE = 2**15
 """A smaller leaf is quicker to read than to compile a comparison for."""
+_PIECE = 2**20
 _TYPES = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64", "complex")
 
 
@@ -23,12 +25,8 @@ def sound_copies(leaf: Any, stacked: bool | None) -> int | None:
     for shard in leaf.addressable_shards:
         blocks.setdefault(tuple(part.start for part in shard.index[stacked:]), []).append(shard.data)
     with jax.set_mesh(None), jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
-        for first, *others in blocks.values():
-            if not _is_sound(first, first, stacked):
-                return None
-            # One at a time, so that a device holds at most one more block.
-            if not all(_is_sound(first, jax.device_put(other, first.sharding), stacked) for other in others):
-                return None
+        if not all(_agree(block, stacked) for block in blocks.values()):
+            return None
     return len(leaf) if stacked else max(map(len, blocks.values()))
 
 
@@ -43,7 +41,24 @@ def _is_suitable(leaf: Any) -> bool:
     )
 
 
+def _agree(block: list[jax.Array], stacked: bool) -> bool:
+    """A piece at a time, which bounds the memory that comparing takes."""
+    rows = len(block[0]) if stacked else 1
+    for start in range(0, block[0].size // rows, _PIECE):
+        reference, *others = (_piece(copy, start, rows) for copy in block)
+        pieces = (jax.device_put(other, reference.sharding) for other in others)
+        if not all(_is_sound(reference, piece) for piece in itertools.chain([reference], pieces)):
+            return False
+    return True
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def _is_sound(reference: jax.Array, copy: jax.Array, stacked: bool) -> jax.Array:
-    """`reference` has the shape of `copy`, but if they are `stacked` only its first row counts."""
-    return (words(copy) == words(reference[:1] if stacked else reference)).all() & jnp.isfinite(copy).all()
+def _piece(copy: jax.Array, start: int, rows: int) -> jax.Array:
+    """`[rows, columns]`. The last piece reaches back, so as to be as wide as the others."""
+    table = copy.reshape(rows, -1)
+    return jax.lax.dynamic_slice_in_dim(table, start, min(_PIECE, table.shape[1]), axis=1)
+
+
+@jax.jit
+def _is_sound(reference: jax.Array, piece: jax.Array) -> jax.Array:
+    return (words(piece) == words(reference[:1])).all() & jnp.isfinite(piece).all()

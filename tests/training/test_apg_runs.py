@@ -33,13 +33,15 @@ def test_the_defaults_learn_an_unknown_environment_without_a_warning(tmp_path, r
     assert result.metrics["dropped"] == 0 and not [w for w in recwarn if "gradient" in str(w.message)]
 
 
-def test_a_nan_derivative_exits_3_and_names_the_line_and_the_backward_pass(tmp_path, capsys):
-    assert train(f"{USER_ENVS}:Kinked", tmp_path, episode_length=100) == 3
+@pytest.mark.parametrize("env", ["Kinked", "KinkedInLanes"])
+def test_a_nan_derivative_exits_3_and_names_the_line_and_the_backward_pass(env, tmp_path, capsys):
+    assert train(f"{USER_ENVS}:{env}", tmp_path, episode_length=100) == 3
     assert "gradients were not finite" in capsys.readouterr().err
     report = incident(tmp_path)
     origin = report["locate"]["origin"]
     assert origin["frames"][0]["code"].endswith("# the kink")
     assert (report["update"], origin["phase"], origin["steps"]) == (1, "backward", [3])
+    assert "A norm has no derivative at zero" in report["diagnosis"]
     assert (summary(tmp_path)["status"], summary(tmp_path)["env_steps"]) == ("fault", 0)
 
 

@@ -78,7 +78,7 @@ class _Interpreter:
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
         fixed, carried = jaxprs.scan_layout(eqn)
-        shapes = [var.aval.shape for var in jaxpr.outvars[:carried]]  # type: ignore[union-attr]
+        shapes = [var.aval.shape for var in jaxpr.outvars[:carried]]  # type: ignore[attr-defined]
 
         def spread(carry: Sequence[Any]) -> list[Any]:
             return [rules.spread(x, shape, self._lanes) for x, shape in zip(carry, shapes, strict=True)]

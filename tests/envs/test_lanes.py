@@ -1,0 +1,155 @@
+"""`lanes.vmap` against `jax.vmap`: values, gradients, and where a NaN goes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.envs import brax, lanes
+from jaxrl_sentinel.envs.lanes import rules
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+LANES = 5
+FIXED = np.arange(12, dtype=np.float32).reshape(4, 3) / 7
+
+
+@jax.custom_vjp
+def steepened(x):
+    return x
+
+
+steepened.defvjp(lambda x: (x, None), lambda _, g: (3 * g,))
+
+
+def substeps(m, v):
+    def substep(carry, row):
+        position, count = carry
+        return (position + jnp.cross(row, v) * count, count + 1), (position @ v, 2.0)
+
+    return lax.scan(substep, (jnp.ones(3), 0), m, reverse=True)
+
+
+# Each takes a [4, 3] matrix and a vector of 3.
+FUNCTIONS = {
+    "broadcasts": lambda m, v: (m * v + FIXED - v[0], m[:, :1] / FIXED[1:2], 2 ** v[1], v**3),
+    "selects": lambda m, v: (jnp.where(m > v, m, 0), lax.select(v[0] > 0, m, FIXED), lax.clamp(0.0, m, v[0])),
+    "angles": lambda m, v: jnp.arctan2(m, v) + jnp.sin(v) * jnp.cos(m) + jnp.arccos(jnp.tanh(v)),
+    "slices": lambda m, v: (m[1:3], m[::2, 1], m[::-1], lax.slice(m, (1, 0), (4, 3), (3, 1)), m[:0], v[2]),
+    "joins": lambda m, v: (jnp.vstack([m, v, FIXED]), jnp.stack([v, FIXED[0]], -1), jnp.split(m, 2), *m),
+    "reshapes": lambda m, v: (m.T.reshape(2, 6), lax.reshape(m, (12,), (1, 0)), jnp.tile(v, (2, 2))),
+    "pads": lambda m, v: (jnp.pad(m, 1), lax.pad(FIXED, v[0], ((1, 0, 1), (0, 0, 0)))),
+    "reductions": lambda m, v: (m.sum(0), m.sum(), m.max(1), m.argmin(-1), (m > 0).any(0), m.cumsum(-1)),
+    "products": lambda m, v: (m @ v, FIXED @ v, v @ FIXED.T, m.T @ m, jnp.outer(v, v), v @ jnp.arange(3)),
+    "batched products": lambda m, v: (
+        jnp.einsum("ij,ij->j", m, FIXED),
+        jnp.einsum("iaj,bji->bia", m[:, None] * FIXED[:2], FIXED.T * v[:, None, None]),
+        jnp.tensordot(m, FIXED, 2),
+    ),
+    "gathers": lambda m, v: (m[np.array([3, 0, 0])], m.take(np.array([2, 9]), 1), m[v.argmax()], jnp.diag(v)),
+    "scatters": lambda m, v: (
+        jax.ops.segment_sum(m, np.array([1, -1, 1, 0]), 3),
+        jnp.asarray(FIXED).at[np.array([0, 2])].set(v),
+        m.at[v.argmax()].add(1),
+    ),
+    "loops": substeps,
+    "branches": lambda m, v: lax.cond(v[0] > 0, lambda: m * 2, lambda: m + v),
+    "own derivatives": lambda m, v: (steepened(m) * jax.nn.softplus(v), jax.grad(jnp.linalg.norm)(v)),
+    "linear algebra": lambda m, v: (jnp.linalg.solve(m.T @ m + jnp.eye(3), v), jnp.sort(m, 0)),
+    "constants": lambda m, v: (FIXED, 1.5, v),
+}
+
+
+def arguments(seed):
+    random = np.random.default_rng(seed)
+    return [random.normal(size=(LANES, *shape)).astype(np.float32) for shape in ((4, 3), (3,))]
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_gradients_and_nans_are_those_of_vmap(name):
+    def with_gradient(vmap):
+        def total(*args):
+            results = vmap(FUNCTIONS[name])(*args)
+            return sum(jnp.sin(jnp.nan_to_num(1.0 * x)).sum() for x in jax.tree.leaves(results)), results
+
+        return jax.jit(jax.grad(total, (0, 1), has_aux=True))
+
+    ours, theirs = with_gradient(lanes.vmap), with_gradient(jax.vmap)
+    for seed in range(3):
+        assert_same(ours(*arguments(seed)), theirs(*arguments(seed)), 1e-4)
+    for bad in (np.nan, np.inf):
+        m, v = arguments(3)
+        m[2, 1, 1] = bad
+        assert_same(ours(m, v)[1], theirs(m, v)[1])
+
+
+def test_every_elementwise_rule_names_a_primitive():
+    known = {value.name for value in vars(jax.extend.core.primitives).values() if hasattr(value, "bind")}
+    assert set(f"{rules._ELEMENTWISE} {rules._COSTLY}".split()) <= known
+
+
+def test_keys_and_while_loops_pass_through():
+    def roll(key):
+        start = jax.random.split(key)[0], jnp.int32(0)
+        return lax.while_loop(
+            lambda at: jax.random.uniform(at[0]) < 0.7,
+            lambda at: (jax.random.fold_in(at[0], 1), at[1] + 1),
+            start,
+        )[1]
+
+    keys = jax.random.split(jax.random.key(0), LANES)
+    assert_same(jax.jit(lanes.vmap(roll))(keys), jax.vmap(roll)(keys))
+
+
+@pytest.mark.parametrize("mapping", ["eager", "vmap", "pmap", "shard_map", "shard_map with check_vma"])
+def test_it_runs_under_any_mapping(mapping):
+    def fn(m, v):
+        return jnp.cross(m, v) @ v
+
+    args = [np.stack([x, -x]) for x in arguments(0)]
+    expected, inner = jax.vmap(jax.vmap(fn))(*args), lanes.vmap(fn)
+    if mapping == "eager":
+        actual = np.stack([inner(*row) for row in zip(*args, strict=True)])
+    elif mapping in ("vmap", "pmap"):
+        actual = getattr(jax, mapping)(inner)(*args)
+    else:
+        mesh, split = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",)), jax.P("i")
+        mapped = jax.shard_map(inner, mesh=mesh, in_specs=split, out_specs=split, check_vma="vma" in mapping)
+        actual = jax.jit(mapped)(*(x.reshape(-1, *x.shape[2:]) for x in args)).reshape(expected.shape)
+    assert_same(actual, expected)
+
+
+def test_locate_names_the_line_the_substep_and_the_lane():
+    def step(x):
+        def substep(x, _):
+            return jnp.stack([jnp.sqrt(x[0]) - 0.5, x[1]]), None  # the root
+
+        return lax.scan(substep, x, length=4)[0]
+
+    start = np.full((LANES, 2), 1e6, np.float32)
+    start[3, 0] = 0.36
+    origin = js.locate(lanes.vmap(step), start).to_dict()["origin"]
+    assert origin["frames"][0]["code"].endswith("# the root")
+    assert (origin["primitive"], origin["steps"], origin["index"]) == ("sqrt", [2], [3])
+
+
+@pytest.mark.parametrize(("name", "backend"), [("hopper", "positional"), ("ant", "spring")])
+def test_the_physics_is_unchanged(name, backend):
+    with jax.enable_x64(True):
+        env = brax.load(name, backend, brax.Options(dtype="float64"))
+        keys = jax.random.split(jax.random.key(0), 3)
+        actions = jax.random.uniform(jax.random.key(1), (20, 3, env.spec.action_size), minval=-1)
+
+        def play(vmap):
+            return lax.scan(vmap(env.step), vmap(env.reset)(keys)[0], actions)
+
+        assert env.vmap is lanes.vmap
+        assert_same(*(jax.jit(play, static_argnums=0)(vmap) for vmap in (lanes.vmap, jax.vmap)), 1e-6)

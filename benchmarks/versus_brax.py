@@ -25,15 +25,20 @@ def main(quick: bool = False, json: bool = False, only: tuple[str, ...] = ()) ->
         sys.exit(f"There is no measure {', '.join(sorted(unknown))}. Choose from: {', '.join(MEASURES)}.")
     _share_the_machine()
     print(figures.machine(), flush=True)
-    measured = []
+    measured, failures = [], []
     for name in only or (("ppo", "sentinel") if quick else MEASURES):
-        rows = list(MEASURES[name]())
+        try:
+            rows = list(MEASURES[name]())
+        except RuntimeError as error:  # the other measures are still worth having
+            failures.append(f"{name} was not measured: {error}")
+            continue
         print(*rows, sep="\n", flush=True)
         measured += rows
         if not quick:
             figures.publish(rows)
     if json:
         print(json_format.dumps(_summary(measured)))
+    sys.exit("\n".join(failures) or None)
 
 
 def _share_the_machine() -> None:

@@ -37,7 +37,12 @@ def ppo(env: str) -> Iterator[Figure]:
 
 def apg(env: str) -> Iterator[Figure]:
     """Without a cache, because on a CPU compiling sets the peak of memory."""
-    given = {"settings": _settings(env, algo="apg"), "updates": 2}
+    preset = _settings(env, algo="apg")
+    unit = preset["devices"] ** 2  # Brax wants each device's environments divisible by the devices
+    given = {
+        "settings": _settings(env, algo="apg", num_envs=unit * -(-preset["num_envs"] // unit)),
+        "updates": 2,
+    }
     pair = (Entry(function, given, _NO_CACHE) for function in ("our_trainer:throughput", "brax_trainer:apg"))
     readings = _race(*pair, 30)
     yield Figure(f"apg_{env}", f"APG on {env}, against Brax's", _RATE, *_of("rate", readings), 1)

@@ -90,8 +90,8 @@ def footprint(report: Report, settings: dict[str, Any]) -> None:
 
 
 def auditing(report: Report, elements: int) -> None:
-    """A healthy state of ten leaves, with a replica on each device."""
-    replicated = jax.NamedSharding(devices.mesh_of(devices.choose(None)), REPLICATED)
+    """A healthy state of ten leaves, replicated on two devices if there are two."""
+    replicated = jax.NamedSharding(devices.mesh_of(devices.choose(None)[:2]), REPLICATED)
     state = [jax.device_put(jnp.arange(elements // 10, dtype=jnp.float32) + i, replicated) for i in range(10)]
     assert js.audit(state).verdict == "healthy"
     while True:

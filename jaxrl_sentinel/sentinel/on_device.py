@@ -21,10 +21,20 @@ def sound_copies(leaf: Any, stacked: bool | None) -> int | None:
     if not _is_suitable(leaf):
         return None
     stacked = copies.is_stacked(leaf, stacked)
-    blocks: dict[Any, list[jax.Array]] = {}
+    blocks: dict[Any, list[jax.Shard]] = {}
     for shard in leaf.addressable_shards:
-        blocks.setdefault(tuple(part.start for part in shard.index[stacked:]), []).append(shard.data)
-    with jax.set_mesh(None), jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
+        blocks.setdefault(tuple(part.start for part in shard.index[stacked:]), []).append(shard)
+    try:
+        no_mesh = jax.set_mesh(None)
+    except ValueError:  # the caller is being traced, so the comparison would only be staged
+        return None
+    with (
+        no_mesh,
+        jax.enable_x64(True),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         if not all(_agree(block, stacked) for block in blocks.values()):
             return None
     return len(leaf) if stacked else max(map(len, blocks.values()))
@@ -37,12 +47,12 @@ def _is_suitable(leaf: Any) -> bool:
         and leaf.dtype.name.startswith(_TYPES)
         and leaf.dtype.name not in ("int2", "int4", "uint2", "uint4")
         and leaf.sharding.memory_kind == "device"
-        and not isinstance(jnp.zeros(()), jax.core.Tracer)  # under jit, the comparison would only be staged
     )
 
 
-def _agree(block: list[jax.Array], stacked: bool) -> bool:
+def _agree(shards: list[jax.Shard], stacked: bool) -> bool:
     """A piece at a time, which bounds the memory that comparing takes."""
+    block = [jax.device_put(shard.data, shard.device) for shard in shards]  # off any mesh, without a copy
     rows = len(block[0]) if stacked else 1
     for start in range(0, block[0].size // rows, _PIECE):
         reference, *others = (_piece(copy, start, rows) for copy in block)

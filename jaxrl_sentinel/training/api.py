@@ -144,8 +144,10 @@ def run(job: Job, folder: RunFolder, state: State | None, observer: Observer) ->
     total_steps = settings.total_updates * job.algorithm.steps_per_update
     observer.started(description, folder.path, int(state.counters.env_steps) if state else 0, total_steps)
     observer.phase("compiling")
+    if state is None:  # several processes compile the step inside the loop, where a signal waits for all
+        state = job.init() if cluster.several() else job.begin()
     try:
-        state, metrics = loop.run(job, folder, job.begin() if state is None else state, observer)
+        state, metrics = loop.run(job, folder, state, observer)
     except Halted as halted:
         fault, incident = halted.fault, halted.incident
         observer.halted(f"{fault}\nThe last good state and the report are in {incident.path}")

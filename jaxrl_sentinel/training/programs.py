@@ -20,6 +20,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if running:
+            if not gc.get_freeze_count():  # this files them all as old, unscanned
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

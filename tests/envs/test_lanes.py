@@ -109,6 +109,16 @@ def test_keys_and_while_loops_pass_through():
     assert_same(jax.jit(lanes.vmap(roll))(keys), jax.vmap(roll)(keys))
 
 
+def test_a_loops_counter_stays_one_number():
+    def count(x):
+        def add(i, total):
+            return total + x * jax.pure_callback(np.float32, jax.ShapeDtypeStruct((), np.float32), i)
+
+        return lax.fori_loop(0, 4, add, 0.0)
+
+    assert_same(jax.jit(lanes.vmap(count))(jnp.arange(3.0)), 6 * jnp.arange(3.0))
+
+
 @pytest.mark.parametrize("mapping", ["eager", "vmap", "pmap", "shard_map", "shard_map with check_vma"])
 def test_it_runs_under_any_mapping(mapping):
     def fn(m, v):

@@ -81,3 +81,12 @@ def test_the_low_half_of_a_float64_counts_outside_x64():
 def test_a_finished_array_can_be_audited_while_tracing():
     leaf = placed(np.ones(2**15, np.float32))
     assert jax.jit(lambda: js.audit(leaf).copies)() == 4
+    assert jax.grad(lambda x: x * js.audit(leaf).copies)(1.0) == 4
+
+
+def test_neither_an_explicit_mesh_of_one_device_nor_a_transfer_guard_is_in_the_way():
+    leaf = jax.device_put(
+        np.ones((256, 256)), jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P(None, "x"))
+    )
+    with jax.transfer_guard("disallow"):
+        assert js.audit(leaf).verdict == "healthy"

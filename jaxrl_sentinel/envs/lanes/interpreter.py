@@ -1,5 +1,6 @@
 """Evaluates one environment's jaxpr for many. A value that varies has one more axis than its variable."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,9 +22,11 @@ def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
         leaves = jax.tree.leaves(args)
         if any(jax.typeof(x).manual_axis_type.varying for x in leaves):  # shard_map's check_vma
             return jax.vmap(fn)(*args)
-        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+        one = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=jax.typeof(x).weak_type), args
+        )
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
-        if not jaxprs.holds_only_arrays(closed):
+        if closed.effects or not jaxprs.holds_only_arrays(closed):
             return jax.vmap(fn)(*args)
         lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
         results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
@@ -78,10 +81,13 @@ class _Interpreter:
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
         fixed, carried = jaxprs.scan_layout(eqn)
-        shapes = [var.aval.shape for var in jaxpr.outvars[:carried]]  # type: ignore[attr-defined]
+        varying = _reached(jaxpr, list(map(rules.varies, operands, eqn.invars)), fixed, carried)
+        carries: list[Any] = jaxpr.invars[fixed : fixed + carried]
 
         def spread(carry: Sequence[Any]) -> list[Any]:
-            return [rules.spread(x, shape, self._lanes) for x, shape in zip(carry, shapes, strict=True)]
+            """A counter stays one number, so that a branch on it stays a branch."""
+            pairs = zip(carry, carries, strict=True)
+            return [rules.spread(x, var.aval.shape, self._lanes) if var in varying else x for x, var in pairs]
 
         def body(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
             results = self.run(jaxpr, consts, [*operands[:fixed], *carry, *inputs])
@@ -92,3 +98,16 @@ class _Interpreter:
         # For a backward pass, computing a substep again is quicker than storing its thousands of values.
         end, stacked = lax.scan(jax.checkpoint(body, prevent_cse=False), start, inputs, **options)
         return [*end, *stacked]
+
+
+def _reached(body: Any, varies: list[bool], fixed: int, carried: int) -> set[Any]:
+    """The variables of a scan's body that may vary in some iteration, given which of its operands do."""
+    reached, known = set(itertools.compress(body.invars, varies)), -1
+    steps = [(eqn.invars, eqn.outvars) for eqn in body.eqns]
+    steps += [([body.outvars[i]], [body.invars[fixed + i]]) for i in range(carried)]
+    while known < len(reached):
+        known = len(reached)
+        for sources, results in steps:
+            if any(not isinstance(var, Literal) and var in reached for var in sources):
+                reached.update(results)
+    return reached

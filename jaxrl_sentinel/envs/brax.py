@@ -34,15 +34,15 @@ BUNDLED: dict[str, tuple[str, ...]] = {
 }
 """Brax's environments and the backends that each supports. `fast` has no physics."""
 
+_MANY_ITERATIONS = 50
+
 
 class BraxEnv:
     """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
 
     def __init__(self, env: Any, dtype: str = "float32") -> None:
         self.unwrapped, self._dtype = env, dtype
-        # The other backends spend their time on larger matrices, which gain nothing from lanes.
-        short_vectors = hasattr(env, "sys") and env.backend in ("positional", "spring")
-        self.vmap: Any = lanes.vmap if short_vectors and jax.default_backend() == "cpu" else jax.vmap
+        self.vmap: Any = lanes.vmap if _gains_from_lanes(env) else jax.vmap
         # Under jit the simulator is traced once, however many programs contain it.
         self._reset, self._step = jax.jit(env.reset), jax.jit(self._typed_step)
         with user_code.blamed(f"{type(env).__name__}.reset"):
@@ -116,6 +116,15 @@ def load(env: Any, backend: str | None = None, options: Options | None = None) -
         if options.randomization_fn == "default":
             raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
         return options.adapt(env, model="sys")
+
+
+def _gains_from_lanes(env: Any) -> bool:
+    """Short vectors do, and so does a solver with iterations to spare. Larger matrices do not."""
+    if jax.default_backend() != "cpu" or not hasattr(env, "sys"):
+        return False
+    if env.backend == "generalized":
+        return bool(env.sys.solver_iterations >= _MANY_ITERATIONS)
+    return env.backend in ("positional", "spring")
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:

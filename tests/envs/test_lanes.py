@@ -56,6 +56,10 @@ FUNCTIONS = {
     ),
     "loops": substeps,
     "branches": lambda m, v: lax.cond(v[0] > 0, lambda: m * 2, lambda: m + v),
+    "switches": lambda m, v: lax.switch(
+        v.argmax(), [lambda: (m, 1), lambda: (FIXED * v, 2), lambda: (jnp.sin(m), v.argmin())]
+    ),
+    "guarded roots": lambda m, v: lax.cond(v[0] > 0, jnp.sqrt, jnp.negative, v[0]) * m,
     "own derivatives": lambda m, v: (steepened(m) * jax.nn.softplus(v), jax.grad(jnp.linalg.norm)(v)),
     "linear algebra": lambda m, v: (jnp.linalg.solve(m.T @ m + jnp.eye(3), v), jnp.sort(m, 0)),
     "constants": lambda m, v: (FIXED, 1.5, v),
@@ -109,6 +113,27 @@ def test_keys_and_while_loops_pass_through():
     assert_same(jax.jit(lanes.vmap(roll))(keys), jax.vmap(roll)(keys))
 
 
+def test_keys_pass_through_a_branch():
+    def draw(key, x):
+        return jax.random.bits(lax.cond(x > 0, lambda: jax.random.fold_in(key, 1), lambda: key))
+
+    args = jax.random.split(jax.random.key(0), LANES), arguments(0)[1][:, 0]
+    np.testing.assert_array_equal(jax.jit(lanes.vmap(draw))(*args), jax.vmap(draw)(*args))
+
+
+def test_a_branch_runs_only_if_some_lane_takes_it():
+    calls = []
+
+    def iterate(x):
+        def halve(x):
+            return jax.pure_callback(lambda x: calls.append(x) or x / 2, x, x, vmap_method="expand_dims")
+
+        return lax.fori_loop(0, 100, lambda _, x: lax.cond(x > 1, halve, lambda x: x, x), x)
+
+    assert_same(jax.jit(lanes.vmap(iterate))(jnp.float32([0.5, 3, 8])), np.float32([0.5, 0.75, 1]))
+    assert len(calls) == 3
+
+
 def test_a_loops_counter_stays_one_number():
     def count(x):
         def add(i, total):
@@ -151,7 +176,10 @@ def test_locate_names_the_line_the_substep_and_the_lane():
     assert (origin["primitive"], origin["steps"], origin["index"]) == ("sqrt", [2], [3])
 
 
-@pytest.mark.parametrize(("name", "backend"), [("hopper", "positional"), ("ant", "spring")])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("hopper", "positional"), ("hopper", "spring"), ("inverted_pendulum", "generalized")],
+)
 def test_the_physics_is_unchanged(name, backend):
     with jax.enable_x64(True):
         env = brax.load(name, backend, brax.Options(dtype="float64"))

@@ -1,5 +1,6 @@
 """Evaluates one environment's jaxpr for many. A value that varies has one more axis than its variable."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxrl_sentinel.envs.lanes import rules
 from jaxrl_sentinel.envs.lanes.memory import Memory
-from jaxrl_sentinel.sentinel.locate import jaxprs
+from jaxrl_sentinel.sentinel import jaxprs
 
 
 def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,10 +62,13 @@ class _Interpreter:
     def _apply(self, eqn: JaxprEqn, operands: list[Any], memory: Memory) -> Any:
         if not any(map(rules.varies, operands, eqn.invars)):
             return rules.bind(eqn, *operands)
-        if eqn.primitive.name == "jit" and jaxprs.holds_only_arrays(eqn.params["jaxpr"]):
-            return self._call(eqn)(*operands)
-        if eqn.primitive.name == "scan" and jaxprs.holds_only_arrays(eqn.params["jaxpr"]):
-            return self._scan(eqn, operands)
+        if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
+            if eqn.primitive.name == "jit":
+                return self._call(eqn)(*operands)
+            if eqn.primitive.name == "scan":
+                return self._scan(eqn, operands)
+            if eqn.primitive.name == "cond" and rules.varies(operands[0], eqn.invars[0]):
+                return self._cond(eqn, *operands)
         return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
 
     def _call(self, eqn: JaxprEqn) -> Callable[..., Any]:
@@ -98,6 +102,28 @@ class _Interpreter:
         # For a backward pass, computing a substep again is quicker than storing its thousands of values.
         end, stacked = lax.scan(jax.checkpoint(body, prevent_cse=False), start, inputs, **options)
         return [*end, *stacked]
+
+    def _cond(self, eqn: JaxprEqn, index: Any, *operands: Any) -> list[Any]:
+        """`jax.vmap` runs every branch, even once a solver has converged in every environment."""
+
+        def merged(branch: Any, taken: Any, others: list[Any]) -> list[Any]:
+            def select(var: Any, *choices: Any) -> Any:
+                chosen, other = (rules.spread(x, var.aval.shape, self._lanes) for x in choices)
+                return lax.select(jnp.broadcast_to(taken, chosen.shape), chosen, other)
+
+            # No gradient comes back from a lane that does not take the branch, not even a NaN.
+            guarded = [
+                select(var, x, lax.stop_gradient(x)) if jnp.issubdtype(var.aval.dtype, jnp.inexact) else x
+                for var, x in zip(eqn.invars[1:], operands, strict=True)
+            ]
+            return list(map(select, eqn.outvars, self.run(*jaxprs.split(branch), guarded), others))
+
+        results = [lax.full((*var.aval.shape, self._lanes), 0, var.aval.dtype) for var in eqn.outvars]
+        for number, branch in enumerate(eqn.params["branches"]):
+            run = functools.partial(merged, branch, taken := index == number)
+            free = not jaxprs.split(branch)[0].eqns
+            results = run(results) if free else lax.cond(taken.any(), run, lambda same: same, results)
+        return results
 
 
 def _reached(body: Any, varies: list[bool], fixed: int, carried: int) -> set[Any]:

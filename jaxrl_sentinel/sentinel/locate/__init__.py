@@ -4,7 +4,7 @@ Read it in this order.
 
     verdict      the entry point: run, trace, search, conclude
     call         the function and its arguments
-    program      the form in which it is replayed, made by `build` with `jaxprs`, `source` and `devices`
+    program      the form in which it is replayed, made by `build` with `source` and `devices`
     replay       runs blocks and loops, with `kernels`, `moves` and `staging`
     search       follows bad elements back, through one operation by `flow`, leaving a `trail`
     loops        does so through a loop, taking a `shortcut` where it can: `precedent` or `lifeline`

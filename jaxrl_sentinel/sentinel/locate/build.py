@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxrl_sentinel.sentinel.locate import devices, jaxprs
+from jaxrl_sentinel.sentinel import jaxprs
+from jaxrl_sentinel.sentinel.locate import devices
 from jaxrl_sentinel.sentinel.locate.arrays import any_bad, nans
 from jaxrl_sentinel.sentinel.locate.program import Axes, Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.source import Site

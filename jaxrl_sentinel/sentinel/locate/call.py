@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate import jaxprs
+from jaxrl_sentinel.sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate.arrays import is_float, nans
 
 Test = Callable[[Any], bool]

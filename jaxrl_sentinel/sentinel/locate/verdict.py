@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate import jaxprs, text
+from jaxrl_sentinel.sentinel import jaxprs
+from jaxrl_sentinel.sentinel.locate import text
 from jaxrl_sentinel.sentinel.locate.arrays import any_bad, bad, first, nans
 from jaxrl_sentinel.sentinel.locate.build import build
 from jaxrl_sentinel.sentinel.locate.call import Call, undisturbed

@@ -1,16 +1,16 @@
 """Rows of metrics as TensorBoard events.
 
-They are written as they come. `SummaryWriter` uses a thread, which dies on a full disk and leaves its caller
-waiting for ever.
+They are written as they come. The usual writers use a thread, which dies on a full disk and leaves its caller
+waiting for ever. They also import PyTorch or TensorFlow where those are installed, which takes seconds.
 """
 
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 class Events:
@@ -18,8 +18,9 @@ class Events:
         """TensorBoard forgets any earlier events from `first_step` on."""
         resumed = folder.exists()
         folder.mkdir(exist_ok=True)
-        # An absolute path, because tensorboardX reads "name:" at the start of one as a cloud scheme.
-        self._writer = EventsWriter(str(folder.resolve() / "events"), f".{time.time_ns()}")
+        # TensorBoard reads a folder's files in the order of their names.
+        self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("xb"))
+        self._write(Event(file_version="brain.Event:2"))
         if resumed:
             self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
@@ -32,5 +33,5 @@ class Events:
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
-        self._writer.write_event(event)
+        self._writer.write(event.SerializeToString())
         self._writer.flush()

@@ -6,10 +6,10 @@ and the scratch memory that XLA reserves for the step.
 
 import json
 import multiprocessing
-import resource
-import sys
 
 import tyro
+
+from speed.turns import resident_peak_mb
 
 
 def measure(env: str, backend: str, horizon: int) -> dict[str, float]:
@@ -26,9 +26,8 @@ def measure(env: str, backend: str, horizon: int) -> dict[str, float]:
     with launch.create(settings, None, Observer()) as job:
         step = job.trace().lower().compile()
         jax.block_until_ready(step(job.init(), None))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     scratch = step.memory_analysis().temp_size_in_bytes * job.mesh.size
-    return {"horizon": horizon, "peak_mb": round(peak / 1e6), "scratch_mb": round(scratch / 1e6, 1)}
+    return {"horizon": horizon, "peak_mb": round(resident_peak_mb()), "scratch_mb": round(scratch / 1e6, 1)}
 
 
 def main(env: str = "humanoidstandup", backend: str = "positional") -> None:

@@ -7,7 +7,6 @@ own and no compilation cache, and the time for `locate` includes its own cold ru
 import argparse
 import concurrent.futures
 import multiprocessing
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_sentinel.sentinel.locate import locate, locate_progress
+from speed.turns import resident_peak_mb
 
 ENVS, STEPS = 16, 32
 FAULTY_ENV, FAULTY_STEP = 11, 23
@@ -44,17 +44,13 @@ def problem(name: str, faulty: bool) -> tuple[Callable[..., Any], tuple[Any, ...
     return jax.jit(jax.grad(objective)), jax.block_until_ready((policy, start, weights))
 
 
-def peak_gigabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
 def baseline(name: str) -> float:
     gradient, args = problem(name, faulty=False)
     start = time.perf_counter()
     finite = bool(jnp.isfinite(gradient(*args)).all())
     seconds = time.perf_counter() - start
-    print(f"gradient, cold: {seconds:.0f} s, {peak_gigabytes():.1f} GB; finite without the fault: {finite}")
+    gigabytes = resident_peak_mb() / 1e3
+    print(f"gradient, cold: {seconds:.0f} s, {gigabytes:.1f} GB; finite without the fault: {finite}")
     return seconds
 
 
@@ -70,7 +66,7 @@ def search(name: str) -> tuple[float, float, bool]:
         and origin.frames[0].code.endswith("# planted")
         and ((origin.phase, origin.steps, origin.index) == ("backward", (FAULTY_STEP,), (FAULTY_ENV,)))
     )
-    return seconds, peak_gigabytes(), right
+    return seconds, resident_peak_mb() / 1e3, right
 
 
 def in_fresh_process(function: Callable[[str], Any], name: str) -> Any:

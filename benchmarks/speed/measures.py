@@ -127,17 +127,25 @@ def pong() -> Iterator[Figure]:
 
 def two_devices() -> Iterator[Figure]:
     """With the CPU's preset, on the CPU, whatever else is present."""
-    given = {"env": _HUMANOID, "num_evals": 1, "steps": 2_000_000}
 
-    def entry(devices: int, cores: int | None = None) -> Entry:
-        arguments = {"settings": given | {"devices": devices}, "updates": 4}
-        return Entry("our_trainer:throughput", arguments, _cpus(devices), cores)
+    def rates(updates: int, confined: bool, **sizes: int) -> list[list[float]]:
+        settings = {"env": _HUMANOID, "num_evals": 1, "steps": 8_000_000} | sizes
+        pair = (
+            Entry(
+                "our_trainer:throughput",
+                {"settings": settings | {"devices": count}, "updates": updates},
+                {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)},
+                cores=count if confined else None,
+            )
+            for count in (2, 1)
+        )
+        return _of("rate", _race(*pair, 30))
 
     label = f"PPO on {_HUMANOID} with two CPU devices, against one"
-    yield Figure("two_devices", label, _RATE, *_of("rate", _race(entry(2), entry(1), 30)), 1.7)
+    yield Figure("two_devices", label, _RATE, *rates(4, confined=False), 1.7)
     if hasattr(os, "sched_setaffinity"):  # left alone, one device spreads its work over every core
-        readings = _race(entry(2, cores=2), entry(1, cores=1), 30)
-        yield Figure("two_cores", f"{label}, with a core for each", _RATE, *_of("rate", readings), 1.7)
+        larger = rates(1, confined=True, num_envs=512, batch_size=64)
+        yield Figure("two_cores", f"{label}, with a core for each and 512 environments", _RATE, *larger, 1.7)
 
 
 def audit() -> Iterator[Figure]:
@@ -186,10 +194,6 @@ def _settings(env: str, **given: Any) -> dict[str, Any]:
 
 def _steps_per_update(settings: dict[str, Any]) -> int:
     return settings["batch_size"] * settings["num_minibatches"] * settings["unroll_length"]
-
-
-def _cpus(count: int) -> dict[str, str]:
-    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
 
 
 def _race(ours: Entry, theirs: Entry, seconds: float) -> tuple[list[Reading], list[Reading]]:

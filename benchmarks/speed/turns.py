@@ -77,12 +77,16 @@ def interleave(first: Entry, second: Entry, seconds: float, most: int) -> tuple[
     return readings
 
 
+def resident_peak_mb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
 def _peak_mb() -> float:
     """Of the accelerators or, with none, of the process."""
     devices = sys.modules["jax"].local_devices() if "jax" in sys.modules else []
     on_devices = sum((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return (on_devices or resident) / 1e6
+    return on_devices / 1e6 or resident_peak_mb()
 
 
 def _compete(function: str, arguments: str) -> None:

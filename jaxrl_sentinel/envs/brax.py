@@ -43,7 +43,7 @@ class BraxEnv:
     def __init__(self, env: Any, dtype: str = "float32") -> None:
         self.unwrapped, self._dtype = env, dtype
         self.vmap: Any = lanes.vmap if _gains_from_lanes(env) else jax.vmap
-        # Under jit the simulator is traced once, however many programs contain it.
+        # Under jit, the programs on one mesh share a trace of the simulator.
         self._reset, self._step = jax.jit(env.reset), jax.jit(self._typed_step)
         with user_code.blamed(f"{type(env).__name__}.reset"):
             state = jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), jnp.uint32))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.errors import TrainingStalled
 from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.training import cluster
@@ -29,7 +29,7 @@ class Attempts:
     def _start(self, state: State) -> Attempt:
         attempt = self._step(state)
         # These travel as soon as they exist, so the host finds them there when it looks.
-        for leaf in jax.tree.leaves((attempt.update._replace(learner=None), attempt.result.counters)):
+        for leaf in jax.tree.leaves((_record(attempt.update), attempt.result.counters)):
             leaf.copy_to_host_async()
         return attempt
 
@@ -54,8 +54,7 @@ class Attempts:
         update = attempt.update
         if self._job.looks_ahead:
             self._job.wait_for(update.residue, "computing an update")
-        on_host = jax.device_get(update._replace(learner=None))
-        return attempt._replace(update=on_host._replace(learner=update.learner))
+        return attempt._replace(update=jax.device_get(_record(update))._replace(learner=update.learner))
 
     def _poll(self) -> Any:
         if not cluster.several():
@@ -66,3 +65,8 @@ class Attempts:
         return self._job.watch(
             lambda: cluster.poll(self._reason_to_stop(), self._job.mesh), "starting an update"
         )
+
+
+def _record(update: Update) -> Update:
+    """The part that the host reads. The learner stays on the devices."""
+    return update._replace(learner=None)

@@ -90,8 +90,8 @@ class Assembler:
         self._score[ids], self._steps[ids] = np.where(going, score, 0), steps * going
         self._resetting[ids] = arrival.terminated | arrival.truncated | broken
         self._cursor[ids] = time + 1
-        if len(full := ids[time + 1 == self._length]):
-            self._whole.append(Trajectories(*(field[:, np.sort(full)] for field in into)))
+        if len(full := np.sort(ids[time + 1 == self._length])):
+            self._whole.append(Trajectories(*(field[:, full] for field in into)))
             self._waiting += len(full)
             into.obs[0, full], self._cursor[full] = into.obs[-1, full], 0
         return arrival.obs, broken

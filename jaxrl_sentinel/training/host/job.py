@@ -72,7 +72,6 @@ class HostJob(Job):
         return batch
 
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
-        self.compile()
         began = time.perf_counter()
         result, update = super().step(state, batch)
         self.wait_for(update.residue, "computing an update")

@@ -23,6 +23,9 @@ _TASKS: dict[str, Preset] = {
     "Pendulum-v1": {"discounting": 0.95, "learning_rate": 3e-3},
 }
 
+# A step of CartPole is all overhead, which EnvPool pays once for the whole pool.
+_ENVPOOL_PPO: dict[str, Preset] = {"CartPole-v1": {"num_envs": 128, "unroll_length": 16, "batch_size": 16}}
+
 _ATARI: dict[str, Preset] = {
     # Schulman et al., 2017, in the form of OpenAI's Baselines that CleanRL reproduces.
     "ppo": {
@@ -51,12 +54,6 @@ _ATARI: dict[str, Preset] = {
 _ATARI_ON_CPU: dict[str, Preset] = {"ppo": {}, "vtrace": {"num_envs": 32, "network": "nature"}}
 
 
-# A step of CartPole is all overhead, which is paid once for the whole pool.
-_WIDE: dict[tuple[str, str], Preset] = {
-    ("CartPole-v1", "ppo"): {"num_envs": 128, "unroll_length": 16, "batch_size": 16},
-}
-
-
 def lookup(library: str, env: str, algo: str, accelerator: bool) -> Preset:
     if library == "envpool" and envpool.is_atari(env):
         preset = _ATARI[algo] | {"discounting": 0.99, "entropy_cost": 0.01, "num_eval_envs": 8}
@@ -64,5 +61,5 @@ def lookup(library: str, env: str, algo: str, accelerator: bool) -> Preset:
             preset |= _ATARI_ON_CPU[algo] | {"steps": 1_000_000, "num_evals": 3, "num_eval_envs": 4}
     else:
         preset = _SMALL_NETWORKS | _GENERAL[algo] | _TASKS.get(env, {})
-        preset |= _WIDE.get((env, algo), {}) if library == "envpool" else {}
+        preset |= _ENVPOOL_PPO.get(env, {}) if (library, algo) == ("envpool", "ppo") else {}
     return preset | {"decay_steps": preset["steps"], "stall_timeout": 300}

@@ -29,13 +29,13 @@ def main(quick: bool = False, json: bool = False, only: tuple[str, ...] = ()) ->
     for name in only or (("ppo", "sentinel") if quick else MEASURES):
         try:
             rows = list(MEASURES[name]())
-        except RuntimeError as error:  # the other measures are still worth having
+        except (RuntimeError, ValueError) as error:  # the other measures are still worth having
             failures.append(f"{name} was not measured: {error}")
             continue
         print(*rows, sep="\n", flush=True)
         measured += rows
         if not quick:
-            figures.publish(rows)
+            figures.publish(measured, keep_others=bool(only))
     if json:
         print(json_format.dumps(_summary(measured)))
     sys.exit("\n".join(failures) or None)

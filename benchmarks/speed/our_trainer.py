@@ -50,7 +50,7 @@ def returns(report: Report, settings: dict[str, Any]) -> None:
 
 
 def _sentinel(on: bool) -> contextlib.ExitStack:
-    """The trainer has no such switch. This takes out every check, the last good state, and quarantine."""
+    """The trainer has no such switch. This takes out every check, the dropping of updates, and quarantine."""
     stack = contextlib.ExitStack()
     without = [
         (base.Algorithm, "step", _unchecked_step),

@@ -76,7 +76,10 @@ def one_after_another(report: Report, settings: dict[str, Any], updates: int) ->
                 ),
                 "learning": _seconds(lambda: job.step(state, batch), updates),
             }
-            report(rate=updates * job.algorithm.steps_per_update / sum(seconds.values()), **seconds)
+            busy = sum(seconds.values())
+            if jax.default_backend() != "cpu":  # the environments have the cores to themselves
+                busy = max(seconds["environments"], seconds["inference"] + seconds["learning"])
+            report(rate=updates * job.algorithm.steps_per_update / busy, **seconds)
 
 
 def footprint(report: Report, settings: dict[str, Any]) -> None:

@@ -16,13 +16,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 class Events:
     def __init__(self, folder: Path, first_step: int) -> None:
         """TensorBoard forgets any earlier events from `first_step` on."""
-        resumed = folder.exists()
         folder.mkdir(exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names.
         self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("xb"))
         self._write(Event(file_version="brain.Event:2"))
-        if resumed:
-            self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+        # A new run needs this too, since the viewer takes only a second start for a restart.
+        self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]

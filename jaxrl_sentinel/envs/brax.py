@@ -34,7 +34,7 @@ BUNDLED: dict[str, tuple[str, ...]] = {
 }
 """Brax's environments and the backends that each supports. `fast` has no physics."""
 
-_MANY_ITERATIONS = 50
+_MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
 
 
 class BraxEnv:
@@ -119,11 +119,11 @@ def load(env: Any, backend: str | None = None, options: Options | None = None) -
 
 
 def _gains_from_lanes(env: Any) -> bool:
-    """Short vectors do, and so does a solver with iterations to spare. Larger matrices do not."""
+    """Short vectors do, and so does a small solver with iterations to spare. Larger matrices lose."""
     if jax.default_backend() != "cpu" or not hasattr(env, "sys"):
         return False
     if env.backend == "generalized":
-        return bool(env.sys.solver_iterations >= _MANY_ITERATIONS)
+        return bool(env.sys.solver_iterations >= _MANY_ITERATIONS and env.sys.qd_size() <= _FEW_FREEDOMS)
     return env.backend in ("positional", "spring")
 
 

@@ -67,7 +67,8 @@ class _Interpreter:
                 return self._call(eqn)(*operands)
             if eqn.primitive.name == "scan":
                 return self._scan(eqn, operands)
-            if eqn.primitive.name == "cond" and rules.varies(operands[0], eqn.invars[0]):
+            by_value = eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
+            if by_value and rules.varies(operands[0], eqn.invars[0]):
                 return self._cond(eqn, *operands)
         return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
 

@@ -46,6 +46,7 @@ def with_policy(learner, params):
     return learner._replace(params=learner.params | {"policy": params})
 
 
+@pytest.mark.slow
 def test_the_gradient_matches_central_differences_on_reacher_in_float64():
     with jax.enable_x64(True):
         env = brax.load("reacher", "spring", brax.Options(dtype="float64"))

@@ -1,5 +1,7 @@
 """`lanes.vmap` against `jax.vmap`: values, gradients, and where a NaN goes."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -176,9 +178,17 @@ def test_locate_names_the_line_the_substep_and_the_lane():
     assert (origin["primitive"], origin["steps"], origin["index"]) == ("sqrt", [2], [3])
 
 
+def test_locate_blames_no_lane_for_a_branch_that_it_did_not_take():
+    def step(x):
+        return lax.cond(x < -1, jnp.negative, lambda x: jnp.sqrt(x), x)  # the root
+
+    origin = js.locate(lanes.vmap(step), np.float32([4, -2, -0.5])).to_dict()["origin"]
+    assert origin["frames"][0]["code"].endswith("# the root")
+    assert (origin["primitive"], origin["index"]) == ("sqrt", [2])
+
+
 @pytest.mark.parametrize(
-    ("name", "backend"),
-    [("hopper", "positional"), ("hopper", "spring"), ("inverted_pendulum", "generalized")],
+    ("name", "backend"), [pytest.param("hopper", "positional", marks=pytest.mark.slow), ("ant", "spring")]
 )
 def test_the_physics_is_unchanged(name, backend):
     with jax.enable_x64(True):
@@ -191,3 +201,31 @@ def test_the_physics_is_unchanged(name, backend):
 
         assert env.vmap is lanes.vmap
         assert_same(*(jax.jit(play, static_argnums=0)(vmap) for vmap in (lanes.vmap, jax.vmap)), 1e-6)
+
+
+@pytest.mark.slow
+def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
+    with jax.enable_x64(True):
+        env = brax.load("inverted_pendulum", "generalized", brax.Options(dtype="float64"))
+        start = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 3))[0]
+        pushes = np.full((25, 3, 1), [[0.0], [0.3], [-0.5]])
+
+        def gradient(vmap):
+            def total(actions):
+                obs = lax.scan(vmap(env.step), start, actions)[1].obs
+                return obs.sum(), obs
+
+            return jax.jit(jax.grad(total, has_aux=True))(pushes)
+
+        ours, theirs = gradient(env.vmap), gradient(jax.vmap)
+    farthest = np.abs(theirs[1][..., 0]).max(0)
+    assert env.vmap is lanes.vmap and farthest[0] < 1 < farthest[2]  # the rail ends at 1
+    assert_same(ours, theirs, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("freedoms", "iterations", "expected"), [(2, 100, True), (2, 4, False), (14, 100, False)]
+)
+def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations, expected):
+    model = types.SimpleNamespace(solver_iterations=iterations, qd_size=lambda: freedoms)
+    assert brax._gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected

@@ -129,7 +129,7 @@ def test_each_episode_runs_on_its_own_random_model(field):
         (gear,) = state.info["randomized_model"].values()
         return gear.ravel()[0], (step.obs - first.obs)[speed]
 
-    gears, gains = jax.jit(jax.vmap(push))(jax.random.split(jax.random.key(0), 6))
+    gears, gains = jax.jit(env.vmap(push))(jax.random.split(jax.random.key(0), 6))
     assert np.ptp(gears) > gears.min() / 2
     np.testing.assert_allclose(gains / gears, np.mean(gains / gears), rtol=0.02)
     assert not isinstance(

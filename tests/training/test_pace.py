@@ -49,24 +49,28 @@ def test_each_program_compiles_once_and_none_after_the_first_update(env, setting
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     counts = collections.Counter(compiled)
-    assert counts["jit(step)"] == counts["jit(init)"] == 1 and counts["jit(play)"] <= 1
+    assert counts["jit(step)"] == counts["jit(init)"] == 1
+    assert counts["jit(play)"] == ("library" not in settings)
     assert by_update[12] == by_update[1]
 
 
-def test_the_host_reads_only_what_it_sent_for_and_only_while_a_later_update_runs(tmp_path, monkeypatch):
+def test_the_host_waits_only_for_what_it_sent_for_and_only_while_a_later_update_runs(tmp_path, monkeypatch):
     array = type(jax.numpy.zeros(()))
     step, value, send = Job.step, array._value, array.copy_to_host_async
-    results, made_by, asked_early, reads = [], {}, set(), []
+    results, made_by, asked_early, waits = [], {}, set(), []
 
     def spied_step(job, state, batch):
         results.append(step(job, state, batch))  # kept, so that no id is used twice
         made_by.update({id(leaf): len(results) for leaf in jax.tree.leaves(results[-1])})
         return results[-1]
 
-    def spied_value(x):
-        if 0 < len(results) < 12:
-            reads.append((len(results) - made_by[id(x)], id(x) in asked_early))
-        return value.fget(x)
+    def spied(wait):
+        def waiting(tree):
+            for x in jax.tree.leaves(tree) if 0 < len(results) < 12 else ():
+                waits.append((len(results) - made_by[id(x)], id(x) in asked_early))
+            return wait(tree)
+
+        return waiting
 
     def spied_send(x):
         if made_by.get(id(x)) == len(results):
@@ -74,14 +78,16 @@ def test_the_host_reads_only_what_it_sent_for_and_only_while_a_later_update_runs
         send(x)
 
     monkeypatch.setattr(Job, "step", spied_step)
-    monkeypatch.setattr(array, "_value", property(spied_value))
+    monkeypatch.setattr(array, "_value", property(spied(value.fget)))
+    for owner in (array, jax):
+        monkeypatch.setattr(owner, "block_until_ready", spied(owner.block_until_ready))
     monkeypatch.setattr(array, "copy_to_host_async", spied_send)
     js.train(
         user_envs.Reach,
         out=tmp_path,
         **TINY | {"steps": 12 * STEPS, "checkpoint_every": 12 * STEPS, "num_evals": 1},
     )
-    assert len(reads) > 10 and set(reads) == {(1, True)}
+    assert len(waits) > 10 and set(waits) == {(1, True)}
 
 
 def test_all_of_an_updates_checks_share_one_collective():

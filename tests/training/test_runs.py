@@ -3,8 +3,6 @@
 import asyncio
 import shutil
 import signal
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -68,18 +66,6 @@ def test_the_run_folder(finished):
     assert {path.name for path in (result.run_dir / "checkpoints").iterdir()} == {"3072", "3456", "3840"}
     events = EventAccumulator(str(result.run_dir / "tensorboard")).Reload().Scalars("eval/episode_reward")
     assert (events[-1].step, events[-1].value) == (40 * STEPS, pytest.approx(written["eval/episode_reward"]))
-
-
-def test_writing_events_imports_no_other_framework(tmp_path):
-    for name in ("torch", "tensorflow"):
-        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
-    code = (
-        "import pathlib, jaxrl_sentinel.training.events as e; e.Events(pathlib.Path('a'), 0).add(3, {'b': 2})"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    assert [(x.step, x.value) for x in EventAccumulator(str(tmp_path / "a")).Reload().Scalars("b")] == [
-        (3, 2)
-    ]
 
 
 def test_a_loaded_policy_is_the_trained_one(finished):

@@ -104,7 +104,7 @@ class _Interpreter:
         end, stacked = lax.scan(jax.checkpoint(body, prevent_cse=False), start, inputs, **options)
         return [*end, *stacked]
 
-    def _cond(self, eqn: JaxprEqn, index: Any, *operands: Any) -> list[Any]:
+    def _cond(self, eqn: Any, index: Any, *operands: Any) -> list[Any]:
         """`jax.vmap` runs every branch, even once a solver has converged in every environment."""
 
         def merged(branch: Any, taken: Any, others: list[Any]) -> list[Any]:

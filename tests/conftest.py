@@ -25,3 +25,9 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def nnx():
+    """NNX relies on JAX's private names, so it can lag a release: Flax 0.12.12's fails on jax 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

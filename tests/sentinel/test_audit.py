@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrl_sentinel as js
 from tests.toys import flip_bit
@@ -120,7 +119,7 @@ def test_typed_keys_and_empty_leaves():
     assert audited(jax.device_put(jax.random.key(0), jax.NamedSharding(LINE, jax.P())))["copies"] == 4
 
 
-def test_nnx_state():
+def test_nnx_state(nnx):
     model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
     state = jax.device_put(nnx.state(model), jax.NamedSharding(LINE, jax.P()))
     assert audited(state)["verdict"] == "healthy"

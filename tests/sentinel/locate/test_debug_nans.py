@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl_sentinel import debug_nans, locate
@@ -82,7 +81,7 @@ def test_a_nan_among_many_elements():
     assert diagnosis_of(debug_nans(log), jnp.ones(10_000).at[9876].set(-1.0)).origin.index == (9876,)
 
 
-def test_an_update_in_place_is_replayed_from_the_state_before_it():
+def test_an_update_in_place_is_replayed_from_the_state_before_it(nnx):
     @debug_nans
     @nnx.jit
     def update(model):
@@ -132,7 +131,7 @@ def test_with_a_mesh_in_context():
         assert diagnosis_of(checked, x, 0.0).origin.index == (0,)
 
 
-def test_a_model_that_is_the_function_is_replayed_from_the_state_before_the_call():
+def test_a_model_that_is_the_function_is_replayed_from_the_state_before_the_call(nnx):
     class Countdown(nnx.Module):
         def __init__(self):
             self.left = nnx.Variable(jnp.float32(2))

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 from jaxrl_sentinel import locate
@@ -62,13 +61,16 @@ def test_custom_vjp_rule():
     def unit_gradient(x):
         return x
 
-    unit_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.abs(g),))
+    unit_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.abs(g),))  # the rule
 
     def loss(x):
-        y = unit_gradient(x)  # origin
+        y = unit_gradient(x)  # the call
         return (y * X).sum()
 
-    expect(jax.grad(loss), X, phase="backward", primitive="div", index=(1,))
+    origin = locate(jax.grad(loss), X).origin
+    assert (origin.phase, origin.primitive, origin.index) == ("backward", "div", (1,))
+    named = [frame.code.rpartition("# ")[2] for frame in origin.frames]
+    assert named == ["the rule"] * (jax.__version_info__ >= (0, 12, 2)) + ["the call"]
 
 
 def test_the_primal_of_custom_derivatives():
@@ -185,7 +187,7 @@ def test_optax_update_is_named_with_the_line_that_calls_it():
     assert "optax" in diagnosis.origin.frames[0].file
 
 
-def test_nnx_step_that_spoils_its_model_in_place():
+def test_nnx_step_that_spoils_its_model_in_place(nnx):
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     optimiser = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
@@ -214,7 +216,7 @@ def test_keyword_and_non_array_arguments():
 
 
 @pytest.mark.parametrize("method", [False, True])
-def test_a_model_that_is_the_function_is_an_input_too(method):
+def test_a_model_that_is_the_function_is_an_input_too(method, nnx):
     class Model(nnx.Module):
         def __init__(self, rngs):
             self.linear, self.dropout = nnx.Linear(2, 32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)

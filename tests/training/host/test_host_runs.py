@@ -43,10 +43,17 @@ def no_thread_is_left():
 
 
 def test_ppo_learns_cartpole_on_policy_and_names_the_bottleneck(tmp_path, capsys, recwarn):
-    assert main(["train", "envpool", "CartPole-v1", f"--out={tmp_path}", "--steps=80k", "--num-evals=1"]) == 0
-    last = rows(tmp_path)[-1]
-    assert last["eval/episode_reward"] > 300 and last["episode/sum_reward"] == last["episode/length"]
-    assert {row["training/policy_lag_max"] for row in rows(tmp_path)} == {0}
+    # This early, one seed's return turns on the processor's rounding. 475 is the mark of a solved CartPole.
+    returns = []
+    for seed in range(3):
+        out = tmp_path / str(seed)
+        flags = [f"--out={out}", f"--seed={seed}", "--steps=120k", "--num-evals=1"]
+        assert main(["train", "envpool", "CartPole-v1", *flags]) == 0
+        last = rows(out)[-1]
+        returns.append(last["eval/episode_reward"])
+    assert np.median(returns) >= 475
+    assert last["episode/sum_reward"] == last["episode/length"]
+    assert {row["training/policy_lag_max"] for row in rows(out)} == {0}
     parts = "environments inference transfer learning waiting".split()
     assert all(0 < last[f"time/{part}"] <= 1 for part in parts)
     line = capsys.readouterr().out.splitlines()[-1]

@@ -78,8 +78,7 @@ class Job(abc.ABC):
         return self._programs["init"](_key(self.settings.run.seed, stream=0))
 
     def trace(self) -> Any:
-        """The step of a new run. Raises `UsageError` if the algorithm cannot work with this environment."""
-        self._programs.start("init")  # on a core that tracing would leave idle
+        """Raises `UsageError` if the algorithm cannot work with this environment."""
         return self._programs.traced("step")
 
     def compile(self) -> None:

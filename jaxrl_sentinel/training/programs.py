@@ -3,7 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -35,11 +35,11 @@ class Programs:
     def __init__(self, tracers: Mapping[str, Callable[[], Any]], run_once: tuple[str, ...]) -> None:
         self._tracers, self._run_once = tracers, run_once
         self._traced: dict[str, Any] = {}
-        self._compiled: dict[str, Future[Any]] = {}
+        self._compiled: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
-        self.start(name)
-        return self._compiled[name].result()
+        self.compile(name)
+        return self._compiled[name]
 
     def traced(self, name: str) -> Any:
         if name not in self._traced:
@@ -47,21 +47,15 @@ class Programs:
                 self._traced[name] = self._tracers[name]()
         return self._traced[name]
 
-    def start(self, name: str) -> None:
-        """Leaves it compiling, since tracing or compiling another keeps few cores busy."""
-        if name not in self._compiled:
-            with collector_paused():
-                lowered = self.traced(name).lower()
-            thread = ThreadPoolExecutor(1, "the compiler")
-            self._compiled[name] = thread.submit(lowered.compile, self._options(name))
-            thread.shutdown(wait=False)
-
     def compile(self, *names: str) -> None:
-        """Side by side. Name the longest first."""
-        for name in names:
-            self.start(name)
-        for name in names:
-            self._compiled[name].result()
+        """Side by side, since one compilation leaves cores idle. Name the longest first."""
+        if not (missing := [name for name in names if name not in self._compiled]):
+            return
+        with ThreadPoolExecutor(thread_name_prefix="the compiler") as pool, collector_paused():
+            started = {
+                name: pool.submit(self.traced(name).lower().compile, self._options(name)) for name in missing
+            }
+        self._compiled |= {name: future.result() for name, future in started.items()}
 
     def _options(self, name: str) -> dict[str, Any] | None:
         return _QUICKLY if name in self._run_once and jax.default_backend() == "cpu" else None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.audit import NonFiniteError as NonFiniteError
     from jaxrl_sentinel.sentinel.audit import assert_is_replicated as assert_is_replicated
     from jaxrl_sentinel.sentinel.audit import audit as audit
-    from jaxrl_sentinel.sentinel.check import check as check
+    from jaxrl_sentinel.sentinel.audit.check import check as check
     from jaxrl_sentinel.sentinel.debug_nans import debug_nans as debug_nans
     from jaxrl_sentinel.sentinel.locate import locate as locate
     from jaxrl_sentinel.sentinel.probe import probe as probe
@@ -30,7 +30,7 @@ _MODULES = {
     "TrainingStalled": "errors",
     "assert_is_replicated": "sentinel.audit",
     "audit": "sentinel.audit",
-    "check": "sentinel.check",
+    "check": "sentinel.audit.check",
     "debug_nans": "sentinel.debug_nans",
     "load_policy": "training.policy",
     "locate": "sentinel.locate",

@@ -15,7 +15,7 @@ from jaxrl_sentinel.algorithms import base, delivery, rollout
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs import batch
 from jaxrl_sentinel.envs.host import trajectories
-from jaxrl_sentinel.sentinel.check import Check
+from jaxrl_sentinel.sentinel.audit.check import Check
 from jaxrl_sentinel.training import faults
 from jaxrl_sentinel.training.schedule import Schedule
 from speed.turns import Report

@@ -13,7 +13,7 @@ from jaxrl_sentinel.algorithms.agent import Policy
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.algorithms.state import AXIS, Counters, Proposal, State, Tally, Update
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.sentinel.check import checks
+from jaxrl_sentinel.sentinel.audit.check import checks
 
 _RECENT_EPISODES = 100
 

@@ -10,7 +10,7 @@ from jaxrl_sentinel.algorithms.rollout import Batch, Experience, doomed
 from jaxrl_sentinel.algorithms.state import AXIS, Tally
 from jaxrl_sentinel.envs.batch import only
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
-from jaxrl_sentinel.sentinel.fingerprint import residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
 def screen(given: Trajectories) -> Experience:
@@ -30,7 +30,7 @@ def screen(given: Trajectories) -> Experience:
     return Experience(
         Batch(obs[:-1], sample, log_prob, reward, obs[-1:], given.terminated, given.truncated, valid),
         lax.psum(tally, AXIS),
-        residue(OrderedDict(obs=given.obs_residue, reward=given.reward)),
+        nonfinite_sum(OrderedDict(obs=given.obs_residue, reward=given.reward)),
     )
 
 

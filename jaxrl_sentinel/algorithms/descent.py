@@ -15,7 +15,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.clipping import clip_by_global_norm
-from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 Loss = Callable[[Any, Any], tuple[Array, dict[str, Array]]]
@@ -69,7 +69,7 @@ def apply(optimizer: optax.GradientTransformation, start: Point, gradients: Any)
     updates = probe(updates, "optimiser")
     return (optax.apply_updates(params, updates), opt_state), Evidence(
         metrics={"update_norm": optax.tree.norm(updates)},
-        stages=residue(OrderedDict(updates=updates)),
+        stages=nonfinite_sum(OrderedDict(updates=updates)),
         trail=OrderedDict(
             [("averaged gradients", fingerprint(gradients)), ("optimiser", fingerprint((updates, opt_state)))]
         ),
@@ -85,7 +85,7 @@ def descend_once(
     end, evidence = apply(optimizer, start, clipped)
     return end, evidence._replace(
         metrics={"total_loss": value, "grad_norm": norm} | evidence.metrics | metrics,
-        stages=residue(OrderedDict(loss=value, gradients=own)) | evidence.stages,
+        stages=nonfinite_sum(OrderedDict(loss=value, gradients=own)) | evidence.stages,
     )
 
 

@@ -20,7 +20,7 @@ from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.statistics import Normalizer
-from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
 
 
 class Learner(NamedTuple):
@@ -63,7 +63,7 @@ class ModelFree(Algorithm):
         keys, rollout_keys, learn_keys = split_each(state.local.keys, 3)
         if self.envs is None:
             episodes, experience = None, delivery.screen(batch)
-            metrics, stages = delivery.lag(batch), residue(OrderedDict(actions=batch.log_prob))
+            metrics, stages = delivery.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
         else:
             length, metrics, stages = self.steps_per_update // self.config.num_envs, {}, OrderedDict()
             episodes, experience = rollout.collect(self.envs, state.local.episodes, act, rollout_keys, length)
@@ -83,7 +83,7 @@ class ModelFree(Algorithm):
         normalizer = self.agent.observe(learner.normalizer, batch.obs, batch.valid)
         end, evidence = self.improve((learner.params, learner.opt_state), normalizer, batch, keys)
         return Learner(*end, normalizer), evidence._replace(
-            stages=residue(OrderedDict(batch=batch, normalizer=normalizer)) | evidence.stages,
+            stages=nonfinite_sum(OrderedDict(batch=batch, normalizer=normalizer)) | evidence.stages,
             trail=OrderedDict(normaliser=fingerprint(normalizer)) | evidence.trail,
         )
 

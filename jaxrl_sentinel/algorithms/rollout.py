@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxrl_sentinel.algorithms.state import AXIS, Tally
 from jaxrl_sentinel.envs.batch import EnvBatch, Episodes, Outcome, only
 from jaxrl_sentinel.rl.distributions import Distribution
-from jaxrl_sentinel.sentinel.fingerprint import residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
 class Batch(NamedTuple):
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 class Experience(NamedTuple):
-    """A batch after quarantine, with the `residue` of what the environments gave before it."""
+    """A batch after quarantine, with the `nonfinite_sum` of what the environments gave before it."""
 
     batch: Batch
     tally: Tally
@@ -83,7 +83,7 @@ def screen(obs: Array, sample: Any, log_prob: Any, outcome: Outcome, episode_len
     given = OrderedDict(
         obs=obs, next_obs=outcome.obs, reward=outcome.reward, total_reward=outcome.total_reward
     )
-    return Experience(only(valid, batch), _tally(outcome, episode_length), residue(given))
+    return Experience(only(valid, batch), _tally(outcome, episode_length), nonfinite_sum(given))
 
 
 def doomed(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> Bool[Array, "T B"]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
 from jaxrl_sentinel.rl.counter import Counter
-from jaxrl_sentinel.sentinel.check import Check
+from jaxrl_sentinel.sentinel.audit.check import Check
 
 AXIS = "devices"
 """The name of the mapped axis that steps are written against."""
@@ -65,13 +65,13 @@ class Proposal(NamedTuple):
     metrics: dict[str, Float[Array, ""]]
     tally: Tally
     stages: OrderedDict[str, Any]
-    """The `residue` of each stage's result on this device, in order. Any but zero rejects the update."""
+    """The `nonfinite_sum` of each stage's result on this device, in order. Any but zero rejects the update."""
     environment: Any
-    """The `residue` of what the environments gave, before quarantine hid it."""
+    """The `nonfinite_sum` of what the environments gave, before quarantine hid it."""
     trail: OrderedDict[str, UInt32[Array, "*repeats"]]
     """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
     dropped: Any = None
-    """The `residue` of the environments' own gradients, before the non-finite ones were dropped."""
+    """The `nonfinite_sum` of the environments' own gradients, before the non-finite ones were dropped."""
 
 
 class Update(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.copies import is_inexact
+from jaxrl_sentinel.sentinel.audit.copies import is_inexact
 from jaxrl_sentinel.testing.snapshot import Snapshot
 
 _RTOL_BY_BITS = {64: 1e-9, 32: 1e-4}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel import copies
+from jaxrl_sentinel.sentinel.audit import copies
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.algorithms.state import State
-from jaxrl_sentinel.sentinel.audit_report import name_replicas
+from jaxrl_sentinel.sentinel.audit.report import name_replicas
 from jaxrl_sentinel.sentinel.report import Report
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.incidents import replica_digests

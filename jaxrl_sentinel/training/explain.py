@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl_sentinel.algorithms.state import Proposal
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.fingerprint import residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 from jaxrl_sentinel.sentinel.locate import locate, locate_progress
 from jaxrl_sentinel.training import cluster, devices, divergence, launch
 from jaxrl_sentinel.training.checkpoints import numbered
@@ -21,10 +21,10 @@ from jaxrl_sentinel.training.observer import Observer
 from jaxrl_sentinel.training.run_folder import RunFolder
 
 _SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
-    "nonfinite": lambda proposal: proposal.stages | {"learner": residue(proposal.learner)},
+    "nonfinite": lambda proposal: proposal.stages | {"learner": nonfinite_sum(proposal.learner)},
     "quarantine": lambda proposal: proposal.environment,
     "dropped": lambda proposal: proposal.dropped,
-    "debug_nans": lambda proposal: residue(proposal.local),
+    "debug_nans": lambda proposal: nonfinite_sum(proposal.local),
 }
 """What to follow back for each kind of incident. A quarantined NaN is not the cause of a rejected update."""
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxrl_sentinel.algorithms.state import Counters, State, Update
 from jaxrl_sentinel.sentinel.audit import audit
-from jaxrl_sentinel.sentinel.audit_report import AuditReport
+from jaxrl_sentinel.sentinel.audit.report import AuditReport
 from jaxrl_sentinel.training.settings import RunConfig
 
 Kind = Literal["nonfinite", "diverged", "quarantine", "dropped", "debug_nans"]

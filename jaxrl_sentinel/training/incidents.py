@@ -10,7 +10,8 @@ import jax
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel import processes, remote
+from jaxrl_sentinel.sentinel import processes
+from jaxrl_sentinel.sentinel.audit import remote
 from jaxrl_sentinel.training import store
 from jaxrl_sentinel.training.checkpoints import numbered
 from jaxrl_sentinel.training.faults import Fault

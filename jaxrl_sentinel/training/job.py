@@ -13,7 +13,7 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.sentinel.audit import audit
-from jaxrl_sentinel.sentinel.audit_report import AuditReport
+from jaxrl_sentinel.sentinel.audit.report import AuditReport
 from jaxrl_sentinel.training import cluster, devices, evaluation, liveness
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.programs import Programs

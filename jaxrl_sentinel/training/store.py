@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.copies import is_key
+from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.training import devices
 
 Leaves = dict[str, np.ndarray]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.sentinel import copies, on_device
+from jaxrl_sentinel.sentinel.audit import copies, on_device
 from tests.toys import flip_bit
 
 GRID = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))

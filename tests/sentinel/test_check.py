@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
 
 checked = jax.pmap(lambda same, others=None: js.check(same, "i", finite=others), "i")
 
@@ -65,10 +65,10 @@ def test_changes_that_cancel_in_a_sum_do_not_cancel_in_a_fingerprint():
     assert len(set(jax.vmap(fingerprint)(signs).tolist())) == 2000
 
 
-def test_residue_is_zero_for_finite_values_whose_sum_overflows():
-    assert residue(jnp.full(4, 3e38)) == 0
-    assert residue(jnp.array([1, jnp.inf, -jnp.inf])) == np.inf
-    assert np.isnan(residue(jnp.array([complex(0, np.nan)])))
+def test_nonfinite_sum_is_zero_for_finite_values_whose_sum_overflows():
+    assert nonfinite_sum(jnp.full(4, 3e38)) == 0
+    assert nonfinite_sum(jnp.array([1, jnp.inf, -jnp.inf])) == np.inf
+    assert np.isnan(nonfinite_sum(jnp.array([complex(0, np.nan)])))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -25,7 +25,7 @@ from jaxrl_sentinel.rl.clipping import clip_by_global_norm
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.statistics import Normalizer
-from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
 
 
 class Learner(NamedTuple):
@@ -89,8 +89,8 @@ class APG(Algorithm):
         learner = learner._replace(
             normalizer=self.agent.observe(learner.normalizer, experience.batch.obs, experience.batch.valid)
         )
-        stages = OrderedDict(gradients=jax.tree.map(lambda x: jnp.where(too_many, x, 0), residue(own)))
-        stages |= evidence.stages | residue({"normalizer": learner.normalizer})
+        stages = OrderedDict(gradients=jax.tree.map(lambda x: jnp.where(too_many, x, 0), nonfinite_sum(own)))
+        stages |= evidence.stages | nonfinite_sum({"normalizer": learner.normalizer})
         metrics = evidence.metrics | {"reward_range": _range(stretch.outcome.reward, sound)}
         metrics |= growth.metrics(growth.profile(gradients.of_actions, reach(stretch.outcome.ended), sound))
         trail = evidence.trail | {"normaliser": fingerprint(learner.normalizer)}
@@ -106,7 +106,7 @@ class APG(Algorithm):
             stages=stages,
             environment=experience.residue,
             trail=trail,
-            dropped={"gradients": residue(own)},
+            dropped={"gradients": nonfinite_sum(own)},
         )
 
     def warnings(self, metrics: Mapping[str, Any]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.gae import gae
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
-from jaxrl_sentinel.sentinel.fingerprint import residue
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
 class PPO(ModelFree):
@@ -32,7 +32,7 @@ class PPO(ModelFree):
 
         indices = shuffled_epochs(keys, len(batch.obs), config.num_minibatches, config.num_updates_per_batch)
         end, evidence = descend(objective, self.optimizer, config.max_grad_norm, start, samples, indices)
-        stages = residue(OrderedDict(advantages=samples.advantage)) | evidence.stages
+        stages = nonfinite_sum(OrderedDict(advantages=samples.advantage)) | evidence.stages
         return end, evidence._replace(stages=stages)
 
     def samples(self, params: Any, normalizer: Normalizer, batch: Batch) -> Samples:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxrl_sentinel.envs.lanes import rules
 from jaxrl_sentinel.envs.lanes.memory import Memory
-from jaxrl_sentinel.sentinel import jaxprs
+from jaxrl_sentinel.sentinel.replay import jaxprs
 
 
 def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:

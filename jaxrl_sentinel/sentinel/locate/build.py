@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxrl_sentinel.sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate import devices
 from jaxrl_sentinel.sentinel.locate.arrays import any_bad, nans
 from jaxrl_sentinel.sentinel.locate.program import Axes, Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.locate.source import Site
+from jaxrl_sentinel.sentinel.replay import jaxprs
 
 
 def build(jaxpr: Jaxpr, consts: Sequence[Any]) -> Block:

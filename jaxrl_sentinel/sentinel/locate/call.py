@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate.arrays import is_float, nans
+from jaxrl_sentinel.sentinel.replay import jaxprs
 
 Test = Callable[[Any], bool]
 

@@ -12,8 +12,8 @@ from types import CodeType
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxrl_sentinel.sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate.diagnosis import Frame
+from jaxrl_sentinel.sentinel.replay import jaxprs
 
 _JAX, _SENTINEL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 _HIDDEN = (_JAX, _SENTINEL, contextlib.__file__)

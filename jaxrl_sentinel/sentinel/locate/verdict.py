@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate import text
 from jaxrl_sentinel.sentinel.locate.arrays import any_bad, bad, first, nans
 from jaxrl_sentinel.sentinel.locate.build import build
@@ -24,6 +23,7 @@ from jaxrl_sentinel.sentinel.locate.search import Search
 from jaxrl_sentinel.sentinel.locate.shrink import smallest_piece
 from jaxrl_sentinel.sentinel.locate.source import staged_with
 from jaxrl_sentinel.sentinel.locate.trail import Event, Place
+from jaxrl_sentinel.sentinel.replay import jaxprs
 
 
 def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:

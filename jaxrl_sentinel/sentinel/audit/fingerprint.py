@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_sentinel.sentinel.copies import is_key
+from jaxrl_sentinel.sentinel.audit.copies import is_key
 
 
 def fingerprint(tree: Any) -> jax.Array:
@@ -23,19 +23,19 @@ def fingerprint(tree: Any) -> jax.Array:
     return total
 
 
-def residue(tree: Any) -> Any:
+def nonfinite_sum(tree: Any) -> Any:
     """One float32 for each leaf: zero if the leaf is finite, else infinity or NaN.
 
-    Unlike a boolean flag, a residue descends from the fault, so `locate` can follow it back.
+    Unlike a boolean flag, this sum descends from the fault, so `locate` can follow it back.
     """
-    return jax.tree.map(_residue, tree)
+    return jax.tree.map(_nonfinite_sum, tree)
 
 
-def _residue(leaf: Any) -> jax.Array:
+def _nonfinite_sum(leaf: Any) -> jax.Array:
     if is_key(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
         return jnp.float32(0)
     if jnp.iscomplexobj(leaf):
-        return _residue(jnp.real(leaf)) + _residue(jnp.imag(leaf))
+        return _nonfinite_sum(jnp.real(leaf)) + _nonfinite_sum(jnp.imag(leaf))
     # Of magnitudes, so that opposite infinities do not make a NaN of their own here.
     return jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), jnp.abs(leaf)).astype(jnp.float32).sum()
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
-from jaxrl_sentinel.sentinel.copies import is_numeric
-from jaxrl_sentinel.sentinel.fingerprint import fingerprint, residue
+from jaxrl_sentinel.sentinel.audit.copies import is_numeric
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.sentinel.audit.report import AuditReport, LeafFinding, dissenters, majority
 
 _SMALL = 2**16
 
@@ -93,7 +93,7 @@ def _summarize(leaves: dict[str, Any], compare: bool) -> jax.Array:
         groups[(x.shape, x.dtype) if x.size <= _SMALL else i].append(i)
 
     def summary(x: jax.Array) -> jax.Array:
-        return jnp.array([fingerprint(x) if compare else 0, residue(x) != 0], jnp.uint32)
+        return jnp.array([fingerprint(x) if compare else 0, nonfinite_sum(x) != 0], jnp.uint32)
 
     rows = [jax.vmap(summary)(jnp.stack([arrays[i] for i in group])) for group in groups.values()]
     order = np.argsort([i for group in groups.values() for i in group])

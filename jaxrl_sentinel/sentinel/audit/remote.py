@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel import copies, processes
-from jaxrl_sentinel.sentinel.copies import Copy
+from jaxrl_sentinel.sentinel import processes
+from jaxrl_sentinel.sentinel.audit import copies
+from jaxrl_sentinel.sentinel.audit.copies import Copy
 
 
 def spans_processes(leaf: Any) -> bool:

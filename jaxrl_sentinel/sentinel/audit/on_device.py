@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_sentinel.sentinel import copies
-from jaxrl_sentinel.sentinel.fingerprint import words
+from jaxrl_sentinel.sentinel.audit import copies
+from jaxrl_sentinel.sentinel.audit.fingerprint import words
 
 _LARGE = 2**15
 """A smaller leaf is quicker to read than to compile a comparison for."""

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel import copies, on_device, remote
-from jaxrl_sentinel.sentinel.audit_report import AuditReport, LeafFinding, dissenters, majority
-from jaxrl_sentinel.sentinel.copies import Copy, finite, is_inexact
+from jaxrl_sentinel.sentinel.audit import copies, on_device, remote
+from jaxrl_sentinel.sentinel.audit.copies import Copy, finite, is_inexact
+from jaxrl_sentinel.sentinel.audit.report import AuditReport, LeafFinding, dissenters, majority
 
 
 class ReplicationError(AssertionError):

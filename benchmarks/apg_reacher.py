@@ -15,10 +15,19 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.training import devices, evaluation
-from jaxrl_sentinel.training.settings import Settings, resolve
+from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.settings.run import Settings
 from speed.brax_trainer import supply_device_put_replicated
 
 EPISODES = 32
+
+
+class BraxPolicy(js.Policy):
+    def __init__(self, inference_fn: Any) -> None:
+        self._inference_fn = inference_fn
+
+    def act(self, carry: Any, obs: jax.Array, key: jax.Array | None = None) -> tuple[Any, jax.Array]:
+        return carry, self._inference_fn(obs, jax.random.key(0))[0]
 
 
 def train_brax(env: brax.BraxEnv, settings: Settings, seed: int, rate: float) -> Any:
@@ -37,8 +46,7 @@ def train_brax(env: brax.BraxEnv, settings: Settings, seed: int, rate: float) ->
         normalize_observations=True,
         seed=seed,
     )
-    policy = make_policy(jax.device_get(params), deterministic=True)
-    return lambda obs: policy(obs, jax.random.key(0))[0]
+    return BraxPolicy(make_policy(jax.device_get(params), deterministic=True))
 
 
 def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e-3, 3e-3)) -> None:
@@ -58,9 +66,12 @@ def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e
         return score(run.policy, seed)
 
     for seed in seeds:
-        agent = settings.algorithm.agent(env.spec)
+        apg = js.APG(env, settings.algorithm)
         row = {"seed": seed, "steps": settings.run.steps}
-        row |= {"untrained": score(agent.policy(*agent.init(jax.random.key(seed))), seed), "ours": ours(seed)}
+        row |= {
+            "untrained": score(apg.policy(apg.init_learner(jax.random.key(seed))), seed),
+            "ours": ours(seed),
+        }
         for rate in brax_rates:
             row[f"brax at {rate:g}"] = score(train_brax(env, settings, seed, rate), seed)
         print(json.dumps(row), flush=True)

@@ -11,16 +11,20 @@ import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 import tyro
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.training import faults, launch, store
-from jaxrl_sentinel.training.observer import Observer
-from jaxrl_sentinel.training.run_folder import RunFolder
-from jaxrl_sentinel.training.settings import resolve
+from jaxrl_sentinel.training import launch
+from jaxrl_sentinel.training.faults import detection
+from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 ENV, STEPS_PER_UPDATE = "fast", 96
 SETTINGS = {
@@ -49,8 +53,8 @@ def flipped(array: jax.Array, replica: int, bit: int) -> jax.Array:
 def bit_flips(count: int, rng: np.random.Generator) -> Counter[str]:
     """Each is in a random leaf of the replicated state, and is judged as the loop judges the next update."""
     tally: Counter[str] = Counter()
-    with launch.create(resolve(SETTINGS | {"env": ENV}), None, Observer()) as job:
-        state = job.init()
+    with launch.create(resolve(SETTINGS | {"env": ENV}), None, Processes(), Sink()) as job:
+        state = job.begin()
         for _ in range(count):
             state, _ = job.step(state, None)
             named, structure = jax.tree.flatten_with_path(state.replicated)
@@ -61,10 +65,10 @@ def bit_flips(count: int, rng: np.random.Generator) -> Counter[str]:
             )
             leaves[chosen] = flipped(leaves[chosen], replica, rng.integers(8 * leaves[chosen].nbytes))
             damaged = jax.tree.unflatten(structure, leaves)._replace(local=state.local)
-            attempt = faults.Attempt(damaged, None, *job.step(damaged, None))
+            attempt = detection.Attempt(damaged, None, *job.step(damaged, None))
             found = [
                 (fault.kind, leaf.path, leaf.devices)
-                for fault in faults.judge(attempt, 1, None, job.settings.run)
+                for fault in detection.judge(attempt, 1, None, job.settings.run)
                 for leaf in fault.report.leaves
             ]
             planted = "diverged", jax.tree_util.keystr(named[chosen][0]), (str(job.mesh.devices[replica]),)
@@ -122,9 +126,9 @@ def damage(count: int, rng: np.random.Generator, folder: Path, unbroken: Path) -
         victim.write_bytes(data if number % 3 == 0 else data[:where])
         if number % 3 == 2:
             victim.unlink()
-        warned: list[str] = []
-        loaded = store.digest(RunFolder(copy).checkpoints.require_newest(warned.append))
-        if warned:
+        sink = mock.Mock(Sink)
+        loaded = store.digest(RunFolder(copy).checkpoints.require_newest(sink))
+        if sink.warning.called:
             tally["passed over, with a warning"] += 1
         else:
             tally["harmless: every array loaded intact" if loaded == intact else "FAILED"] += 1

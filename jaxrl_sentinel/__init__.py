@@ -7,7 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxrl_sentinel.algorithms.apg import APG as APG
+    from jaxrl_sentinel.algorithms.axis import AXIS as AXIS
+    from jaxrl_sentinel.algorithms.base import Algorithm as Algorithm
+    from jaxrl_sentinel.algorithms.policy import Policy as Policy
+    from jaxrl_sentinel.algorithms.ppo import PPO as PPO
+    from jaxrl_sentinel.algorithms.rollout import Batch as Batch
+    from jaxrl_sentinel.algorithms.vtrace import VTrace as VTrace
+    from jaxrl_sentinel.envs.base import Env as Env
+    from jaxrl_sentinel.envs.base import Spec as Spec
+    from jaxrl_sentinel.envs.base import TimeStep as TimeStep
     from jaxrl_sentinel.errors import TrainingStalled as TrainingStalled
+    from jaxrl_sentinel.schema import setting as setting
     from jaxrl_sentinel.sentinel.audit import DivergedError as DivergedError
     from jaxrl_sentinel.sentinel.audit import NonFiniteError as NonFiniteError
     from jaxrl_sentinel.sentinel.audit import assert_is_replicated as assert_is_replicated
@@ -16,28 +27,43 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.debug_nans import debug_nans as debug_nans
     from jaxrl_sentinel.sentinel.locate import locate as locate
     from jaxrl_sentinel.sentinel.probe import probe as probe
+    from jaxrl_sentinel.suites.base import Suite as Suite
     from jaxrl_sentinel.training.api import resume as resume
     from jaxrl_sentinel.training.api import train as train
-    from jaxrl_sentinel.training.incidents import TrainingFault as TrainingFault
-    from jaxrl_sentinel.training.policy import load_policy as load_policy
+    from jaxrl_sentinel.training.faults.incidents import TrainingFault as TrainingFault
+    from jaxrl_sentinel.training.sinks.base import Sink as Sink
+    from jaxrl_sentinel.training.storage.policy import load_policy as load_policy
     from jaxrl_sentinel.viewing.render import render as render
     from jaxrl_sentinel.viewing.report import report as report
 
 _MODULES = {
+    "APG": "algorithms.apg",
+    "AXIS": "algorithms.axis",
+    "Algorithm": "algorithms.base",
+    "Batch": "algorithms.rollout",
     "DivergedError": "sentinel.audit",
+    "Env": "envs.base",
     "NonFiniteError": "sentinel.audit",
-    "TrainingFault": "training.incidents",
+    "PPO": "algorithms.ppo",
+    "Policy": "algorithms.policy",
+    "Sink": "training.sinks.base",
+    "Spec": "envs.base",
+    "Suite": "suites.base",
+    "TimeStep": "envs.base",
+    "TrainingFault": "training.faults.incidents",
     "TrainingStalled": "errors",
+    "VTrace": "algorithms.vtrace",
     "assert_is_replicated": "sentinel.audit",
     "audit": "sentinel.audit",
     "check": "sentinel.audit.check",
     "debug_nans": "sentinel.debug_nans",
-    "load_policy": "training.policy",
+    "load_policy": "training.storage.policy",
     "locate": "sentinel.locate",
     "probe": "sentinel.probe",
     "render": "viewing.render",
     "report": "viewing.report",
     "resume": "training.api",
+    "setting": "schema",
     "train": "training.api",
 }
 __all__ = list(_MODULES)

@@ -27,9 +27,22 @@ def missing_extra(extra: str, error: ImportError) -> UsageError:
 
 
 class TrainingStalled(RuntimeError):
-    """A part of the trainer died, or made no progress for `stall_timeout` seconds. The exit status is 4."""
+    """A part of the trainer died, or made no progress for `stall_timeout` seconds.
+
+    The run can be resumed from its last checkpoint. On the command line, the exit status is 4.
+
+    Attributes:
+        stacks: the stack of every thread at that moment, as text.
+        abrupt: whether the devices or other processes may be stuck too, so that nothing more was saved.
+
+    Example:
+        >>> import jaxrl_sentinel as js
+        >>> def train_with_one_retry(env, out):
+        ...     try:
+        ...         return js.train(env, out=out, stall_timeout=60)
+        ...     except js.TrainingStalled:
+        ...         return js.resume(out, env)
+    """
 
     stacks = ""
-    """Of every thread, at that moment."""
     abrupt = False
-    """The devices or other processes may be stuck too, so nothing more can be asked of them."""

@@ -9,7 +9,8 @@ import numpy as np
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs.base import Spec, TimeStep
-from jaxrl_sentinel.training import devices, store
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.storage import store
 
 SMALL = {
     "num_envs": 16,

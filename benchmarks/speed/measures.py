@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel.training.settings import resolve
+from jaxrl_sentinel.training.settings.presets import resolve
 from speed.figures import Figure
 from speed.turns import Entry, Reading, interleave, launched
 

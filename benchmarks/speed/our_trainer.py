@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.algorithms import base, delivery, rollout
+from jaxrl_sentinel.algorithms import audited, base, host_batch, rollout
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs import batch
 from jaxrl_sentinel.envs.host import trajectories
 from jaxrl_sentinel.sentinel.audit.check import Check
-from jaxrl_sentinel.training import faults
-from jaxrl_sentinel.training.schedule import Schedule
+from jaxrl_sentinel.training.faults import detection
+from jaxrl_sentinel.training.settings.schedule import Schedule
 from speed.turns import Report
 
 
@@ -54,11 +54,14 @@ def _sentinel(on: bool) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     without = [
         (base.Algorithm, "step", _unchecked_step),
-        (faults, "judge", lambda *_: []),
+        (detection, "judge", lambda *_: []),
         (batch, "finite_rows", lambda x: jnp.ones(len(x), bool)),
-        (trajectories, "screened", lambda _, arrival: (arrival, np.zeros(len(arrival.obs), np.float32))),
-        *((module, "only", lambda _, tree: tree) for module in (rollout, delivery)),
-        *((module, "doomed", lambda broken, _: jnp.zeros_like(broken)) for module in (rollout, delivery)),
+        (trajectories, "sanitized", lambda _, arrival: (arrival, np.zeros(len(arrival.obs), np.float32))),
+        *((module, "keep_rows", lambda _, tree: tree) for module in (rollout, host_batch)),
+        *(
+            (module, "in_broken_episode", lambda broken, _: jnp.zeros_like(broken))
+            for module in (rollout, host_batch)
+        ),
     ]
     for patch in [] if on else without:
         stack.enter_context(mock.patch.object(*patch))
@@ -67,7 +70,8 @@ def _sentinel(on: bool) -> contextlib.ExitStack:
 
 def _unchecked_step(algorithm: base.Algorithm, state: State, given: Any = None) -> tuple[State, Update]:
     proposal, empty = algorithm.propose(state, given), Check(jnp.zeros((1, 0, 2), jnp.uint32), (), 0)
-    counters = base._count(state.counters, algorithm.steps_per_update, jnp.bool(True), proposal.tally)
-    waited_for = jax.tree.leaves(proposal.metrics)[0]
-    update = Update(empty, empty, empty, None, None, proposal.metrics, proposal.tally, waited_for)
+    counters = audited.count(state.counters, algorithm.steps_per_update, jnp.bool(True), proposal.tally)
+    metrics = proposal.diagnostics.metrics
+    waited_for = jax.tree.leaves(metrics)[0]
+    update = Update(empty, empty, empty, None, None, metrics, proposal.tally, waited_for)
     return State(proposal.learner, counters, proposal.local), update

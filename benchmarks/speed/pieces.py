@@ -11,29 +11,29 @@ import numpy as np
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import rollout
+from jaxrl_sentinel.algorithms.state import Local
 from jaxrl_sentinel.training import devices, launch
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT
 from jaxrl_sentinel.training.host.inference import Inference
-from jaxrl_sentinel.training.observer import Observer
-from jaxrl_sentinel.training.settings import resolve
+from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.sinks.base import Sink
 from speed.turns import Report
 
 
 def collecting(report: Report, settings: dict[str, Any], bare: bool) -> None:
     """One update's steps: with the policy, resets and quarantine, or the `bare` simulator at random."""
     with _job(settings) as job:
-        algorithm, state = job.algorithm, job.init()
+        algorithm, state = job.algorithm, job.begin()
         length, simulator = algorithm.steps_per_update // settings["num_envs"], algorithm.envs.env
 
-        def collect(learner: Any, local: rollout.Local) -> tuple[rollout.Local, Any]:
-            def act(obs: jax.Array) -> Any:
-                return algorithm.agent.apply(learner.params, learner.normalizer, obs)[0]
-
+        def collect(learner: Any, local: Local) -> tuple[Local, Any]:
             keys, now = rollout.split_each(local.keys, 2)
-            episodes, experience = rollout.collect(algorithm.envs, local.episodes, act, now, length)
-            return rollout.Local(episodes, keys), experience.batch
+            policy, local = algorithm.policy(learner), local._replace(keys=now)
+            local, experience = rollout.collect(algorithm.envs, policy, local, length)
+            return local._replace(keys=keys), experience.batch
 
-        def simulate(_: Any, local: rollout.Local) -> tuple[rollout.Local, Any]:
+        def simulate(_: Any, local: Local) -> tuple[Local, Any]:
             shape = (length, len(local.keys), simulator.spec.action_size)
             actions = jax.random.uniform(local.keys[0], shape, minval=-1)
             step = jax.vmap(lambda state, action: (simulator.step(state, action)[0], None))
@@ -53,18 +53,18 @@ def collecting(report: Report, settings: dict[str, Any], bare: bool) -> None:
 def one_after_another(report: Report, settings: dict[str, Any], updates: int) -> None:
     """The rate implied by timing a host job's environments, inference and learner, each alone."""
     with _job(settings) as job:
-        state, count = job.init(), settings["num_envs"]
+        state, count = job.begin(), settings["num_envs"]
         job.prepare(state)
         batch = job.feed(state)
         job.close()
-        pool = job.task.open(count, 0, training=True)
-        infer = Inference(job.algorithm.agent, devices.spare(job.mesh), count, jax.random.key(0))
+        pool = job.env.open(count, 0, training=True)
+        infer = Inference(job.algorithm, state.learner, devices.spare(job.mesh), count, jax.random.key(0))
         weights, arrival, random = infer.weights(state.learner), pool.receive(), np.random.default_rng(0)
         calls = job.algorithm.steps_per_update // count
 
         def step() -> None:
             pool.send(
-                arrival.env_id, random.integers(job.task.spec.action_size, size=count), np.zeros(count, bool)
+                arrival.env_id, random.integers(job.env.spec.action_size, size=count), np.zeros(count, bool)
             )
             pool.receive()
 
@@ -72,7 +72,10 @@ def one_after_another(report: Report, settings: dict[str, Any], updates: int) ->
             seconds = {
                 "environments": _seconds(step, updates * calls),
                 "inference": _seconds(
-                    lambda: infer(weights, arrival.obs, np.zeros(count, np.uint32)), updates * calls
+                    lambda: infer(
+                        weights, (), np.zeros(count, bool), arrival.obs, np.zeros(count, np.uint32)
+                    ),
+                    updates * calls,
                 ),
                 "learning": _seconds(lambda: job.step(state, batch), updates),
             }
@@ -86,7 +89,7 @@ def footprint(report: Report, settings: dict[str, Any]) -> None:
     """One update. The buffers are XLA's own count for the step: arguments, results and scratch."""
     with _job(settings) as job:
         step = job.trace().lower().compile()
-        jax.block_until_ready(step(job.init(), None))
+        jax.block_until_ready(step(job.begin(), None))
         sizes = step.memory_analysis()
         each = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
         report(buffers_mb=each * job.mesh.size / 1e6)
@@ -102,7 +105,7 @@ def auditing(report: Report, elements: int) -> None:
 
 
 def _job(settings: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-    return launch.create(resolve(settings), None, Observer())
+    return launch.create(resolve(settings), None, Processes(), Sink())
 
 
 def _seconds(action: Callable[[], Any], repeats: int) -> float:

@@ -1,1 +1,1 @@
-"""Each algorithm is a frozen config, an `init` and a pure `step`. No I/O happens here."""
+"""The `Algorithm` and `Policy` protocols, and a folder for each algorithm. No I/O happens here."""

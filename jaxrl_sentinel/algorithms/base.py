@@ -1,89 +1,250 @@
-"""The audited step, which every algorithm gets by saying how it proposes an update."""
+"""The `Algorithm` protocol, and the audited step that every algorithm inherits."""
 
 import abc
+from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.agent import Policy
-from jaxrl_sentinel.algorithms.config import AlgorithmConfig
-from jaxrl_sentinel.algorithms.state import AXIS, Counters, Proposal, State, Tally, Update
-from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.sentinel.audit.check import checks
-
-_RECENT_EPISODES = 100
+from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout
+from jaxrl_sentinel.algorithms.axis import AXIS
+from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
+from jaxrl_sentinel.algorithms.policy import Policy, initial_carries
+from jaxrl_sentinel.algorithms.rollout import Batch, split_each
+from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Update
+from jaxrl_sentinel.envs.base import Env, Spec
+from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
 class Algorithm(abc.ABC):
-    """Its learner has `params` and a `normalizer`, which are all that a policy needs."""
+    """The base class of every algorithm. Its methods are pure JAX functions.
 
-    def __init__(self, config: AlgorithmConfig, spec: Spec) -> None:
-        self.config, self.agent = config, config.agent(spec)
+    A subclass defines `init_learner`, `policy` and `learn`, and may have a `Config` of its own. It inherits
+    the rollouts and the audited `step`. `js.train` adds incidents, checkpoints and `explain`.
+
+    Args:
+        env: a `js.Env`. With only a `js.Spec`, the environments run on the host, and `step` takes a batch.
+        config: an instance of the class's `Config`. By default, one with every default.
+        episode_length: the time limit of an episode.
+
+    Attributes:
+        Config: a frozen dataclass whose fields are the algorithm's settings and flags. This one has
+            `num_envs` and `unroll_length`; a subclass of it adds more.
+        name: the name under which suites keep their presets for the algorithm. Subclasses inherit it.
+        differentiates_env: whether it needs the derivative of the environment, which rules out the host.
+        config: the settings in use.
+        spec: the environment's `js.Spec`.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> from jaxrl_sentinel.envs import brax
+        >>> class Constant(js.Policy):
+        ...     def __init__(self, mean):
+        ...         self.mean = mean
+        ...
+        ...     def act(self, carry, obs, key=None):
+        ...         return carry, self.mean + (0 if key is None else jax.random.normal(key, self.mean.shape))
+        >>> class Bandit(js.Algorithm):
+        ...     def init_learner(self, key):
+        ...         return jnp.zeros(self.spec.action_size)
+        ...
+        ...     def policy(self, mean):
+        ...         return Constant(mean)
+        ...
+        ...     def learn(self, mean, batch, keys):
+        ...         gradient = ((batch.valid * batch.reward)[..., None] * (batch.sample - mean)).mean((0, 1))
+        ...         return mean + jax.lax.pmean(gradient, js.AXIS), {"reward": batch.reward.mean()}
+        >>> bandit = Bandit(brax.load("fast"))  # or js.train("fast", algo=Bandit)
+        >>> state, update = jax.jit(bandit.step)(jax.jit(bandit.init)(jax.random.key(0)))
+        >>> bool(update.applied), list(update.metrics)
+        (True, ['reward'])
+    """
+
+    Config: ClassVar[type[Any]] = RolloutConfig
+    name: ClassVar[str] = ""
+    differentiates_env: ClassVar[bool] = False
+
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+        self.config = self.Config() if config is None else config
+        self.envs: Any = None
+        if not isinstance(env, Spec):
+            self.envs = EnvBatch(CheckedEnv.of(env, self.config.dtype), episode_length)
+        self.spec: Spec = env if isinstance(env, Spec) else self.envs.env.spec
+
+    @classmethod
+    def preset(cls, accelerator: bool, on_host: bool) -> Preset:
+        """The settings that `js.train` starts from. A suite may adjust them, and the user's come last.
+
+        Args:
+            accelerator: whether the run has GPUs or TPUs.
+            on_host: whether the environments run outside JAX.
+
+        Returns:
+            Values by name, for the fields of `Config` and for run settings such as `steps`. By default none.
+        """
+        return {}
+
+    @abc.abstractmethod
+    def init_learner(self, key: PRNGKeyArray) -> Any:
+        """Makes what is learned: the parameters, the optimiser's state and anything else.
+
+        Args:
+            key: a random key.
+
+        Returns:
+            Any pytree of arrays. Every device has a copy, and the audit checks that they stay equal.
+        """
+
+    @abc.abstractmethod
+    def policy(self, learner: Any) -> Policy:
+        """How to act. Training, evaluation, rendering and `js.load_policy` all use the result.
+
+        Args:
+            learner: the learner, or the part of it that `policy_state` keeps.
+
+        Returns:
+            A `js.Policy`.
+        """
+
+    def learn(self, learner: Any, batch: Batch, keys: PRNGKeyArray) -> tuple[Any, Any]:
+        """One update, as each device computes it from its own share of the batch.
+
+        All devices must return the same learner, so average with `jax.lax.pmean(gradients, js.AXIS)`.
+
+        Args:
+            learner: as `init_learner` or the last update made it.
+            batch: this device's `js.Batch`.
+            keys: a new random key for each of this device's environments.
+
+        Returns:
+            The new learner, and a dictionary of metrics. Each is averaged over the devices and logged as
+            `training/NAME`. The update is rejected if the learner, or a metric whose name ends in "loss",
+            is not finite.
+        """
+        raise UsageError(f"The algorithm {type(self).__name__} must define learn, or else propose.")
+
+    def policy_state(self, learner: Any) -> Any:
+        """The part of the learner that `policy` reads. Only this is copied to an actor on the host.
+
+        Args:
+            learner: the whole learner.
+
+        Returns:
+            The learner, with None in place of the parts that acting does not need. By default all of it.
+        """
+        return learner
+
+    def warnings(self, metrics: Mapping[str, Any]) -> dict[str, str]:
+        """Tells the user what an update's metrics say is going wrong. It runs on the host.
+
+        Args:
+            metrics: the update's metrics, as NumPy scalars.
+
+        Returns:
+            Messages by topic. The user sees the first message of each topic.
+        """
+        return {}
+
+    def init(self, key: PRNGKeyArray) -> State:
+        """Makes the state of a new run. It does not depend on the number of devices.
+
+        Called plainly, it returns every environment. Under `jax.pmap(..., axis_name=js.AXIS)` or
+        `jax.shard_map`, each device gets the same learner and its own share of the environments.
+
+        Args:
+            key: a random key. Where the devices are given different keys, the first one's is used.
+
+        Returns:
+            A `State`.
+        """
+        if not axis.is_mapped():
+            return self._whole_state(key)
+        self.config.require_divisible(lax.axis_size(AXIS), on_host=self.envs is None)
+        state = self._whole_state(axis.first_devices_key(key))
+        return state._replace(local=axis.own_share(state.local))
+
+    def step(self, state: State, batch: Any = None) -> tuple[State, Update]:
+        """One audited update. It is applied on every device or on none.
+
+        It runs under plain `jax.jit`, `jax.vmap` and `jax.lax.scan`. To share one run among devices, map it
+        over an axis named `js.AXIS`; an axis of any other name holds separate runs. The environments move
+        on even when the update is dropped, so that the next one sees new data.
+
+        Args:
+            state: from `init`, or from the last step.
+            batch: None, unless the environments run on the host.
+
+        Returns:
+            The next state, and a record of the update. The record has `applied`, `metrics`, and the
+            checks `before` and `after`, each with a `report()`.
+        """
+        return axis.call_mapped(self._mapped_step, state, batch)
+
+    def propose(self, state: State, batch: Any = None) -> Proposal:
+        """One device's part of an update, not yet checked. By default it collects a batch and calls `learn`.
+
+        Override it if the algorithm steps the environments in its own way, as APG does.
+
+        Args:
+            state: this device's state.
+            batch: None, unless the environments run on the host.
+
+        Returns:
+            A `Proposal` from `jaxrl_sentinel.algorithms.state`.
+        """
+        keys, rollout_keys, learn_keys = split_each(state.local.keys, 3)
+        local = state.local._replace(keys=rollout_keys)
+        if self.envs is None:
+            experience = host_batch.quarantine(batch)
+            metrics, stages = host_batch.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
+        else:
+            length, metrics, stages = self.steps_per_update // self.config.num_envs, {}, OrderedDict()
+            local, experience = rollout.collect(self.envs, self.policy(state.learner), local, length)
+        learner, found = audited.learned(self.learn(state.learner, experience.batch, learn_keys))
+        stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
+        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints)
+        return Proposal(
+            learner, local._replace(keys=keys), experience.tally, diagnostics, experience.nonfinite
+        )
 
     @property
     def steps_per_update(self) -> int:
-        """Environment steps, over all devices."""
+        """The environment steps in one update, over all devices."""
         return self.config.steps_per_update
 
-    @abc.abstractmethod
-    def init(self, key: PRNGKeyArray) -> State:
-        """The state for all devices together. It does not depend on how many there are."""
+    def _whole_state(self, key: PRNGKeyArray) -> State:
+        learner_key, env_key = jax.random.split(key)
+        learner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.init_learner(learner_key))
+        if not isinstance(policy := self.policy(learner), Policy):
+            raise UsageError(f"{type(self).__name__}.policy must return a js.Policy, not {policy!r}.")
+        keys = jax.random.split(env_key, self._rows)
+        if self.envs is None:
+            return State(learner, Counters.zero(), Local(None, keys))
+        keys, reset_keys = split_each(keys, 2)
+        episodes = self.envs.stagger(self.envs.reset(reset_keys))
+        return State(learner, Counters.zero(), Local(episodes, keys, initial_carries(policy, len(keys))))
 
-    @abc.abstractmethod
-    def propose(self, state: State, batch: Any = None) -> Proposal:
-        """One device's part of an update. `batch` is None unless the environments run on the host."""
+    def _mapped_step(self, state: State, batch: Any) -> tuple[State, Update]:
+        devices = lax.axis_size(AXIS)
+        self.config.require_divisible(devices, on_host=self.envs is None)
+        if isinstance(state.local, Local) and len(state.local.keys) * devices != self._rows:
+            raise UsageError(
+                f"Each of the {devices} devices should hold {self._rows // devices} of the {self._rows} "
+                f"environments, but holds {len(state.local.keys)}. Map `init` over the same axis as `step`: "
+                "jax.pmap(algorithm.init, axis_name=js.AXIS)."
+            )
+        return audited.apply_if_sound(state, self.propose(state, batch), self.steps_per_update)
 
-    def policy(self, learner: Any) -> Policy:
-        return self.agent.policy(learner.params, learner.normalizer)
-
-    def warnings(self, metrics: Mapping[str, Any]) -> dict[str, str]:
-        """What an update's metrics say is going wrong, by topic. The user hears of each topic once."""
-        return {}
-
-    def step(self, state: State, batch: Any = None) -> tuple[State, Update]:
-        """One update, applied on every device or on none. Pure; map it over an axis named `AXIS`.
-
-        The environments move on even when the update is dropped, so that the next one sees new data.
-        """
-        proposal = self.propose(state, batch)
-        residues = jax.tree.leaves((proposal.stages, proposal.environment, proposal.dropped))
-        before, after, environment, dropped = checks(
-            AXIS,
-            (state.replicated, None),
-            (State(proposal.learner, None, None), proposal.stages),  # type: ignore[arg-type]
-            (None, proposal.environment),
-            (None, proposal.dropped),
-        )
-        update = Update(
-            before=before,
-            after=after,
-            environment=environment,
-            dropped=proposal.dropped and dropped,
-            learner=proposal.learner,
-            metrics=proposal.metrics,
-            tally=proposal.tally,
-            residue=lax.psum(jnp.array(residues).sum(), AXIS),
-        )
-        applied = update.applied
-        learner = jax.tree.map(lambda new, old: jnp.where(applied, new, old), proposal.learner, state.learner)
-        counters = _count(state.counters, self.steps_per_update, applied, proposal.tally)
-        return State(learner, counters, proposal.local), update
-
-
-def _count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Counters:
-    # A moving average over episodes, advanced by all of this update's episodes at once.
-    kept = (1 - 1 / _RECENT_EPISODES) ** tally.ended.astype(jnp.float32)
-    rate = kept * counters.quarantine_rate + (1 - kept) * tally.quarantined / jnp.maximum(tally.ended, 1)
-    return Counters(
-        updates=counters.updates.add(1),
-        env_steps=counters.env_steps.add(steps),
-        skipped=counters.skipped.add(~applied),
-        skipped_in_a_row=jnp.where(applied, 0, counters.skipped_in_a_row + 1),
-        quarantined=counters.quarantined.add(tally.quarantined),
-        quarantine_rate=rate,
-        dropped=None if counters.dropped is None else counters.dropped.add(tally.dropped),  # type: ignore[arg-type]
-    )
+    @property
+    def _rows(self) -> int:
+        """Of `State.local`, over all devices."""
+        return self.config.trajectories if self.envs is None else self.config.num_envs

@@ -1,54 +1,86 @@
 """Collects experience from on-device environments, and quarantines what went non-finite."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.state import AXIS, Tally
-from jaxrl_sentinel.envs.batch import EnvBatch, Episodes, Outcome, only
-from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.algorithms.axis import AXIS
+from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
+from jaxrl_sentinel.algorithms.state import Local, Tally
+from jaxrl_sentinel.envs.batch import EnvBatch, Outcome, keep_rows
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
 class Batch(NamedTuple):
-    """Transitions, `[T, B]` first."""
+    """One device's experience for an update. Arrays start with `[T, B]`: steps, then environments.
+
+    Args:
+        obs: the observation that the policy acted on.
+        sample: what the policy chose. It is the action, unless `Policy.act_with_log_prob` gives another form.
+        log_prob: the log-probability of `sample`, if the policy gives one.
+        reward: the reward for the step.
+        next_obs_tail: the last rows of `next_obs`, where they may differ from the `obs` of the step after.
+        terminated: the episode ended by itself with this step.
+        truncated: a time limit ended the episode with this step, so its value should be bootstrapped.
+        valid: false for a step that must be left out of the loss, as in a quarantined episode. Whatever was
+            not finite in it is zero.
+        carry: the policy's carry before the step.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> def td_errors(value, batch: js.Batch):
+        ...     target = batch.reward + 0.99 * jnp.where(batch.terminated, 0, value(batch.next_obs))
+        ...     return jnp.where(batch.valid, target - value(batch.obs), 0)
+    """
 
     obs: Float[Array, "T B *observation"]
     sample: Array
     log_prob: Float[Array, "T B"]
     reward: Float[Array, "T B"]
-    next_obs: Float[Array, "last B *observation"]
-    """Where the last steps led, before any reset. Any earlier step led to the `obs` of the one after it."""
+    next_obs_tail: Float[Array, "last B *observation"]
     terminated: Bool[Array, "T B"]
     truncated: Bool[Array, "T B"]
     valid: Bool[Array, "T B"]
-    """False for transitions that are to be left out. Whatever was not finite in them is zero."""
+    carry: Any = ()
+
+    @property
+    def next_obs(self) -> Float[Array, "T B *observation"]:
+        """The observation that each step led to, before any reset."""
+        return shifted(self.obs, self.next_obs_tail)
+
+    @property
+    def ended(self) -> Bool[Array, "T B"]:
+        """Whether the step after this one is not its continuation, so that a return must stop here."""
+        return self.terminated | self.truncated | ~self.valid
+
+
+def shifted(before: Array, tail: Array) -> Array:
+    """What holds after each step, from what held before each step and after the last few."""
+    return jnp.concatenate([before[1 : 1 + len(before) - len(tail)], tail])
 
 
 class Experience(NamedTuple):
-    """A batch after quarantine, with the `nonfinite_sum` of what the environments gave before it."""
+    """A batch after quarantine."""
 
     batch: Batch
     tally: Tally
-    residue: Any
+    nonfinite: Any
+    """The `nonfinite_sum` of what the environments gave, before quarantine."""
 
 
-class Local(NamedTuple):
-    """The part of the state that is split over the devices."""
+class Steps(NamedTuple):
+    """What a rollout records of each step. All but the last are as in `Batch`."""
 
-    episodes: Any
-    """`Episodes`, or None if the environments run on the host."""
-    keys: PRNGKeyArray
-
-    @classmethod
-    def start(cls, envs: EnvBatch, key: PRNGKeyArray, count: int) -> Self:
-        keys, reset_keys = split_each(jax.random.split(key, count), 2)
-        return cls(envs.stagger(envs.reset(reset_keys)), keys)
+    obs: Array
+    sample: Any
+    log_prob: Any
+    carry: Any
+    outcome: Outcome
 
 
 def split_each(keys: PRNGKeyArray, count: int) -> PRNGKeyArray:
@@ -56,37 +88,33 @@ def split_each(keys: PRNGKeyArray, count: int) -> PRNGKeyArray:
     return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
 
 
-def collect(
-    envs: EnvBatch, episodes: Episodes, act: Callable[[Array], Distribution], keys: PRNGKeyArray, length: int
-) -> tuple[Episodes, Experience]:
-    """Takes `length` steps in each environment."""
+def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[Local, Experience]:
+    """Takes `length` steps in each environment. It uses `local.keys` up, so the caller replaces them."""
 
-    def advance(
-        episodes: Episodes, keys: PRNGKeyArray
-    ) -> tuple[Episodes, tuple[Array, Array, Array, Outcome]]:
-        action_keys, reset_keys = split_each(keys, 2)
-        distribution = act(episodes.obs)
-        sample = jax.vmap(lambda one, key: one.sample(key))(distribution, action_keys)
-        after, outcome = envs.step(episodes, distribution.action(sample), reset_keys)
-        return after, (episodes.obs, sample, distribution.log_prob(sample), outcome)
+    def advance(local: Local, keys: PRNGKeyArray) -> tuple[Local, Steps]:
+        (action_keys, reset_keys), obs = split_each(keys, 2), local.episodes.obs
+        carry, action, sample, log_prob = jax.vmap(policy.act_with_log_prob)(local.carry, obs, action_keys)
+        episodes, outcome = envs.step(local.episodes, action, reset_keys)
+        after = local._replace(episodes=episodes, carry=reset_carries(policy, carry, outcome.ended))
+        return after, Steps(obs, sample, log_prob, local.carry, outcome)
 
-    episodes, steps = lax.scan(advance, episodes, split_each(keys, length))
-    return episodes, screen(*steps, envs.episode_length)
+    local, steps = lax.scan(advance, local, split_each(local.keys, length))
+    return local, quarantine(steps, envs.episode_length)
 
 
-def screen(obs: Array, sample: Any, log_prob: Any, outcome: Outcome, episode_length: int) -> Experience:
-    """Blanks the episodes that broke, and counts those that ended."""
-    valid = ~doomed(outcome.broken, outcome.ended)
-    batch = Batch(
-        obs, sample, log_prob, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, valid
-    )
+def quarantine(steps: Steps, episode_length: int) -> Experience:
+    """Zeroes the episodes that broke, and counts those that ended."""
+    obs, sample, log_prob, carry, outcome = steps
+    valid = ~in_broken_episode(outcome.broken, outcome.ended)
+    ends = outcome.terminated, outcome.truncated
+    batch = Batch(obs, sample, log_prob, outcome.reward, outcome.obs, *ends, valid, carry)
     given = OrderedDict(
         obs=obs, next_obs=outcome.obs, reward=outcome.reward, total_reward=outcome.total_reward
     )
-    return Experience(only(valid, batch), _tally(outcome, episode_length), nonfinite_sum(given))
+    return Experience(keep_rows(valid, batch), _tally(outcome, episode_length), nonfinite_sum(given))
 
 
-def doomed(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> Bool[Array, "T B"]:
+def in_broken_episode(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> Bool[Array, "T B"]:
     """Every step of an episode that broke. A simulator gives huge values before it gives infinite ones."""
 
     def look_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -4,13 +4,11 @@ from collections import OrderedDict
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
+from jaxrl_sentinel.algorithms.axis import AXIS as AXIS
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.sentinel.audit.check import Check
-
-AXIS = "devices"
-"""The name of the mapped axis that steps are written against."""
 
 
 class Counters(NamedTuple):
@@ -30,18 +28,38 @@ class Counters(NamedTuple):
         return cls(Counter.of(), Counter.of(), Counter.of(), jnp.uint32(0), Counter.of(), jnp.float32(0))
 
 
+class Local(NamedTuple):
+    """The usual form of `State.local`. Every leaf has a row for each environment."""
+
+    episodes: Any
+    """`Episodes`, or None if the environments run on the host."""
+    keys: PRNGKeyArray
+    carry: Any = ()
+    """The policy's. On the host, the actor keeps it."""
+
+
 class State(NamedTuple):
-    """Everything that training carries from one update to the next."""
+    """Everything that training carries from one update to the next.
+
+    Args:
+        learner: the parameters, the optimiser's state and the like. It is the same on every device.
+        counters: of updates, steps and faults. They are the same on every device.
+        local: the environments, their random keys and the policy's carries. Every leaf is split over the
+            devices along its leading axis.
+
+    Example:
+        >>> import jax
+        >>> from jaxrl_sentinel.algorithms.state import AXIS, State
+        >>> specs = State(learner=jax.P(), counters=jax.P(), local=jax.P(AXIS))  # for jax.shard_map
+    """
 
     learner: Any
-    """Parameters, optimiser and normaliser. Replicated."""
     counters: Counters
-    """Replicated."""
     local: Any
-    """Environments and their keys. Every leaf is split over the devices along its leading axis."""
 
     @property
     def replicated(self) -> "State":
+        """The state without `local`, which is the part that `js.audit` should find equal on all devices."""
         return self._replace(local=None)
 
 
@@ -57,19 +75,26 @@ class Tally(NamedTuple):
     dropped: UInt32[Array, ""] | None = None
 
 
+class Diagnostics(NamedTuple):
+    """What `learn` may return in place of plain metrics, so that a fault is traced to one of its stages."""
+
+    metrics: dict[str, Float[Array, ""]]
+    """Already averaged over the devices."""
+    stages: OrderedDict[str, Any]
+    """The `nonfinite_sum` of each stage's result on this device, in order. All must be zero."""
+    fingerprints: OrderedDict[str, UInt32[Array, "*repeats"]]
+    """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
+
+
 class Proposal(NamedTuple):
-    """An update that has not been checked yet, with the evidence to check it by."""
+    """An update that has not been checked yet, with what is needed to check it."""
 
     learner: Any
     local: Any
-    metrics: dict[str, Float[Array, ""]]
     tally: Tally
-    stages: OrderedDict[str, Any]
-    """The `nonfinite_sum` of each stage's result on this device, in order. Any but zero rejects the update."""
+    diagnostics: Diagnostics
     environment: Any
     """The `nonfinite_sum` of what the environments gave, before quarantine hid it."""
-    trail: OrderedDict[str, UInt32[Array, "*repeats"]]
-    """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
     dropped: Any = None
     """The `nonfinite_sum` of the environments' own gradients, before the non-finite ones were dropped."""
 
@@ -87,9 +112,14 @@ class Update(NamedTuple):
     """As proposed, whether or not it was applied."""
     metrics: dict[str, Float[Array, ""]]
     tally: Tally
-    residue: Float[Array, ""]
+    nonfinite_sum: Float[Array, ""]
     """Non-finite if anything was, even a value that was quarantined. It trips `jax.debug_nans`."""
 
     @property
     def applied(self) -> Array:
         return self.before.ok & self.after.ok
+
+    @property
+    def residue(self) -> Array:
+        """Another name for `nonfinite_sum`, which released programs may use."""
+        return self.nonfinite_sum

@@ -9,40 +9,43 @@ from rich.table import Table
 
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.doctor.checks import examine
-from jaxrl_sentinel.envs import brax
-from jaxrl_sentinel.training import api, cluster, explain, presets
-from jaxrl_sentinel.training.incidents import TrainingFault
+from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training.faults import explain
+from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.metrics import SET_ASIDE
-from jaxrl_sentinel.training.run_folder import RunFolder
-from jaxrl_sentinel.training.settings import Settings
+from jaxrl_sentinel.training.processes import joining
+from jaxrl_sentinel.training.settings import presets
+from jaxrl_sentinel.training.sinks.broadcast import Broadcast
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 
 def train(env: str, json: bool, **settings: Any) -> bool:
-    return _follow(lambda display: api.start(env, settings, display), json)
+    return _follow(lambda display: runs.start(env, settings, Broadcast(display)), json)
 
 
 def resume(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
-    return _follow(lambda display: api.restart(run_dir, env, changes, display), json)
+    return _follow(lambda display: runs.resume(run_dir, env, changes, Broadcast(display)), json)
 
 
 def evaluate(run_dir: str, env: str | None, json: bool, render: str | None, **changes: Any) -> bool:
     from jaxrl_sentinel.viewing import render as rendering
 
-    with Display() as display, api.newest(run_dir, env, display, **changes) as (job, state):
-        film = render and rendering.target(render, job.settings.run.on_host)
+    with Display() as display, runs.newest(run_dir, env, changes, display) as (job, state):
+        path = render and rendering.target(render, job)
         display.phase("evaluating")
         row = {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
-        if film:
+        if path:
             display.phase("rendering")
-            rendering.draw(job, state, film)
-            display.say(f"An episode is in {film}")
+            rendering.draw(job, state, path)
+            display.say(f"An episode is in {path}")
     _print(row if json else f"step {row['env_steps']:,}: {describe_evaluation(row)}")
     return True
 
 
-def explain_incident(run_dir: str, env: str | None, json: bool, **parts: Any) -> bool:
+def explain_incident(run_dir: str, env: str | None, json: bool, **own_code: Any) -> bool:
     with Display() as display:
-        incident, diagnosis = explain.later(run_dir, env, display, **parts)
+        incident, diagnosis = explain.later(run_dir, env, own_code, display)
     report = incident.read()
     _print(report if json else f"{incident.path}: {report['message']}\n\n{diagnosis}")
     return True
@@ -56,27 +59,36 @@ def write_report(run_dir: str, out: str | None, json: bool) -> bool:
     return True
 
 
-def list_environments(json: bool) -> bool:
-    rows: list[dict[str, Any]] = []
-    for name, backends in brax.BUNDLED.items():
-        cpu, accelerator = (
-            Settings.parse(presets.lookup("brax", name, "ppo", accelerator)).run
-            for accelerator in (False, True)
-        )
-        default = cpu.backend or next(iter(backends), None)
-        steps = {"cpu": cpu.steps, "accelerator": accelerator.steps}
-        rows.append(
-            {"library": "brax", "env": name, "backend": default, "backends": backends, "steps": steps}
-        )
+def list_environments(library: str, json: bool) -> bool:
+    suite = suites.find(library)()
+
+    def steps(env: str, accelerator: bool) -> int:
+        return presets.apply({"library": library, "env": env}, accelerator).run.steps
+
+    rows: list[dict[str, Any]] = [
+        {"library": library, "env": env}
+        | suite.details(env)
+        | {"steps": {"cpu": steps(env, False), "accelerator": steps(env, True)}}
+        for env in suite.names()
+    ]
     if json:
         _print(rows)
-        return True
-    table = Table("brax environment", "backend", "also runs on", "steps: CPU", "accelerator", box=None)
-    for row in rows:
-        others = " ".join(backend for backend in row["backends"] if backend != row["backend"])
-        table.add_row(row["env"], row["backend"], others, *(f"{steps:,}" for steps in row["steps"].values()))
-    Console(width=100).print(table)
+    elif not rows:
+        _print(f"The library {library} has no environments by name.")
+    else:
+        details = [name for name in rows[0] if name not in ("library", "env", "steps")]
+        table = Table(f"{library} environment", *details, "steps: CPU", "accelerator", box=None)
+        for row in rows:
+            cells = (_cell(row.get(name)) for name in details)
+            table.add_row(row["env"], *cells, *(f"{count:,}" for count in row["steps"].values()))
+        Console(width=110, markup=False).print(table)
     return True
+
+
+def _cell(value: Any) -> str:
+    return (
+        " ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
+    )
 
 
 def examine_machine(json: bool) -> bool:
@@ -102,7 +114,7 @@ COMMANDS: dict[str, Callable[..., bool]] = {
 }
 
 
-def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
+def _follow(training: Callable[[Display], runs.Result], json: bool) -> bool:
     with Display() as display:
         try:
             result = training(display)
@@ -113,7 +125,7 @@ def _follow(training: Callable[[Display], api.Result], json: bool) -> bool:
             if display.run_dir is not None:
                 display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")
             raise
-    if not cluster.leads():
+    if not joining.current().leads:
         return result is not None
     assert display.run_dir is not None
     summary = RunFolder(display.run_dir).read_summary()

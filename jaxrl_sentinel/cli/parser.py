@@ -1,73 +1,77 @@
 """Builds the flags from the config classes. Values stay text, for the same parser that reads config files."""
 
+import argparse
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxrl_sentinel.schema import kind_of
-from jaxrl_sentinel.training.cluster import Membership
-from jaxrl_sentinel.training.settings import (
-    ALGORITHM_CONFIGS,
-    OWN_PARTS,
-    RESUMABLE,
-    RunConfig,
-    algorithms_with,
-)
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms import registry as algorithms
+from jaxrl_sentinel.schema import Setting, settings_of
+from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.processes.joining import Membership
+from jaxrl_sentinel.training.settings import catalogue, config_file
+from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig
 
 Argument = tuple[Any, ...]
 """A field for `dataclasses.make_dataclass`."""
 
-_SETTINGS = {
-    f.name: f
-    for schema in (RunConfig, Membership, *ALGORITHM_CONFIGS.values())
-    for f in dataclasses.fields(schema)
-}
-_METAVARS = {int: "N", float: "X", str: "NAME", tuple[int, ...]: "N,N"}
+_METAVARS = {int: "N", float: "X", str: "NAME", tuple[int, ...]: "N,N", tuple[float, ...]: "X,X"}
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and its arguments. A flag that was not given is None."""
+    settings = catalogue.every_setting(_own_classes(arguments))
+
+    def flags(names: Iterable[str]) -> list[Argument]:
+        return [_flag(settings[name]) for name in names]
+
     folder = _positional("run_dir", "DIR", "A run folder.")
-    env = _option("env", "ENV", "The environment, if it has moved or was a Python object.")
-    parts = [_option(name, "FILE:NAME", "Likewise.") for name in OWN_PARTS]
-    as_json = _switch("json", "Print JSON.")
+    code = [name for name, described in settings.items() if described.kind is object]
+    own_code = [
+        _option("env", "ENV", "The environment, if its file has moved or it was a Python object."),
+        *(_option(name, "FILE:NAME", f"The run's own {name}, likewise.") for name in code),
+    ]
+    libraries, as_json = _choices(*suites.references(), "FILE:NAME"), _switch("json", "Print JSON.")
     commands: dict[str, Any] = {
         "train": _command(
             "Train a policy. A setting that is not given comes from --config, or else from the preset.",
-            _positional(
-                "library", "{brax,envpool,gymnasium,playground}", _SETTINGS["library"].metadata["doc"]
-            ),
-            _positional("env", "ENV", _SETTINGS["env"].metadata["doc"]),
+            _positional("library", libraries, settings["library"].doc),
+            _positional("env", "ENV", settings["env"].doc),
             _option("out", "DIR", "The run folder. By default a new one under runs/."),
             _option("config", "FILE", "A TOML file of settings, such as a run's config.toml."),
-            *(_flag(name) for name in _SETTINGS if name not in ("library", "env")),
+            _option(
+                "algo",
+                _choices(*algorithms.ALGORITHMS, "FILE:NAME"),
+                "The algorithm. Your own adds its flags.",
+            ),
+            *flags(name for name in settings if name not in ("library", "env", "algo")),
             as_json,
         ),
         "resume": _command(
             "Continue a run from its checkpoint.",
             folder,
-            env,
-            *parts,
-            *map(_flag, (*RESUMABLE, *Membership.__dataclass_fields__)),
+            *own_code,
+            *flags([*RESUMABLE, *settings_of(Membership)]),
             as_json,
         ),
         "eval": _command(
             "Evaluate a run's newest checkpoint.",
             folder,
-            env,
-            *parts,
-            *map(_flag, ("num_eval_envs", "episode_length", "seed", "devices")),
+            *own_code,
+            *flags(FOR_EVALUATION),
             _option("render", "FILE", "Draw an episode: to .html for Brax and Playground, and else to .gif."),
             as_json,
         ),
         "explain": _command(
             "Replay an incident and name its cause.",
             _positional("run_dir", "DIR", "An incident's folder, or a run folder for its newest incident."),
-            env,
-            *parts,
+            *own_code,
             as_json,
         ),
         "report": _command(
@@ -76,27 +80,49 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             _option("out", "FILE", "By default report.html in the run folder."),
             as_json,
         ),
-        "list": _command("List the bundled environments and their presets.", as_json),
+        "list": _command(
+            "List a library's environments, and the length of their presets.",
+            (*_positional("library", libraries, "The library."), suites.DEFAULT),
+            as_json,
+        ),
         "doctor": _command("Test this machine's packages, arithmetic, devices and simulators.", as_json),
     }
     chosen = tyro.extras.subcommand_cli_from_dict(commands, prog="jaxrl-sentinel", args=arguments)
     return next(name for name, kind in commands.items() if isinstance(chosen, kind)), vars(chosen)
 
 
+def _own_classes(arguments: Sequence[str]) -> list[Any]:
+    """The user's own algorithm and suite, if the arguments name any. Their settings become flags too."""
+    scout = argparse.ArgumentParser(prog="jaxrl-sentinel", add_help=False, allow_abbrev=False)
+    for flag in ("--algo", "--config", "--devices"):
+        scout.add_argument(flag, nargs="?")
+    found, words = scout.parse_known_args(arguments)
+    config = Path(found.config or ".").expanduser()
+    values = config_file.read(config) if config.is_file() else {}  # a pipe can be read only once
+    values |= {name: value for name, value in vars(found).items() if value}
+    run = RunConfig.pick({name: values[name] for name in ("algo", "devices") if name in values})
+    library = words[1] if words[:1] == ["train"] and words[1:] and not words[1].startswith("-") else None
+    with devices.reserved(run.devices):
+        named = [(algorithms.find, run.algo), (suites.find, library)]
+        return [find(name) for find, name in named if user_code.names_code(name)]
+
+
 def _command(doc: str, *arguments: Argument) -> type:
     return dataclasses.make_dataclass("Command", arguments, namespace={"__doc__": doc})
 
 
-def _flag(name: str) -> Argument:
-    kind, doc = kind_of(_SETTINGS[name]), _SETTINGS[name].metadata["doc"]
-    if 0 < len(algorithms := algorithms_with(name)) < len(ALGORITHM_CONFIGS):
-        doc = f"({', '.join(algorithms)}) {doc}"
+def _flag(described: Setting) -> Argument:
+    name, kind, doc = described.name, described.kind, described.doc
     if kind is bool:
         return _switch(name, doc)
     if kind is object:
-        return _option(name, "{" + ",".join([*_SETTINGS[name].metadata["choices"], "FILE:NAME"]) + "}", doc)
-    choices = typing.get_origin(kind) is Literal
-    return _option(name, "{" + ",".join(typing.get_args(kind)) + "}" if choices else _METAVARS[kind], doc)
+        return _option(name, _choices(*described.choices or (), "FILE:NAME"), doc)
+    literal = typing.get_origin(kind) is Literal
+    return _option(name, _choices(*typing.get_args(kind)) if literal else _METAVARS[kind], doc)
+
+
+def _choices(*names: object) -> str:
+    return "{" + ",".join(map(str, names)) + "}"
 
 
 def _positional(name: str, metavar: str, doc: str) -> Argument:
@@ -109,8 +135,5 @@ def _option(name: str, metavar: str, doc: str) -> Argument:
 
 
 def _switch(name: str, doc: str) -> Argument:
-    return (
-        name,
-        Annotated[bool | None, tyro.conf.DisallowNone, tyro.conf.arg(help=doc, help_behavior_hint="")],
-        None,
-    )
+    described = tyro.conf.arg(help=doc, help_behavior_hint="")
+    return name, Annotated[bool | None, tyro.conf.DisallowNone, described], None

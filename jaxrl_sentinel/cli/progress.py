@@ -10,14 +10,13 @@ from rich import progress
 from rich.console import Console
 
 from jaxrl_sentinel.training.metrics import SET_ASIDE
-from jaxrl_sentinel.training.observer import Observer
+from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-class Display(Observer):
+class Display(Sink):
     def __init__(self) -> None:
-        super().__init__()
         self.run_dir: Path | None = None
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = progress.Progress(
@@ -46,10 +45,15 @@ class Display(Observer):
         if not self._bar.disable:
             self._bar.stop()
 
-    def started(self, description: str, run_dir: Path, env_steps: int, total_steps: int) -> None:
-        self._figures["env_steps"], self._total_steps = env_steps, total_steps
-        self.run_dir = run_dir
-        self.say(f"{description}, in {run_dir}" + (f", from step {env_steps:,}" if env_steps else ""))
+    def start(self, run: RunInfo) -> None:
+        self._figures["env_steps"], self._total_steps, self.run_dir = (
+            run.env_steps,
+            run.total_steps,
+            run.run_dir,
+        )
+        self.say(
+            f"{run.description}, in {run.run_dir}" + f", from step {run.env_steps:,}" * bool(run.env_steps)
+        )
 
     def phase(self, name: str) -> None:
         if name == "training" and self._began is None:
@@ -59,24 +63,25 @@ class Display(Observer):
             self.say(f"{name}...")
         self._phases.add(name)
 
-    def row(self, row: dict[str, Any]) -> None:
+    def write(self, env_steps: int, row: Row) -> None:
         if evaluated := "eval/episodes" in row:
             self._figures.pop("eval/episode_reward", None)
         self._figures |= row
         figures = self._describe()
-        self._bar.update(self._task, total=self._total_steps, completed=row["env_steps"], figures=figures)
+        self._bar.update(self._task, total=self._total_steps, completed=env_steps, figures=figures)
         if evaluated:
-            self.say(f"step {row['env_steps']:,}: {describe_evaluation(row)}")
+            self.say(f"step {env_steps:,}: {describe_evaluation(row)}")
         elif self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self.say(figures)
 
-    def warn(self, message: str) -> None:
+    def warning(self, topic: str, message: str) -> None:
         self.say(f"warning: {message}", style="yellow")
 
-    def halted(self, message: str) -> None:
-        self._bar.reset(self._task, figures="")
-        self._bar.tasks[0].total = None
-        self.say(message, style="red")
+    def incident(self, path: Path, report: dict[str, Any]) -> None:
+        if report["halted"]:  # any other comes with a warning
+            self._bar.reset(self._task, figures="")
+            self._bar.tasks[0].total = None
+            self.say(f"{report['message']}\nThe last good state and the report are in {path}", style="red")
 
     def say(self, message: str, style: str | None = None) -> None:
         self._last_line = time.monotonic()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from jaxrl_sentinel.doctor.finding import Finding
-from jaxrl_sentinel.training.versions import installed
+from jaxrl_sentinel.training.storage.versions import installed
 
 
 def versions() -> Finding:

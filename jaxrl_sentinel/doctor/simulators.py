@@ -52,8 +52,8 @@ def _step_brax() -> np.ndarray:
 
 
 def _step_pool(library: str) -> np.ndarray:
-    from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
-    from jaxrl_sentinel.envs.host.gymnasium import GymnasiumTask
+    from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+    from jaxrl_sentinel.suites.gymnasium.pool import GymnasiumTask
 
     name = "CartPole-v1"
     task = EnvPoolTask(name, None, None) if library == "envpool" else GymnasiumTask(name, None, False)

@@ -1,1 +1,1 @@
-"""The environment protocol, and an adapter for each library."""
+"""The protocols for environments on the device and on the host, and the batching of both."""

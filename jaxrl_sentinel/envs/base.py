@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 
 def is_privileged(key: str) -> bool:
@@ -15,17 +15,34 @@ def is_privileged(key: str) -> bool:
 
 
 class Spec(NamedTuple):
-    observation_shape: tuple[int, ...]
+    """The shapes of an environment's observations and actions.
+
+    Args:
+        observation_shape: the shape of one observation. For a dictionary observation, give a dictionary
+            of shapes; the trainer joins its entries into one vector.
+        action_size: the length of a continuous action, or the number of discrete actions.
+        discrete: whether the action is an integer below `action_size`.
+        observation_dtype: "float32", or "uint8" for images, which stay bytes until the network reads them.
+        low: the lower bound of a continuous action, as a number or an array. By default -1.
+        high: its upper bound. By default 1.
+        parts: the shapes of a dictionary observation by key, in the order in which they are joined.
+            The trainer fills this in.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> spec = js.Spec(observation_shape=(3,), action_size=1, low=[0.0], high=[10.0])
+        >>> spec.scaled(jnp.zeros(1))  # from [-1, 1] to the environment's bounds
+        Array([5.], dtype=float32)
+    """
+
+    observation_shape: Any
     action_size: int
-    """The length of a continuous action in [-1, 1], or the number of discrete actions."""
     discrete: bool = False
     observation_dtype: str = "float32"
-    """Or "uint8", which stays as it is until it is on the device."""
     low: Any = None
     high: Any = None
-    """The bounds of the environment's own actions, as numbers or nested lists, if it has others."""
     parts: Any = None
-    """If the observation is a dictionary, its shapes by key. It travels as one vector, in this order."""
 
     @property
     def policy_outputs(self) -> int:
@@ -33,7 +50,7 @@ class Spec(NamedTuple):
         return self.action_size * (1 if self.discrete else 2)
 
     def packed(self, obs: Any) -> Array:
-        """Privileged entries may be missing, since the policy does not read them."""
+        """A dictionary observation as one vector. Privileged entries may be missing, and count as zero."""
         if not isinstance(obs, Mapping):
             return jnp.asarray(obs)
         parts = self.parts or {}
@@ -52,6 +69,7 @@ class Spec(NamedTuple):
         return jnp.concatenate([given.get(key, jnp.zeros(flat[key])).reshape(flat[key]) for key in parts], -1)
 
     def unpacked(self, obs: Float[Array, "N *observation"]) -> Any:
+        """A batch of such vectors as a dictionary again."""
         if self.parts is None:
             return obs
         ends = itertools.accumulate(map(math.prod, self.parts.values()))
@@ -70,22 +88,72 @@ class Spec(NamedTuple):
 
 
 class TimeStep(NamedTuple):
-    obs: Float[Array, "*observation"]
-    reward: Float[Array, ""]
-    terminated: Bool[Array, ""]
-    metrics: dict[str, Float[Array, ""]]
-    """Extra quantities, which evaluation sums over each episode."""
+    """What an environment's `reset` or `step` gives beside its state.
+
+    Args:
+        obs: the observation, with the shape that the `Spec` declares.
+        reward: the reward for the step. That of `reset` is ignored.
+        terminated: whether the episode has ended by itself. Leave time limits to the trainer.
+        metrics: more scalars by name. Evaluation sums each over the episode, as `eval/episode_NAME`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> js.TimeStep(jnp.zeros(3), reward=1.0, metrics={"height": 0.2}).terminated
+        False
+    """
+
+    obs: Any
+    reward: Any = 0.0
+    terminated: Any = False
+    metrics: dict[str, Any] = {}  # noqa: RUF012
 
 
 class Env(Protocol):
-    """One environment as two pure functions. Batching, time limits and resets are the caller's job.
+    """One environment as two pure JAX functions. The trainer batches it, limits its episodes and resets it.
 
-    If it has a `vmap`, that is used in place of JAX's.
+    Any object with these three members is an `Env`; it need not inherit from this class. Its state is any
+    pytree of arrays. If it has a `vmap` attribute, the trainer batches it with that in place of `jax.vmap`.
+    If it has `render(state)`, which returns a `[height, width, 3]` uint8 image, `js.render` draws a GIF.
+
+    Attributes:
+        spec: a `js.Spec`.
+
+    Example:
+        >>> import jax
+        >>> import jaxrl_sentinel as js
+        >>> class Slider(js.Env):
+        ...     spec = js.Spec(observation_shape=(1,), action_size=1)
+        ...
+        ...     def reset(self, key):
+        ...         x = jax.random.uniform(key, (1,), minval=-1)
+        ...         return x, js.TimeStep(x)
+        ...
+        ...     def step(self, x, action):
+        ...         x = x + 0.1 * action
+        ...         return x, js.TimeStep(x, reward=-abs(x[0]))
+        >>> ppo = js.PPO(Slider(), episode_length=50)  # or js.train(Slider(), episode_length=50)
     """
 
-    @property
-    def spec(self) -> Spec: ...
+    spec: Spec
 
-    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]: ...
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+        """Starts an episode.
 
-    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]: ...
+        Args:
+            key: a random key. To have random steps, keep a key in the state.
+
+        Returns:
+            The first state, and a `TimeStep` with the first observation.
+        """
+
+    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+        """Takes one step.
+
+        Args:
+            state: as `reset` or the last `step` returned it.
+            action: an integer if the spec is discrete, or else an array within the spec's bounds.
+
+        Returns:
+            The next state, which has the same structure and shapes, and a `TimeStep`.
+        """

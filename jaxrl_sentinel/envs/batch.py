@@ -100,6 +100,6 @@ def select_rows(mask: Bool[Array, "*B"], chosen: Any, others: Any) -> Any:
     return jax.tree.map(select, chosen, others)
 
 
-def only(mask: Bool[Array, "*B"], tree: Any) -> Any:
-    """`tree` with its other rows zeroed."""
+def keep_rows(mask: Bool[Array, "*B"], tree: Any) -> Any:
+    """`tree` with zeros in the rows where `mask` is false."""
     return select_rows(mask, tree, jax.tree.map(jnp.zeros_like, tree))

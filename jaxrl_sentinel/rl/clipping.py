@@ -18,5 +18,7 @@ def clip_by_global_norm(gradients: Any, limit: float) -> tuple[Any, Float[Array,
     large = 2.0 ** (jnp.finfo(peak.dtype).maxexp * 5 // 16)  # 2**40 in float32
     scale = jnp.where(peak > large, large**-2, jnp.ones_like(peak))
     size = jnp.sqrt(sum(jnp.square(leaf * scale).sum() for leaf in leaves))
-    factor = jnp.minimum(1 / scale, limit / jnp.maximum(size, jnp.finfo(size.dtype).tiny * max(limit, 1)))
+    factor = jnp.minimum(
+        1 / scale, limit / jnp.maximum(size, jnp.finfo(size.dtype).tiny * jnp.maximum(limit, 1))
+    )
     return jax.tree.map(lambda leaf: leaf * scale * factor, gradients), size / scale

@@ -1,1 +1,1 @@
-"""Everything around the pure step: devices, the loop, the run folder."""
+"""The trainer. Start at `api`, then read `runs`, `job` and `loop`. It names no algorithm and no library."""

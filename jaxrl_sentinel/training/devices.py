@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,19 +48,33 @@ def choose(count: int | None, on_host: bool = False) -> list[Any]:
     return [device for theirs in each for device in theirs[:count]]
 
 
+@contextlib.contextmanager
+def reserved(count: int | None) -> Iterator[None]:
+    """For users' code that runs before `choose`. If it starts JAX, there will still be enough CPU devices."""
+    configured = jax.config.values["jax_num_cpu_devices"]
+    _ask_for_cpu_devices(count + 1 if count else 1)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):  # JAX has started
+            jax.config.update("jax_num_cpu_devices", configured)
+
+
 def up_to(count: int) -> int:
     """The most of this process's devices that divide `count`. A CPU can have as many as are asked for."""
     return max(n for n in range(1, len(_start(count)) + 1) if count % n == 0)
 
 
 def _start(cpu_devices: int, exactly: bool = False) -> list[Any]:
+    _ask_for_cpu_devices(cpu_devices, exactly)
+    return jax.local_devices()
+
+
+def _ask_for_cpu_devices(count: int, exactly: bool = False) -> None:
     flagged = re.search(r"host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
     configured = max(jax.config.values["jax_num_cpu_devices"], int(flagged[1]) if flagged else 0)
     with contextlib.suppress(RuntimeError):  # JAX has started, so its devices are fixed
-        jax.config.update(
-            "jax_num_cpu_devices", max(cpu_devices, configured or (1 if exactly else usable_cores()))
-        )
-    return jax.local_devices()
+        jax.config.update("jax_num_cpu_devices", max(count, configured or (1 if exactly else usable_cores())))
 
 
 def spare(mesh: jax.sharding.Mesh) -> Any:

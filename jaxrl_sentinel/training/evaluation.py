@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.agent import Policy
+from jaxrl_sentinel.algorithms.policy import Policy, initial_carries
 from jaxrl_sentinel.envs.batch import EnvBatch, finite_rows, select_rows
 
 
@@ -26,17 +26,24 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray) -> Scores:
     totals = {name: jnp.zeros_like(first.reward) for name in ["reward", *first.metrics]}
     broken = ~finite_rows(first.obs)
 
-    def advance(carry: tuple[Any, Array, Scores]) -> tuple[Any, Array, Scores]:
-        state, obs, scores = carry
-        state, step = envs.mapped(envs.env.step)(state, policy(obs))
+    def advance(before: tuple[Any, Any, Array, Scores]) -> tuple[Any, Any, Array, Scores]:
+        state, carry, obs, scores = before
+        carry, action = jax.vmap(policy.act)(carry, obs, None)
+        state, step = envs.mapped(envs.env.step)(state, action)
         totals = jax.tree.map(jnp.add, scores.totals, step.metrics | {"reward": step.reward})
         length = scores.length + 1
         broken = ~(finite_rows(step.obs) & finite_rows(totals["reward"]))
         running = ~(step.terminated | broken) & (length < envs.episode_length)
-        return state, step.obs, select_rows(scores.running, Scores(totals, length, running, broken), scores)
+        return (
+            state,
+            carry,
+            step.obs,
+            select_rows(scores.running, Scores(totals, length, running, broken), scores),
+        )
 
-    start = state, first.obs, Scores(totals, jnp.zeros(len(keys), jnp.int32), ~broken, broken)
-    return lax.while_loop(lambda carry: carry[2].running.any(), advance, start)[2]
+    scores = Scores(totals, jnp.zeros(len(keys), jnp.int32), ~broken, broken)
+    start = state, initial_carries(policy, len(keys)), first.obs, scores
+    return lax.while_loop(lambda now: now[-1].running.any(), advance, start)[-1]
 
 
 def summarize(scores: Scores) -> dict[str, float]:

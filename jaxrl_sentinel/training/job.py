@@ -1,45 +1,58 @@
 """An algorithm bound to its environment and devices: the compiled programs that the loop calls."""
 
 import abc
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
-from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
-from jaxrl_sentinel.training import cluster, devices, evaluation, liveness
+from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
+from jaxrl_sentinel.training.processes.single import Processes
 from jaxrl_sentinel.training.programs import Programs
-from jaxrl_sentinel.training.settings import Settings
+from jaxrl_sentinel.training.settings.run import Settings
 
 
 class Job(abc.ABC):
+    """`env` is what the suite loaded."""
+
     looks_ahead = True
     """Whether the loop starts an update before it has read the result of the last."""
 
-    def __init__(self, settings: Settings, algorithm: Algorithm) -> None:
-        self.settings, self.algorithm = settings, algorithm
+    def __init__(self, settings: Settings, env: Any, algorithm: Algorithm, processes: Processes) -> None:
+        self.settings, self.env, self.algorithm, self.processes = settings, env, algorithm, processes
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
-        self._programs = Programs(self._tracers(), run_once=("init",))
+        self.watchdog = processes.watchdog(settings.run.stall_timeout)
+        blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
+        self._programs = Programs(blamed, run_once=("init",))
 
     def __str__(self) -> str:
-        run, count = self.settings.run, self.mesh.size
-        env = run.env.rpartition(":")[2] + (f" ({run.backend})" if run.backend else "")
+        kind, count, variant = type(self.algorithm), self.mesh.size, self.settings.suite.config.variant()
+        env = self.settings.run.env.rpartition(":")[2] + (f" ({variant})" if variant else "")
         hardware = f"{count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
-        hardware += f" in {jax.process_count()} processes" * (jax.process_count() > 1)
-        return f"{'V-trace' if run.algo == 'vtrace' else run.algo.upper()} on {env}, {hardware}"
+        hardware += f" in {self.processes.count} processes" * (self.processes.count > 1)
+        return f"{vars(kind).get('title', kind.__name__)} on {env}, {hardware}"
+
+    @property
+    def uses_lanes(self) -> bool:
+        return False
 
     @functools.cached_property
     def template(self) -> State:
         """The state's shapes, types and shardings."""
-        shapes = jax.eval_shape(self.algorithm.init, jax.random.key(0))
+        with blaming(type(self.algorithm)):
+            shapes = jax.eval_shape(self.algorithm.init, jax.random.key(0))
         return jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
             shapes,
@@ -59,26 +72,29 @@ class Job(abc.ABC):
         return job
 
     def _tracers(self) -> dict[str, Callable[[], Any]]:
-        def init() -> Any:
-            placed = jax.tree.map(lambda leaf: leaf.sharding, self.template)
-            return jax.jit(self.algorithm.init, out_shardings=placed).trace(jax.random.key(0))
+        def trace_init() -> Any:
+            placed = [leaf.sharding for leaf in jax.tree.leaves(self.template)]
 
-        def step() -> Any:
+            def init(key: jax.Array) -> list[jax.Array]:
+                return jax.tree.leaves(self.algorithm.init(key))
+
+            return jax.jit(init, out_shardings=placed).trace(jax.random.key(0))
+
+        def trace_step() -> Any:
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
             return step.trace(self.template, self.batch_template)
 
-        return {"step": step, "init": init}
+        return {"step": trace_step, "init": trace_init}
 
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""
         self._programs.compile("step", "init")
-        return self.init()
-
-    def init(self) -> State:
-        return self._programs["init"](_key(self.settings.run.seed, stream=0))
+        # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
+        leaves = self._programs["init"](_key(self.settings.run.seed, stream=0))
+        return jax.tree.unflatten(jax.tree.structure(self.template), leaves)
 
     def trace(self) -> Any:
-        """Raises `UsageError` if the algorithm cannot work with this environment."""
+        """The traced step. Raises `UsageError` if the algorithm cannot work with this environment."""
         return self._programs.traced("step")
 
     def compile(self) -> None:
@@ -95,18 +111,12 @@ class Job(abc.ABC):
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
         step = self._programs["step"]
-        return self.watch(lambda: step(state, batch), "computing an update")
-
-    def watch(self, action: Callable[[], Any], activity: str, patient: bool = False) -> Any:
-        """For whatever waits on the devices or on other processes. On a CPU, even a dispatch may."""
-        return liveness.watched(action, self._timeout(patient), "the learner", self._describe(activity))
-
-    def collectively(self, action: Callable[[], Any], activity: str) -> Any:
-        """For work in which any other processes are waited for, and which takes each its own time."""
-        return self.watch(action, activity, patient=True) if cluster.several() else action()
+        return self.watchdog.watch(lambda: step(state, batch), "computing an update")
 
     def audit(self, state: State) -> AuditReport:
-        return self.collectively(lambda: audit(state.replicated, stacked=False), "auditing the replicas")
+        return self.watchdog.with_others(
+            lambda: audit(state.replicated, stacked=False), "auditing the replicas"
+        )
 
     def wait_for(self, array: jax.Array, activity: str) -> None:
         def raise_any_error() -> None:
@@ -115,15 +125,7 @@ class Job(abc.ABC):
                 if shard.data.is_ready():
                     shard.data.block_until_ready()
 
-        waiting = self._timeout(patient=False), "the learner", self._describe(activity), raise_any_error
-        liveness.watched(array.block_until_ready, *waiting)
-
-    def _timeout(self, patient: bool) -> float | None:
-        timeout = self.settings.run.stall_timeout or (cluster.STALL_TIMEOUT if cluster.several() else None)
-        return timeout and max(timeout, liveness.PATIENCE * patient)
-
-    def _describe(self, activity: str) -> str:
-        return activity + " with the other processes" * cluster.several()
+        self.watchdog.watch(array.block_until_ready, activity, meanwhile=raise_any_error)
 
     def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
         """A program that gives part of every device's proposal, stacked, for replaying a fault."""
@@ -154,9 +156,14 @@ class Job(abc.ABC):
 class DeviceJob(Job):
     """The environments are part of the step."""
 
-    def __init__(self, settings: Settings, algorithm: Algorithm, envs: EnvBatch) -> None:
-        self._envs = envs
-        super().__init__(settings, algorithm)
+    @property
+    def uses_lanes(self) -> bool:
+        return self.algorithm.envs.env.vmap is lanes.vmap
+
+    def trace(self) -> Any:
+        step = super().trace()
+        self._programs.traced("play")
+        return step
 
     def begin(self) -> State:
         if self.settings.run.num_evals > 1:  # the first is of the untrained policy
@@ -169,12 +176,14 @@ class DeviceJob(Job):
         def play() -> evaluation.Scores:
             return jax.device_get(devices.gathered(program(state.learner, keys)))
 
-        scores = self.watch(play, "evaluating", patient=cluster.several())
+        scores = self.watchdog.watch(play, "evaluating", uneven=True)
         return evaluation.summarize(jax.tree.map(lambda x: x[: self.settings.run.num_eval_envs], scores))
 
     def _tracers(self) -> dict[str, Callable[[], Any]]:
         def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
-            return evaluation.play(self._envs, self.algorithm.policy(learner), jax.random.wrap_key_data(keys))
+            return evaluation.play(
+                self.algorithm.envs, self.algorithm.policy(learner), jax.random.wrap_key_data(keys)
+            )
 
         mapped = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
         return super()._tracers() | {
@@ -188,6 +197,14 @@ class DeviceJob(Job):
         keys = jax.random.key_data(jax.random.split(_key(self.settings.run.seed, stream=1), episodes))
         padded = np.arange(episodes + -episodes % self.mesh.size) % episodes
         return devices.place(np.asarray(keys)[padded], jax.NamedSharding(self.mesh, SPLIT))
+
+
+@contextlib.contextmanager
+def blaming(algorithm: type[Algorithm]) -> Iterator[None]:
+    """An exception in a user's own algorithm is bad input. In one of ours it is a bug, and keeps its type."""
+    ours = algorithm in registry.shipped().values()
+    with contextlib.nullcontext() if ours else user_code.blamed(f"The algorithm {algorithm.__name__}"):
+        yield
 
 
 def _key(seed: int, stream: int) -> jax.Array:

@@ -1,16 +1,10 @@
-"""Turns updates into rows of metrics, and writes those to `metrics.jsonl` and TensorBoard."""
+"""Turns updates into rows of metrics."""
 
-import contextlib
-import json
 import math
 import time
-from typing import Any
 
 from jaxrl_sentinel.algorithms.state import Counters, Update
-from jaxrl_sentinel.training.run_folder import RunFolder, write_atomically
-
-Row = dict[str, Any]
-"""Numbers by name. One that does not exist, or is not finite, has no entry."""
+from jaxrl_sentinel.training.sinks.base import Row
 
 SET_ASIDE = ("quarantined", "skipped", "dropped")
 """The counts of non-finite episodes, updates and gradients."""
@@ -60,42 +54,12 @@ class Meter:
         self._latest = {}
 
 
-class MetricsLog:
-    def __init__(self, folder: RunFolder, env_steps: int, writes: bool = True) -> None:
-        """Continues from `env_steps`. Later rows, left by a killed run, are about to be written again."""
-        from jaxrl_sentinel.training.events import Events  # slow to import
+class History:
+    """The rows of a run so far, including those from before it was resumed."""
 
-        self.rows = [row for row in read(folder) if env_steps and row["env_steps"] <= env_steps]
-        self._folder, self._events = folder, None
-        if writes:
-            with folder.writing():
-                write_atomically(folder.metrics, "".join(map(_line, self.rows)))
-                self._events = Events(folder.tensorboard, first_step=env_steps + bool(env_steps))
-
-    def write(self, row: Row) -> None:
-        self.rows.append(row)
-        if self._events is not None:
-            with self._folder.writing(), self._folder.metrics.open("a") as file:
-                file.write(_line(row))
-                self._events.add(row["env_steps"], {name: row[name] for name in row if name != "env_steps"})
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
 
     def latest(self, name: str) -> Row:
         """The last row that has `name`."""
         return next((row for row in reversed(self.rows) if name in row), {})
-
-    def close(self) -> None:
-        if self._events is not None:
-            with contextlib.suppress(OSError):  # the write that failed has been reported
-                self._events.close()
-
-
-def _line(row: Row) -> str:
-    return json.dumps(row, allow_nan=False) + "\n"
-
-
-def read(folder: RunFolder) -> list[Row]:
-    rows = []
-    for line in folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else []:
-        with contextlib.suppress(ValueError):  # a line torn by a kill
-            rows.append(json.loads(line))
-    return rows

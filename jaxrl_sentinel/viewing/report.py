@@ -11,11 +11,11 @@ from typing import Any
 import jinja2
 
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training import config_file, metrics
-from jaxrl_sentinel.training.checkpoints import numbered
-from jaxrl_sentinel.training.incidents import Incident
-from jaxrl_sentinel.training.metrics import Row
-from jaxrl_sentinel.training.run_folder import RunFolder, write_atomically
+from jaxrl_sentinel.training.faults.incidents import Incident
+from jaxrl_sentinel.training.settings import config_file
+from jaxrl_sentinel.training.sinks.base import Row
+from jaxrl_sentinel.training.storage.checkpoints import numbered
+from jaxrl_sentinel.training.storage.run_folder import RunFolder, write_atomically
 from jaxrl_sentinel.viewing import charts
 
 _CONTEXT = 3
@@ -23,9 +23,22 @@ _PARTS = ("environments", "inference", "transfer", "learning", "waiting")
 
 
 def report(run_dir: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
-    """Writes the report, by default to `report.html` in the run folder, and returns its path."""
+    """Writes a run's curves, settings and incidents to one HTML file, which needs no network.
+
+    Args:
+        run_dir: the run folder.
+        out: the file to write. By default `report.html` in the run folder.
+
+    Returns:
+        The file's path.
+
+    Example:
+        >>> import jaxrl_sentinel as js
+        >>> js.report("runs/fast").name  # from js.train("fast", out="runs/fast")
+        'report.html'
+    """
     folder = RunFolder.existing(run_dir)
-    rows, path = metrics.read(folder), Path(out).expanduser() if out else folder.path / "report.html"
+    rows, path = folder.read_rows(), Path(out).expanduser() if out else folder.path / "report.html"
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file, as in {path / 'report.html'}.")
     template = (

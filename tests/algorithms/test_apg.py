@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl_sentinel.algorithms import apg
 from jaxrl_sentinel.algorithms.apg import growth
-from jaxrl_sentinel.algorithms.apg.gradient import reach
+from jaxrl_sentinel.algorithms.apg.gradient import remaining_horizon
 from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs import brax
@@ -36,8 +36,8 @@ def gradients_of(algorithm):
     """A function from a state to each environment's loss and gradient."""
 
     def gradients(learner, local):
-        stretch, found = algorithm.gradients(learner, local)
-        return stretch.losses, found.of_params
+        rollout, found = algorithm.gradients(learner, local)
+        return rollout.losses, found.of_params
 
     return on_devices(gradients, 1, (REPLICATED, SPLIT), SPLIT)
 
@@ -195,7 +195,7 @@ def test_nan_derivatives_at_random_times_are_not_taken_for_growth():
     gradients = np.where(np.arange(32)[:, None] < spoiled_from, np.nan, 0.5)[..., None]
 
     def profile(gradients):
-        return growth.profile(gradients, reach(jnp.zeros((32, 16), bool)), jnp.ones(16, bool))
+        return growth.profile(gradients, remaining_horizon(jnp.zeros((32, 16), bool)), jnp.ones(16, bool))
 
     np.testing.assert_allclose(on_devices(profile, 1, REPLICATED, REPLICATED)(gradients), 0.5, rtol=1e-5)
 
@@ -208,8 +208,8 @@ def test_clipping_keeps_the_direction_of_any_finite_gradient(dtype, exponents):
     np.testing.assert_allclose(clipped, [[0.6, -0.8]] * len(huge), rtol=1e-6)
 
 
-def test_an_action_reaches_to_the_end_of_its_episode_or_stretch():
-    assert reach(jnp.array([[0, 0, 1, 1, 0, 0]], bool).T).T.tolist() == [[3, 2, 1, 1, 2, 1]]
+def test_an_action_reaches_to_the_end_of_its_episode_or_rollout():
+    assert remaining_horizon(jnp.array([[0, 0, 1, 1, 0, 0]], bool).T).T.tolist() == [[3, 2, 1, 1, 2, 1]]
 
 
 class Stairs(Point):

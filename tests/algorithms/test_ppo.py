@@ -5,9 +5,10 @@ import optax
 import pytest
 import rlax
 
-from jaxrl_sentinel.algorithms import descent, ppo
+from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
 from jaxrl_sentinel.algorithms.rollout import Batch
+from jaxrl_sentinel.algorithms.shared import descent
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.rl.distributions import Categorical
@@ -34,8 +35,8 @@ def fixed_batch(seed=0):
 
 def learned(algorithm, count, batch):
     def update(learner, batch, keys):
-        after, evidence = algorithm.learn(learner, batch, keys)
-        return after, evidence.metrics
+        after, found = algorithm.learn(learner, batch, keys)
+        return after, found.metrics
 
     state = jax.jit(algorithm.init)(jax.random.key(0))
     return on_devices(update, count, (REPLICATED, BATCH, SPLIT), REPLICATED)(

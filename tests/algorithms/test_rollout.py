@@ -2,10 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import collect
+from jaxrl_sentinel.algorithms.state import Local
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.rl.distributions import TanhGaussian
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT
 from tests.toys import on_devices
 
@@ -23,12 +24,17 @@ class Doubling:
         return (x, state[1]), TimeStep(x, jnp.float32(1), jnp.bool(False), {})
 
 
+class Still(Policy):
+    def act(self, carry, obs, key=None):
+        return carry, 0 * obs
+
+
 def test_an_episode_that_blows_up_is_left_out_from_its_start():
     envs, keys = EnvBatch(Doubling(), episode_length=4), jax.random.split(jax.random.key(0), 2)
     episodes = envs.reset(keys)._replace(state=(jnp.ones((2, 1)), jnp.float32([2, 1e15])))
 
     def rollout(episodes, keys):
-        _, result = collect(envs, episodes, lambda obs: TanhGaussian(0 * obs, 1 + 0 * obs), keys, 7)
+        _, result = collect(envs, Still(), Local(episodes, keys), 7)
         return result.batch, result.tally
 
     batch, tally = on_devices(rollout, 2, (SPLIT, SPLIT), (BATCH, REPLICATED))(episodes, keys)

@@ -4,6 +4,7 @@ import pytest
 
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.cli.progress import Display
+from jaxrl_sentinel.training.sinks.base import RunInfo
 from tests.runs import USER_ENVS, flags, incident, strict, summary
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -84,10 +85,10 @@ def test_too_many_quarantines_exit_3_and_name_the_line(tmp_path, capsys):
 def test_figures_appear_only_once_they_exist(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("jaxrl_sentinel.cli.progress._SECONDS_BETWEEN_LINES", -1)
     with Display() as display:
-        display.started("PPO", tmp_path, 0, 1000)
-        display.row({"env_steps": 0, "quarantined": 0})
+        display.start(RunInfo("PPO", tmp_path, {}, 0, 1000))
+        display.write(0, {"env_steps": 0, "quarantined": 0})
         display.phase("training")
-        display.row({"env_steps": 500, "training/sps": 1234.5, "quarantined": 2})
+        display.write(500, {"env_steps": 500, "training/sps": 1234.5, "quarantined": 2})
     _, before, _, after = capsys.readouterr().err.splitlines()
     assert before == "0% of 1,000"
     assert after.startswith("50% of 1,000  1,234 steps/s  2 quarantined") and after.endswith(" left")

@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.algorithms import descent, ppo
+from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.algorithms.ppo import step as ppo_step
-from jaxrl_sentinel.training import api, store
+from jaxrl_sentinel.algorithms.shared import descent
+from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.job import DeviceJob
-from jaxrl_sentinel.training.observer import Observer
-from jaxrl_sentinel.training.run_folder import RunFolder
-from jaxrl_sentinel.training.settings import resolve
+from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.sinks.broadcast import Broadcast
+from jaxrl_sentinel.training.sinks.caller import Caller
+from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests.runs import TINY, incident, rows, summary
 from tests.toys import STEPS, Point, assert_close, flip_bit, on_replica
 
@@ -39,11 +43,11 @@ def make_job(plant=None, **changes):
     settings = resolve(TINY | {"env": "<Point>", "devices": 4, "num_evals": 1} | changes)
     algorithm = Planted(Point(), settings.algorithm, settings.run.episode_length)
     algorithm.plant = plant
-    return DeviceJob(settings, algorithm, algorithm.envs)
+    return DeviceJob(settings, Point(), algorithm, Processes())
 
 
 def run(job, folder):
-    return api.run(job, RunFolder(folder), None, Observer())
+    return runs.train_in(RunFolder(folder), job, None, Broadcast(Caller()))
 
 
 def halt(job, folder):
@@ -64,7 +68,7 @@ def assert_stopped_before(folder, update):
 @functools.cache
 def sound_state(updates):
     job = make_job()
-    state = job.init()
+    state = job.begin()
     for _ in range(updates):
         state, _ = job.step(state, None)
     return store.flatten(state)
@@ -219,9 +223,9 @@ def test_skip_stops_after_the_stated_number_in_a_row(tmp_path, stumbling):
 
 def test_a_state_that_starts_bad_is_reported_and_not_saved(tmp_path):
     job = make_job()
-    state = job.init()
+    state = job.begin()
     head = state.learner.params["value"]["head"]
     head["bias"] = head["bias"] * jnp.nan
     with pytest.raises(js.TrainingFault, match=r"(?s)before update 1.*\['head'\]\['bias'\].*no good state"):
-        api.run(job, RunFolder(tmp_path), state, Observer())
+        runs.train_in(RunFolder(tmp_path), job, state, Broadcast(Caller()))
     assert not (tmp_path / "checkpoints").exists()

@@ -9,8 +9,10 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.envs import brax, playground
+from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.base import Request
+from jaxrl_sentinel.suites.playground.suite import Playground
 from tests import user_envs
 from tests.runs import TINY, USER_ENVS, summary
 from tests.toys import STEPS
@@ -121,7 +123,7 @@ def test_each_episode_runs_on_its_own_random_model(field):
     if field is brax_gear:
         env, speed = brax.load("inverted_pendulum", "generalized", options), 2
     else:
-        env, speed = playground.load("CartpoleBalance", options), 3
+        env, speed = Playground(Playground.Config(*options[:2])).load("CartpoleBalance", Request()), 3
 
     def push(key):
         state, first = env.reset(key)

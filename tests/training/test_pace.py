@@ -7,9 +7,7 @@ import jax
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.training import api
 from jaxrl_sentinel.training.job import Job
-from jaxrl_sentinel.training.observer import Observer
 from tests import user_envs
 from tests.runs import TINY
 from tests.toys import STEPS, Point, on_devices, small_ppo
@@ -38,14 +36,13 @@ def test_each_program_compiles_once_and_none_after_the_first_update(env, setting
         if event.endswith("backend_compile_duration"):
             compiled.append(fun_name)
 
-    class Counter(Observer):
-        def row(self, row):
-            by_update[row["updates"]] = len(compiled)
+    def count(env_steps, row):
+        by_update[row["updates"]] = len(compiled)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         longer = {"steps": 12 * STEPS, "num_evals": 4, "checkpoint_every": 5 * STEPS, "out": tmp_path}
-        api.start(env, settings | longer, Counter())
+        js.train(env, sinks=[count], **settings | longer)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     counts = collections.Counter(compiled)

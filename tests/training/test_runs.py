@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests import user_envs
 from tests.runs import TINY, USER_ENVS, incident, rows, summary
 from tests.toys import STEPS

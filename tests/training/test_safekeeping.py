@@ -9,8 +9,8 @@ import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.training import incidents
-from jaxrl_sentinel.training.run_folder import RunFolder
+from jaxrl_sentinel.training.faults import incidents
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests import user_envs
 from tests.runs import TINY, summary
 from tests.toys import STEPS

@@ -7,9 +7,11 @@ import pytest
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.envs.brax import BUNDLED
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training import config_file, devices, presets
-from jaxrl_sentinel.training.schedule import Schedule
-from jaxrl_sentinel.training.settings import Settings, resolve
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.settings import config_file, presets
+from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.settings.schedule import Schedule
 
 
 @pytest.mark.parametrize("text", ["10M", "10m", "1e7", "10_000_000", "10000k", "0.01B", 1e7, np.int64(10**7)])
@@ -54,18 +56,18 @@ def test_bad_settings_name_the_cause(values, message):
 
 
 def test_what_the_user_gives_beats_the_preset():
-    assert resolve({"env": "humanoidstandup"}).run.backend == "positional"
+    assert resolve({"env": "humanoidstandup"}).suite.config.backend == "positional"
     chosen = resolve({"env": "humanoidstandup", "backend": "spring", "steps": 1000, "num_envs": 100})
-    assert (chosen.run.backend, chosen.run.checkpoint_every, chosen.algorithm.num_envs) == (
+    assert (chosen.suite.config.backend, chosen.run.checkpoint_every, chosen.algorithm.num_envs) == (
         "spring",
         100,
         100,
     )
-    assert Settings.parse(chosen.to_dict()) == chosen
+    assert Settings.parse(chosen.to_dict()).to_dict() == chosen.to_dict()
 
 
 def test_the_accelerator_preset_for_humanoidstandup_is_braxs():
-    settings = Settings.parse(presets.lookup("brax", "humanoidstandup", "ppo", accelerator=True)).to_dict()
+    settings = presets.apply({"env": "humanoidstandup"}, accelerator=True).to_dict()
     names = "steps num_envs unroll_length num_minibatches batch_size num_updates_per_batch".split()
     assert [settings[name] for name in names] == [100_000_000, 2048, 15, 32, 1024, 8]
     names = "discounting learning_rate entropy_cost reward_scaling".split()
@@ -76,7 +78,7 @@ def test_every_preset_fits_any_number_of_devices():
     for env, accelerator, count in itertools.product(
         [*BUNDLED, "own.py:Env"], (False, True), (1, 2, 6, 8, 10, 13, 96)
     ):
-        preset = Settings.parse(presets.lookup("brax", env, "ppo", accelerator)).algorithm
+        preset = presets.apply({"env": env}, accelerator).algorithm
         fitted = preset.fit(count, fixed=())
         assert fitted.num_envs % count == 0 and 0.7 < fitted.steps_per_update / preset.steps_per_update < 1.3
         assert fitted == preset or count not in (1, 2, 8)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.training import store
+from jaxrl_sentinel.training.storage import store
 from tests.toys import assert_close
 
 

@@ -1,22 +1,23 @@
 """APG's settings."""
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any, Self
+from typing import Any
 
-from jaxrl_sentinel.algorithms import own_parts
-from jaxrl_sentinel.algorithms.agent import Agent
-from jaxrl_sentinel.algorithms.config import AlgorithmConfig
+from jaxrl_sentinel.algorithms.shared import own_parts
+from jaxrl_sentinel.algorithms.shared.agent import Agent
+from jaxrl_sentinel.algorithms.shared.agent_config import AgentConfig
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks.actor_critic import ActorCritic
-from jaxrl_sentinel.schema import inherited, setting
+from jaxrl_sentinel.schema import setting
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(AlgorithmConfig):
-    num_envs: int = inherited(AlgorithmConfig, "num_envs", 32)
-    learning_rate: float = inherited(AlgorithmConfig, "learning_rate", 3e-3)
+class Config(AgentConfig):
+    """An update takes `num_envs × horizon_length` steps."""
+
+    num_envs: int = 32
+    learning_rate: float = 3e-3
     horizon_length: int = setting(32, "Steps that the gradient goes back through.")
     action_noise: float = setting(0.1, "Multiplies the learned spread of the actions.", zero=True)
     terminal_value: bool = setting(False, "Learn the value of what lies beyond the horizon.")
@@ -29,20 +30,21 @@ class Config(AlgorithmConfig):
     def steps_per_update(self) -> int:
         return self.num_envs * self.horizon_length
 
+    @property
+    def dtype(self) -> str:
+        return "float64" if self.float64 else "float32"
+
     def agent(self, spec: Spec) -> Agent:
-        dtype = "float64" if self.float64 else "float32"
         value_sizes = self.value_hidden_sizes if self.terminal_value else None
-        network: Any = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, value_sizes, dtype)
+        network: Any = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, value_sizes, self.dtype)
         if self.network in ("nature", "impala"):
             raise UsageError(
                 f"APG cannot use the {self.network} network, whose policy and value share a torso."
             )
         if self.network not in ("auto", "mlp"):
             network = own_parts.network(self.network, spec)
-        return Agent(spec, network, self.normalize_observations, dtype, self.action_noise)
+        return Agent(spec, network, self.normalize_observations, self.dtype, self.action_noise)
 
-    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
-        num_envs = self.num_envs if "num_envs" in fixed else devices * max(1, round(self.num_envs / devices))
-        fitted = dataclasses.replace(self, num_envs=num_envs)
-        fitted.require_divisible(devices)
-        return fitted
+    def batch_memory(self, observation: float, environment: float) -> tuple[float, str]:
+        step = observation + 4 * max(self.policy_hidden_sizes, default=0) + environment
+        return step, "the stored states: lower horizon_length or num_envs"

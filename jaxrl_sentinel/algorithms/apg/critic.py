@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.apg.config import Config
-from jaxrl_sentinel.algorithms.descent import Evidence, Point, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.rollout import Batch
+from jaxrl_sentinel.algorithms.shared.descent import Point, descend, shuffled_epochs
+from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.rl.gae import gae
 
 _LAMBDA, _EPOCHS, _MINIBATCHES = 0.95, 4, 4
@@ -25,7 +26,7 @@ def fit(
     start: Point,
     batch: Batch,
     keys: PRNGKeyArray,
-) -> tuple[Point, Evidence]:
+) -> tuple[Point, Diagnostics]:
     """`value(params, obs)` is what is fitted."""
     values, next_values = value(start[0], batch.obs), value(start[0], batch.next_obs)
     rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid

@@ -1,4 +1,4 @@
-"""Each environment's gradient, through a stretch of the simulator.
+"""Each environment's gradient, through a rollout of the simulator.
 
 The backward pass through the simulator gives the gradient with respect to every action. One more pass,
 through the policy alone, turns that into a gradient of the parameters for each environment. Nothing is summed
@@ -14,11 +14,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.apg.config import Config
-from jaxrl_sentinel.algorithms.descent import vary
-from jaxrl_sentinel.algorithms.rollout import split_each
-from jaxrl_sentinel.envs.batch import EnvBatch, Episodes, Outcome
+from jaxrl_sentinel.algorithms.axis import as_varying
+from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
+from jaxrl_sentinel.algorithms.rollout import Steps, split_each
+from jaxrl_sentinel.algorithms.state import Local
+from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.sentinel.probe import probe
 
 _LOOP = (
@@ -28,12 +29,12 @@ _LOOP = (
 )
 
 
-class Stretch(NamedTuple):
+class Rollout(NamedTuple):
     """`horizon_length` steps of each environment."""
 
-    episodes: Episodes
-    obs: Float[Array, "T B *observation"]
-    outcome: Outcome
+    local: Local
+    """After the last step."""
+    steps: Steps
     losses: Float[Array, "B"]
 
 
@@ -47,36 +48,35 @@ class Gradients(NamedTuple):
 def differentiate(
     config: Config,
     envs: EnvBatch,
-    policy: Callable[[Any, Array], Distribution],
+    policy_of: Callable[[Any], Policy],
     value: Callable[[Array], Array] | None,
     params: Any,
-    episodes: Episodes,
-    keys: PRNGKeyArray,
-) -> tuple[Stretch, Gradients]:
-    """`policy(params, obs)` is what is differentiated. `value(obs)` stands for the rewards beyond a cut."""
-    action_keys, reset_keys = (split_each(each, config.horizon_length) for each in split_each(keys, 2))
+    start: Local,
+) -> tuple[Rollout, Gradients]:
+    """`policy_of(params)` is what is differentiated. `value(obs)` stands for the rewards beyond a cut."""
+    action_keys, reset_keys = (split_each(each, config.horizon_length) for each in split_each(start.keys, 2))
+    policy = policy_of(params)
 
-    def act(params: Any, obs: Array, keys: PRNGKeyArray) -> Array:
-        distribution = policy(params, obs)
-        return distribution.action(jax.vmap(lambda one, key: one.sample(key))(distribution, keys))
-
-    def advance(episodes: Episodes, inputs: tuple[Array, ...]) -> tuple[Episodes, tuple[Array, Outcome]]:
-        nudge, action_keys, reset_keys = inputs
+    def advance(local: Local, inputs: tuple[Array, ...]) -> tuple[Local, Steps]:
+        (perturbation, action_keys, reset_keys), obs = inputs, local.episodes.obs
+        carry, action = jax.vmap(policy.act)(local.carry, obs, action_keys)
         # A reset replaces the whole state by selection, which lets no gradient through, not even a NaN.
-        after, outcome = envs.step(episodes, act(params, episodes.obs, action_keys) + nudge, reset_keys)
-        return after, (episodes.obs, outcome)
+        episodes, outcome = envs.step(local.episodes, action + perturbation, reset_keys)
+        after = local._replace(episodes=episodes, carry=reset_carries(policy, carry, outcome.ended))
+        return after, Steps(obs, None, None, (), outcome)
 
-    def total_loss(nudges: Array) -> tuple[Array, Stretch]:
+    def total_loss(perturbations: Array) -> tuple[Array, Rollout]:
         # Only each step's input is stored. The backward pass computes the rest again.
         body = jax.checkpoint(advance, prevent_cse=False)
-        after, (obs, outcome) = lax.scan(body, episodes, (nudges, action_keys, reset_keys))
-        losses = probe(_losses(config, outcome, value), "loss")
-        return losses.sum(), Stretch(after, obs, outcome, losses)
+        end, steps = lax.scan(body, start, (perturbations, action_keys, reset_keys))
+        losses = probe(_losses(config, steps.outcome, value), "loss")
+        return losses.sum(), Rollout(end, steps, losses)
 
-    actions = jax.eval_shape(act, params, episodes.obs, keys)
-    nudges = jnp.zeros((config.horizon_length, *actions.shape), actions.dtype)
+    # The gradient with respect to a zero that is added to an action is the gradient of that action.
+    _, actions = jax.eval_shape(jax.vmap(policy.act), start.carry, start.episodes.obs, start.keys)
+    zeros = jnp.zeros((config.horizon_length, *actions.shape), actions.dtype)
     try:
-        pulls, stretch = jax.grad(total_loss, has_aux=True)(vary(nudges))
+        cotangents, rollout = jax.grad(total_loss, has_aux=True)(as_varying(zeros))
     except ValueError as error:
         if "while_loop" in str(error):
             raise UsageError(_LOOP) from error
@@ -84,16 +84,35 @@ def differentiate(
             raise UsageError(f"APG cannot differentiate this environment: {error}") from error
         raise
 
-    def pull_back(obs: Array, keys: PRNGKeyArray, pulls: Array) -> Any:
-        return jax.vjp(lambda params: act(params, obs, keys), vary(params))[1](pulls)[0]
+    def through_the_policy(carry: Any, inputs: tuple[Array, ...], cotangents: Array) -> Any:
+        _, vjp = jax.vjp(lambda params: _act_again(policy_of(params), carry, *inputs), as_varying(params))
+        return vjp(cotangents)[0]
 
-    weights = _weights(config, stretch.outcome)[..., None]
-    of_actions = jnp.where(weights > 0, -pulls / weights, 0)
-    return stretch, Gradients(jax.vmap(pull_back, 1)(stretch.obs, action_keys, pulls), of_actions)
+    outcome = rollout.steps.outcome
+    inputs = rollout.steps.obs, action_keys, outcome.ended
+    of_params = jax.vmap(through_the_policy, (0, 1, 1))(start.carry, inputs, cotangents)
+    weights = _weights(config, outcome).reshape(outcome.reward.shape + (1,) * (cotangents.ndim - 2))
+    of_actions = jnp.where(weights > 0, -cotangents / weights, 0)
+    return rollout, Gradients(of_params, of_actions.reshape(*outcome.reward.shape, -1))
 
 
-def reach(ended: Bool[Array, "T B"]) -> Int[Array, "T B"]:
-    """How many rewards each action can affect: those up to the end of its episode, or of the stretch."""
+def _act_again(policy: Policy, carry: Any, obs: Array, keys: PRNGKeyArray, ended: Bool[Array, "T"]) -> Array:
+    """One environment's actions from its `[T]` observations. With no carry, all are computed at once."""
+    if not jax.tree.leaves(carry):
+        return jax.vmap(policy.act)(carry, obs, keys)[1]
+
+    def advance(carry: Any, step: tuple[Array, ...]) -> tuple[Any, Array]:
+        obs, key, ended = step
+        carry, action = policy.act(carry, obs, key)
+        return jax.tree.map(
+            lambda first, x: jnp.where(ended, first, x), policy.initial_carry(), carry
+        ), action
+
+    return lax.scan(advance, carry, (obs, keys, ended))[1]
+
+
+def remaining_horizon(ended: Bool[Array, "T B"]) -> Int[Array, "T B"]:
+    """How many rewards each action can affect: those up to the end of its episode, or of the rollout."""
     time = jnp.arange(len(ended))[:, None]
     return lax.cummin(jnp.where(ended, time, len(ended) - 1), reverse=True) - time + 1
 

@@ -15,7 +15,7 @@ _STEEP = 10.0
 
 
 def profile(
-    gradients: Float[Array, "T B A"], reach: Int[Array, "T B"], sound: Bool[Array, "B"]
+    gradients: Float[Array, "T B A"], horizon: Int[Array, "T B"], sound: Bool[Array, "B"]
 ) -> Float[Array, "T"]:
     """Entry `h - 1` is the typical size of an action's gradient when it can affect up to `h` rewards.
 
@@ -25,7 +25,7 @@ def profile(
     size = jnp.where(jnp.isfinite(gradients).all(-1), jnp.abs(gradients).max(-1), 0)
     counted = sound & (size > 0)
     logs = jnp.stack([jnp.log(jnp.where(counted, size, 1)), counted], axis=-1)
-    total, count = lax.psum(jax.ops.segment_sum(logs.reshape(-1, 2), reach.ravel() - 1, len(size)), AXIS).T
+    total, count = lax.psum(jax.ops.segment_sum(logs.reshape(-1, 2), horizon.ravel() - 1, len(size)), AXIS).T
     return lax.cummax(jnp.where(count > 0, jnp.exp(total / jnp.maximum(count, 1)), 0))
 
 

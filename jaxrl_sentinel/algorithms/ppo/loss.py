@@ -14,6 +14,8 @@ _MAX_LOG_RATIO = 20.0
 
 
 class Samples(NamedTuple):
+    """A minibatch of `N` transitions. `sample` is the action before it was squashed into its bounds."""
+
     obs: Float[Array, "N *observation"]
     sample: Array
     log_prob: Float[Array, "N"]

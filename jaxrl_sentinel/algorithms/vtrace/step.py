@@ -6,10 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.descent import Evidence, Point, average, descend_once
-from jaxrl_sentinel.algorithms.model_free import ModelFree
+from jaxrl_sentinel.algorithms.axis import average
+from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.rollout import Batch
-from jaxrl_sentinel.algorithms.vtrace.config import Config
+from jaxrl_sentinel.algorithms.shared.descent import Point, descend_once
+from jaxrl_sentinel.algorithms.shared.model_free import ModelFree
+from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.algorithms.vtrace import presets
+from jaxrl_sentinel.algorithms.vtrace.config import Config as VTraceConfig
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.statistics import Normalizer
 from jaxrl_sentinel.rl.vtrace import vtrace
@@ -17,20 +21,57 @@ from jaxrl_sentinel.sentinel.probe import probe
 
 
 class VTrace(ModelFree):
-    config: Config
+    """The V-trace actor-critic of IMPALA (Espeholt et al., 2018). To change the objective, override `loss`.
+
+    Args:
+        env: a `js.Env`, or only a `js.Spec` if the environments run on the host.
+        config: a `js.VTrace.Config`. By default, one with every default.
+        episode_length: the time limit of an episode.
+
+    Attributes:
+        agent: its `apply(params, normalizer, obs)` gives the action distribution and the value.
+
+    Example:
+        >>> import jaxrl_sentinel as js
+        >>> from jaxrl_sentinel.envs import brax
+        >>> js.VTrace(brax.load("fast"), js.VTrace.Config(unroll_length=20)).steps_per_update
+        1280
+    """
+
+    Config = VTraceConfig
+    name, title = "vtrace", "V-trace"
+    config: VTraceConfig
+
+    @classmethod
+    def preset(cls, accelerator: bool, on_host: bool) -> Preset:
+        return dict(presets.ON_HOST if on_host else presets.ON_ACCELERATOR if accelerator else presets.ON_CPU)
+
+    def loss(self, params: Any, normalizer: Normalizer, batch: Batch) -> tuple[Array, dict[str, Array]]:
+        """The loss of one device's batch. As in IMPALA, it has the scale of a sum over the batch's steps.
+
+        Args:
+            params: the network's parameters, with respect to which the total is differentiated.
+            normalizer: the running statistics of the observations, for `self.agent.apply`.
+            batch: this device's `js.Batch`.
+
+        Returns:
+            The total, and a dictionary of metrics. Each is averaged and logged as `training/NAME`.
+        """
+        return loss(self.config, *self.policy_and_values(params, normalizer, batch), batch)
 
     def improve(
         self, start: Point, normalizer: Normalizer, batch: Batch, keys: PRNGKeyArray
-    ) -> tuple[Point, Evidence]:
+    ) -> tuple[Point, Diagnostics]:
         def objective(params: Any, batch: Batch) -> tuple[Array, dict[str, Array]]:
-            return loss(self.config, *self.appraise(params, normalizer, batch), batch)
+            return self.loss(params, normalizer, batch)
 
-        end, evidence = descend_once(objective, self.optimizer, self.config.max_grad_norm, start, batch)
-        return end, evidence._replace(metrics=average(evidence.metrics))
+        end, found = descend_once(objective, self.optimizer, self.config.max_grad_norm, start, batch)
+        metrics = found.metrics | {"total_loss": found.metrics["total_loss"] / self.steps_per_update}
+        return end, found._replace(metrics=average(metrics))
 
 
 def loss(
-    config: Config,
+    config: VTraceConfig,
     distribution: Distribution,
     values: Float[Array, "T B"],
     next_values: Float[Array, "T B"],
@@ -52,7 +93,6 @@ def loss(
     entropy_loss = -config.entropy_cost * entropy
     total = policy_loss + v_loss + entropy_loss
     return probe(total * config.steps_per_update, "loss"), {
-        "total_loss": total,
         "policy_loss": policy_loss,
         "v_loss": v_loss,
         "entropy_loss": entropy_loss,

@@ -1,1 +1,1 @@
-"""Environments that run on the host: the protocol for pools, an adapter for each library, and assembly."""
+"""Environments that run on the host: the protocol for pools, and the assembly of their trajectories."""

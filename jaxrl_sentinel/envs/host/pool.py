@@ -34,7 +34,7 @@ class Pool(Protocol):
         """Answers an arrival. Where `restart` is set, the episode is abandoned."""
 
     def frame(self) -> np.ndarray:
-        """A picture of the first environment, in a pool from `film`."""
+        """A picture of the first environment, in a pool from `open_for_rendering`."""
 
     def close(self) -> None:
         """Releases what the pool holds. Only the thread that steps it may call this."""
@@ -47,11 +47,13 @@ class Task(Protocol):
     """What pools are made from."""
 
     spec: Spec
+    batch_size: int | None
+    """How many environments a training pool returns at a time. With None, all of them."""
 
     def open(self, size: int, seed: int, training: bool) -> Pool:
         """Environment `i` gets `seed + i`. A pool for evaluation is synchronous, and plays whole games."""
 
-    def film(self, seed: int) -> Pool:
+    def open_for_rendering(self, seed: int) -> Pool:
         """One environment, as for evaluation, that can be drawn."""
 
 

@@ -3,6 +3,7 @@
 import collections
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl_sentinel.envs.base import Spec
@@ -14,7 +15,7 @@ class Trajectories(NamedTuple):
 
     obs: Any
     """`[T + 1, B]` first. One that was not finite has been zeroed."""
-    obs_residue: Any
+    obs_nonfinite: Any
     """Zero, or a non-finite element of the observation that the step led to."""
     sample: Any
     log_prob: Any
@@ -29,42 +30,51 @@ class Trajectories(NamedTuple):
     """Of the episode that is reported, at its last step. Zero at any other."""
     score: Any
     """Likewise, its return."""
+    carry: Any = ()
+    """The policy's carry before each step."""
 
     @classmethod
-    def blank(cls, spec: Spec, length: int, count: int) -> "Trajectories":
+    def blank(cls, spec: Spec, length: int, count: int, **examples: Any) -> "Trajectories":
+        """All zeros. `examples` give the shapes and types of one step's `sample` or `carry`."""
+
         def steps(dtype: type, *extra: int) -> np.ndarray:
             return np.zeros((length, count, *extra), dtype)
 
         return cls(
             obs=np.zeros((length + 1, count, *spec.observation_shape), spec.observation_dtype),
             sample=steps(np.int32) if spec.discrete else steps(np.float32, spec.action_size),
-            **{name: steps(np.float32) for name in ("obs_residue", "log_prob", "reward", "score")},
+            **{name: steps(np.float32) for name in ("obs_nonfinite", "log_prob", "reward", "score")},
             **{name: steps(bool) for name in ("terminated", "truncated", "usable")},
             **{name: steps(np.int32) for name in ("lag", "length")},
-        )
+        )._replace(**jax.tree.map(lambda x: steps(x.dtype, *x.shape), examples))
+
+    def select(self, which: np.ndarray | slice) -> "Trajectories":
+        return jax.tree.map(lambda field: field[:, which], self)
 
 
-def screened(spec: Spec, arrival: Arrival) -> tuple[Arrival, np.ndarray]:
-    """The arrival in the learner's types, with non-finite observations zeroed, and its `obs_residue`."""
+def sanitized(spec: Spec, arrival: Arrival) -> tuple[Arrival, np.ndarray]:
+    """The arrival in the learner's types, with non-finite observations zeroed, and its `obs_nonfinite`."""
     with np.errstate(over="ignore"):
         obs, reward = np.asarray(arrival.obs, spec.observation_dtype), np.asarray(arrival.reward, np.float32)
-    residue = np.zeros(len(obs), np.float32)
+    nonfinite = np.zeros(len(obs), np.float32)
     if obs.dtype.kind == "f" and not np.isfinite(obs).all():
         rows = obs.reshape(len(obs), -1)
         broken = ~np.isfinite(rows).all(1)
-        residue[broken] = rows[broken, np.isfinite(rows[broken]).argmin(1)]
+        nonfinite[broken] = rows[broken, np.isfinite(rows[broken]).argmin(1)]
         obs = np.where(broken[:, None], 0, rows).reshape(obs.shape)
-    return arrival._replace(obs=obs, reward=reward), residue
+    return arrival._replace(obs=obs, reward=reward), nonfinite
 
 
 class Assembler:
     """Call `arrived` and `acted` in turn. Policies and batches are both numbered from 0, by their update."""
 
-    def __init__(self, spec: Spec, num_envs: int, length: int, batch_size: int, max_lag: int) -> None:
+    def __init__(
+        self, spec: Spec, num_envs: int, length: int, batch_size: int, max_lag: int, **examples: Any
+    ) -> None:
         self._spec, self._length, self._batch_size, self._max_lag = spec, length, batch_size, max_lag
         self.num_envs = num_envs
         # Until a batch is taken, `lag` holds the number of the policy.
-        self._open = Trajectories.blank(spec, length, num_envs)
+        self._open = Trajectories.blank(spec, length, num_envs, **examples)
         self._whole: collections.deque[Trajectories] = collections.deque()
         self._waiting = self._taken = 0
         # A first observation arrives as a step that is about to be overwritten.
@@ -74,15 +84,19 @@ class Assembler:
 
     def arrived(self, arrival: Arrival) -> tuple[np.ndarray, np.ndarray]:
         """Returns the observations to act on, and which environments broke and must be restarted."""
-        arrival, residue = screened(self._spec, arrival)
+        arrival, nonfinite = sanitized(self._spec, arrival)
         ids, into = arrival.env_id, self._open
         time, real = self._cursor[ids], ~self._resetting[ids]
-        broken = ~(np.isfinite(arrival.reward) & np.isfinite(residue))
+        broken = ~(np.isfinite(arrival.reward) & np.isfinite(nonfinite))
         finished = arrival.over & ~broken
         score, steps = self._score[ids] + np.where(real, arrival.score, 0), self._steps[ids] + real
 
         at = time, ids
-        into.obs[time + 1, ids], into.obs_residue[at], into.reward[at] = arrival.obs, residue, arrival.reward
+        into.obs[time + 1, ids], into.obs_nonfinite[at], into.reward[at] = (
+            arrival.obs,
+            nonfinite,
+            arrival.reward,
+        )
         into.terminated[at], into.truncated[at], into.usable[at] = arrival.terminated, arrival.truncated, real
         into.score[at], into.length[at] = np.where(finished, score, 0), steps * finished
 
@@ -91,14 +105,15 @@ class Assembler:
         self._resetting[ids] = arrival.terminated | arrival.truncated | broken
         self._cursor[ids] = time + 1
         if len(full := np.sort(ids[time + 1 == self._length])):
-            self._whole.append(Trajectories(*(field[:, full] for field in into)))
+            self._whole.append(into.select(full))
             self._waiting += len(full)
             into.obs[0, full], self._cursor[full] = into.obs[-1, full], 0
         return arrival.obs, broken
 
-    def acted(self, env_id: np.ndarray, sample: np.ndarray, log_prob: np.ndarray, policy: int) -> None:
-        at = self._cursor[env_id], env_id
-        self._open.sample[at], self._open.log_prob[at], self._open.lag[at] = sample, log_prob, policy
+    def acted(self, env_id: np.ndarray, sample: Any, log_prob: Any, policy: int, carry: Any = ()) -> None:
+        at, into = (self._cursor[env_id], env_id), self._open
+        into.sample[at], into.log_prob[at], into.lag[at] = sample, log_prob, policy
+        jax.tree.map(lambda field, rows: field.__setitem__(at, rows), into.carry, carry)
 
     @property
     def ready(self) -> bool:
@@ -110,10 +125,10 @@ class Assembler:
         while needed:
             part = self._whole.popleft()
             if part.reward.shape[1] > needed:
-                self._whole.appendleft(Trajectories(*(field[:, needed:] for field in part)))
-            parts.append([field[:, :needed] for field in part])
+                self._whole.appendleft(part.select(slice(needed, None)))
+            parts.append(part.select(slice(needed)))
             needed -= min(needed, part.reward.shape[1])
-        batch = Trajectories(*(np.concatenate(fields, axis=1) for fields in zip(*parts, strict=True)))
+        batch = jax.tree.map(lambda *fields: np.concatenate(fields, axis=1), *parts)
         lag = self._taken - batch.lag
         self._waiting, self._taken = self._waiting - self._batch_size, self._taken + 1
         return batch._replace(lag=lag, usable=batch.usable & (lag <= self._max_lag))

@@ -5,6 +5,6 @@ short for SIMD. With the environments innermost, each has a lane of the CPU's re
 `jax.vmap(in_axes=-1)` does not do this: most of its rules move the axis back to the front.
 """
 
-from jaxrl_sentinel.envs.lanes.interpreter import vmap
+from jaxrl_sentinel.envs.lanes.interpreter import supports, vmap
 
-__all__ = ["vmap"]
+__all__ = ["supports", "vmap"]

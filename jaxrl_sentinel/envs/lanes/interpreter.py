@@ -27,7 +27,7 @@ def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
             lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=jax.typeof(x).weak_type), args
         )
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
-        if closed.effects or not jaxprs.holds_only_arrays(closed):
+        if not supports(closed):
             return jax.vmap(fn)(*args)
         lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
         results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
@@ -35,6 +35,11 @@ def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.unflatten(structure, [jnp.moveaxis(x, -1, 0) for x in results])
 
     return mapped
+
+
+def supports(closed: Any) -> bool:
+    """False for a jaxpr with side effects or references, for which `vmap` falls back to `jax.vmap`."""
+    return not closed.effects and jaxprs.holds_only_arrays(closed)
 
 
 class _Interpreter:

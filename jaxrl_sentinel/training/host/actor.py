@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxrl_sentinel.envs.host.pool import Pool
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
-from jaxrl_sentinel.training.host.inference import Inference
-from jaxrl_sentinel.training.host.player import INFERRING, STEPPING, Player
-from jaxrl_sentinel.training.liveness import Worker
+from jaxrl_sentinel.training.host.inference import Carries, Inference
+from jaxrl_sentinel.training.host.pool_thread import INFERRING, STEPPING, PoolThread
+from jaxrl_sentinel.training.processes.watchdog import Worker
 
 TRANSFERRING = "moving a batch to the devices"
 
 
-class Actor(Player):
+class Actor(PoolThread):
     """Runs at most `ahead` batches ahead of the learner. At 0 it waits for each update, and is on-policy."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Actor(Player):
 
     def play(self, pool: Pool, worker: Worker) -> Iterator[tuple[Trajectories, dict[str, float]]]:
         assembler, count = self._assembler, np.uint32(self._assembler.num_envs)
-        tickets = np.arange(count, dtype=np.uint32)
+        tickets, carries = np.arange(count, dtype=np.uint32), Carries(self._infer, assembler.num_envs)
         arrival = pool.receive()
         obs, broken = assembler.arrived(arrival)
         while not self.closing.is_set():
@@ -56,10 +56,11 @@ class Actor(Player):
                     return
                 worker.doing(INFERRING)
                 (number, weights), ids = self._policy, arrival.env_id
-                decision = self._infer(weights, obs, tickets[ids])
+                decision = carries.decide(weights, ids, obs, tickets[ids])
+                carries.forget(ids[arrival.terminated | arrival.truncated | broken])
                 worker.doing(STEPPING)
                 pool.send(ids, decision.action, broken)
-                assembler.acted(ids, decision.sample, decision.log_prob, number)
+                assembler.acted(ids, decision.sample, decision.log_prob, number, decision.carry)
                 tickets[ids] += count
                 arrival = pool.receive()
                 obs, broken = assembler.arrived(arrival)

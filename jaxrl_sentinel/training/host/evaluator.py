@@ -7,17 +7,17 @@ import numpy as np
 
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import Pool
-from jaxrl_sentinel.envs.host.trajectories import screened
+from jaxrl_sentinel.envs.host.trajectories import sanitized
 from jaxrl_sentinel.training.evaluation import Scores
-from jaxrl_sentinel.training.host.inference import Inference
-from jaxrl_sentinel.training.host.player import INFERRING, STEPPING, Player
-from jaxrl_sentinel.training.liveness import Worker
+from jaxrl_sentinel.training.host.inference import Carries, Inference
+from jaxrl_sentinel.training.host.pool_thread import INFERRING, STEPPING, PoolThread
+from jaxrl_sentinel.training.processes.watchdog import Worker
 
 ENDLESS = 30_000
 """Where an episode is cut if no time limit was given. Atari's own limit is 27,000 steps."""
 
 
-class Evaluator(Player):
+class Evaluator(PoolThread):
     def __init__(
         self, open_pool: Callable[[], Pool], spec: Spec, infer: Inference, learner: Any, limit: int | None
     ) -> None:
@@ -26,19 +26,20 @@ class Evaluator(Player):
         super().__init__("the evaluator", open_pool)
 
     def play(self, pool: Pool, worker: Worker) -> Iterator[Scores]:
-        arrival, residue = screened(self._spec, pool.receive())
-        count, broken = len(residue), residue != 0
+        arrival, nonfinite = sanitized(self._spec, pool.receive())
+        count, broken = len(nonfinite), nonfinite != 0
         total, length, running = np.zeros(count), np.zeros(count, int), ~broken
         restart, tickets = broken.copy(), np.zeros(count, np.uint32)
+        carries = Carries(self._infer, count)
         while running.any() and not self.closing.is_set():
             worker.doing(INFERRING)
-            decision = self._infer(self._weights, arrival.obs, tickets)
+            decision = carries.decide(self._weights, arrival.env_id, arrival.obs, tickets)
             unsound = np.zeros(count, bool)
             unsound[arrival.env_id] = ~np.isfinite(decision.log_prob)
             worker.doing(STEPPING)
             pool.send(arrival.env_id, decision.action, restart)
-            arrival, residue = screened(self._spec, pool.receive())
-            restart, by_id = (residue != 0) | ~np.isfinite(arrival.reward), np.argsort(arrival.env_id)
+            arrival, nonfinite = sanitized(self._spec, pool.receive())
+            restart, by_id = (nonfinite != 0) | ~np.isfinite(arrival.reward), np.argsort(arrival.env_id)
             total += np.where(running, arrival.score[by_id], 0)
             length += running
             broken |= running & (unsound | restart[by_id])

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms.agent import Agent
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.policy import initial_carries, reset_carries
+from jaxrl_sentinel.envs.batch import finite_rows, select_rows
+from jaxrl_sentinel.errors import UsageError
 
 
 class Decision(NamedTuple):
@@ -15,34 +18,86 @@ class Decision(NamedTuple):
     log_prob: Any
     """Not finite if the policy was not."""
     action: Any
-    """Always one that the environment accepts: where the policy was not finite, a stand-in."""
+    """Always finite: where the policy's was not, this is a stand-in that the environment accepts."""
+    carry: Any
+    """The policy's, before it acted."""
+    next_carry: Any
+
+
+def one_step(algorithm: Algorithm, learner: Any) -> dict[str, Any]:
+    """The shapes of what a trajectory records of the policy at each step."""
+
+    def record(learner: Any) -> dict[str, Any]:
+        spec, policy = algorithm.spec, algorithm.policy(learner)
+        carry = jax.tree.map(lambda x: x[0], initial_carries(policy, 1))
+        obs = jnp.zeros(spec.observation_shape, spec.observation_dtype)
+        return {"sample": policy.act_with_log_prob(carry, obs, jax.random.key(0))[2], "carry": carry}
+
+    return jax.eval_shape(record, learner)
 
 
 class Inference:
     """Compiled for `count` observations on one device. Without a `key` it takes the likeliest actions."""
 
-    def __init__(self, agent: Agent, device: Any, count: int, key: PRNGKeyArray | None) -> None:
-        self._agent, self._key = agent, key
+    def __init__(
+        self, algorithm: Algorithm, learner: Any, device: Any, count: int, key: PRNGKeyArray | None
+    ) -> None:
+        """Of `learner`, only the shapes are used."""
+        self._algorithm, self._key, spec = algorithm, key, algorithm.spec
         self._sharding = jax.device_put(0, device).sharding
-        obs = np.zeros((count, *agent.spec.observation_shape), agent.spec.observation_dtype)
-        weights = jax.eval_shape(agent.init, jax.random.key(0))
+        weights = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), algorithm.policy_state(learner)
+        )
+        self._carry = one_step(algorithm, weights)["carry"]
+        obs = np.zeros((count, *spec.observation_shape), spec.observation_dtype)
+        example = weights, self.blank_carries(count), np.ones(count, bool), obs, np.zeros(count, np.uint32)
         decide = jax.jit(self._decide, in_shardings=self._sharding, out_shardings=self._sharding)
-        self._compiled = decide.lower(weights, obs, np.zeros(count, np.uint32)).compile()
+        self._compiled = decide.lower(*example).compile()
+
+    def blank_carries(self, count: int) -> Any:
+        return jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), self._carry)
 
     def weights(self, learner: Any) -> Any:
         """What the policy needs of a replicated learner, on this device."""
-        one_copy = jax.tree.map(lambda x: x.addressable_data(0), (learner.params, learner.normalizer))
+        one_copy = jax.tree.map(lambda x: x.addressable_data(0), self._algorithm.policy_state(learner))
         return jax.device_put(one_copy, self._sharding)
 
-    def __call__(self, weights: Any, obs: np.ndarray, tickets: np.ndarray) -> Decision:
-        """A row's ticket fixes its random draw, whichever rows it is batched with."""
-        return Decision(*map(np.asarray, self._compiled(weights, obs, tickets)))
+    def __call__(
+        self, weights: Any, carry: Any, fresh: np.ndarray, obs: np.ndarray, tickets: np.ndarray
+    ) -> Decision:
+        """A `fresh` row starts an episode. A row's ticket fixes its random draw, in any batch."""
+        return jax.tree.map(np.asarray, self._compiled(weights, carry, fresh, obs, tickets))
 
-    def _decide(self, weights: Any, obs: Array, tickets: Array) -> Decision:
-        distribution, _ = self._agent.apply(weights[0], weights[1], obs)
-        if (key := self._key) is None:
-            sample = distribution.mode()
-        else:
-            sample = jax.vmap(lambda one, n: one.sample(jax.random.fold_in(key, n)))(distribution, tickets)
-        action = self._agent.spec.scaled(distribution.action(jnp.nan_to_num(sample)))
-        return Decision(sample, distribution.log_prob(sample), action)
+    def _decide(self, weights: Any, carry: Any, fresh: Array, obs: Array, tickets: Array) -> Decision:
+        spec, policy, key = self._algorithm.spec, self._algorithm.policy(weights), self._key
+        keys = None if key is None else jax.vmap(lambda ticket: jax.random.fold_in(key, ticket))(tickets)
+        carry = reset_carries(policy, carry, fresh)
+        next_carry, action, sample, log_prob = jax.vmap(policy.act_with_log_prob)(carry, obs, keys)
+        stand_in = spec.scaled(
+            jnp.zeros(len(obs), int) if spec.discrete else jnp.zeros((len(obs), spec.action_size))
+        )
+        if action.shape != stand_in.shape:
+            raise UsageError(
+                f"The policy must give an action of shape {stand_in.shape[1:]}, not {action.shape[1:]}."
+            )
+        finite = finite_rows(action)
+        action = select_rows(finite, action, stand_in.astype(action.dtype))
+        return Decision(sample, jnp.where(finite, log_prob, jnp.nan), action, carry, next_carry)
+
+
+class Carries:
+    """The policy's carry in each of a pool's environments, which answer in any order."""
+
+    def __init__(self, infer: Inference, count: int) -> None:
+        self._infer, self._carries, self._fresh = infer, infer.blank_carries(count), np.ones(count, bool)
+
+    def decide(self, weights: Any, env_id: np.ndarray, obs: np.ndarray, tickets: np.ndarray) -> Decision:
+        carry = jax.tree.map(lambda x: x[env_id], self._carries)
+        decision = self._infer(weights, carry, self._fresh[env_id], obs, tickets)
+        jax.tree.map(lambda x, rows: x.__setitem__(env_id, rows), self._carries, decision.next_carry)
+        self._fresh[env_id] = False
+        return decision
+
+    def forget(self, env_id: np.ndarray) -> None:
+        """The next observation of these environments starts an episode."""
+        self._fresh[env_id] = True

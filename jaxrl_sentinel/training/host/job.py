@@ -10,26 +10,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.algorithms import vtrace
-from jaxrl_sentinel.algorithms.model_free import ModelFree
+from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs.host.pool import Task, pool_seed
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
 from jaxrl_sentinel.training import devices, evaluation
+from jaxrl_sentinel.training.host import inference
 from jaxrl_sentinel.training.host.actor import Actor
 from jaxrl_sentinel.training.host.evaluator import Evaluator
 from jaxrl_sentinel.training.host.inference import Inference
 from jaxrl_sentinel.training.host.timing import Timing
-from jaxrl_sentinel.training.job import Job
-from jaxrl_sentinel.training.settings import Settings
+from jaxrl_sentinel.training.job import Job, blaming
+from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.settings.run import Settings
 
 
 class HostJob(Job):
     looks_ahead = False  # the actor keeps the devices fed, and needs each update's result to go on with
 
-    def __init__(self, settings: Settings, algorithm: ModelFree, task: Task) -> None:
-        super().__init__(settings, algorithm)
-        self.task, self._config, self._timing = task, algorithm.config, Timing()
+    def __init__(self, settings: Settings, task: Task, algorithm: Algorithm, processes: Processes) -> None:
+        super().__init__(settings, task, algorithm, processes)
+        self._task, self._config, self._timing = task, algorithm.config, Timing()
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
 
@@ -41,26 +42,28 @@ class HostJob(Job):
             shape = (len(x) + config.unroll_length, config.trajectories, *x.shape[2:])
             return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map(widened, Trajectories.blank(self.task.spec, length=0, count=1))
+        return jax.tree.map(widened, Trajectories.blank(self._task.spec, length=0, count=1, **self._one_step))
 
     def prepare(self, state: State) -> None:
         """Each process has its share of the environments, and makes its share of each batch."""
         super().prepare(state)
         run, config, sharding = self.settings.run, self._config, self.batch_template.obs.sharding
-        sizes = config.num_envs, run.env_batch_size or config.num_envs, config.trajectories
-        num_envs, at_a_time, trajectories = (size // jax.process_count() for size in sizes)
-        ahead = config.queue_size if isinstance(config, vtrace.Config) else 0
+        num_envs, trajectories = (
+            size // self.processes.count for size in (config.num_envs, config.trajectories)
+        )
         # A trajectory takes one round of the environments to make, and may wait through another.
-        max_lag = ahead + 2 * math.ceil(num_envs / trajectories)
+        max_lag = config.batches_ahead + 2 * math.ceil(num_envs / trajectories)
         seed = (
-            pool_seed(run.seed, int(state.counters.updates), training=True) + jax.process_index() * num_envs
+            pool_seed(run.seed, int(state.counters.updates), training=True) + self.processes.index * num_envs
         )
         self._actor = Actor(
-            functools.partial(self.task.open, num_envs, seed, training=True),
-            Assembler(self.task.spec, num_envs, config.unroll_length, trajectories, max_lag),
-            Inference(self.algorithm.agent, self._acting_device, at_a_time, jax.random.key(seed)),
+            functools.partial(self._task.open, num_envs, seed, training=True),
+            Assembler(
+                self._task.spec, num_envs, config.unroll_length, trajectories, max_lag, **self._one_step
+            ),
+            self._inference(getattr(self._task, "batch_size", None) or num_envs, jax.random.key(seed)),
             lambda batch: jax.block_until_ready(jax.make_array_from_process_local_data(sharding, batch)),
-            ahead,
+            config.batches_ahead,
         )
 
     def feed(self, state: State) -> Trajectories:
@@ -74,15 +77,15 @@ class HostJob(Job):
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         began = time.perf_counter()
         result, update = super().step(state, batch)
-        self.wait_for(update.residue, "computing an update")
+        self.wait_for(update.nonfinite_sum, "computing an update")
         self._timing.add("learning", time.perf_counter() - began)
         return result, update
 
     def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
         run = self.settings.run
         seed = pool_seed(run.seed, 0, training=False)
-        open_pool = functools.partial(self.task.open, run.num_eval_envs, seed, training=False)
-        evaluator = Evaluator(open_pool, self.task.spec, self._greedy, state.learner, run.episode_length)
+        open_pool = functools.partial(self._task.open, run.num_eval_envs, seed, training=False)
+        evaluator = Evaluator(open_pool, self._task.spec, self._greedy, state.learner, run.episode_length)
         with contextlib.closing(evaluator):
             return evaluation.summarize(evaluator.take(run.stall_timeout, meanwhile))
 
@@ -90,7 +93,7 @@ class HostJob(Job):
         return self._timing.take()
 
     def bottleneck(self) -> str | None:
-        return self._timing.bottleneck(self.settings)
+        return self._timing.bottleneck(self._config, self.settings.suite.config)
 
     def close(self) -> None:
         if self._actor is not None:
@@ -98,4 +101,13 @@ class HostJob(Job):
 
     @functools.cached_property
     def _greedy(self) -> Inference:
-        return Inference(self.algorithm.agent, self._acting_device, self.settings.run.num_eval_envs, key=None)
+        return self._inference(self.settings.run.num_eval_envs, key=None)
+
+    @functools.cached_property
+    def _one_step(self) -> dict[str, Any]:
+        with blaming(type(self.algorithm)):
+            return inference.one_step(self.algorithm, self.template.learner)
+
+    def _inference(self, count: int, key: jax.Array | None) -> Inference:
+        with blaming(type(self.algorithm)):
+            return Inference(self.algorithm, self.template.learner, self._acting_device, count, key)

@@ -2,11 +2,18 @@
 
 import collections
 
+from jaxrl_sentinel.algorithms.config import RolloutConfig
+from jaxrl_sentinel.suites.base import SuiteConfig
 from jaxrl_sentinel.training.host.actor import TRANSFERRING
-from jaxrl_sentinel.training.host.player import INFERRING, STEPPING
-from jaxrl_sentinel.training.settings import Settings
+from jaxrl_sentinel.training.host.pool_thread import INFERRING, STEPPING
 
 _ACTING = {"environments": STEPPING, "inference": INFERRING, "transfer": TRANSFERRING}
+_ADVICE = {
+    "environments": "Raise --num-envs while there are idle cores.",
+    "inference": "Raise --num-envs, so that each call of the policy serves more environments.",
+    "transfer": "Make each batch larger, so that there are fewer transfers.",
+    "learning": "On accelerators, try more --devices.",
+}
 
 
 class Timing:
@@ -30,33 +37,17 @@ class Timing:
         self._recent.clear()
         return {f"time/{part}": share for part, share in shares.items()}
 
-    def bottleneck(self, settings: Settings) -> str | None:
+    def bottleneck(self, algorithm: RolloutConfig, suite: SuiteConfig) -> str | None:
         if not (shares := _shares(self._total)):
             return None
         acting = [shares[part] for part in _ACTING]
         # Where they overlap, the learner is held up by all of the actor's work, and not by one part of it.
-        rival = sum(acting) if settings.run.algo == "vtrace" else max(acting)
+        rival = sum(acting) if algorithm.batches_ahead else max(acting)
         part = "learning" if shares["learning"] > rival else max(_ACTING, key=shares.__getitem__)
-        return f"Bottleneck: {part}, {shares[part]:.0%} of the time. {_remedy(part, settings)}"
+        advice = _ADVICE | algorithm.speed_advice() | suite.speed_advice()
+        return f"Bottleneck: {part}, {shares[part]:.0%} of the time. {advice[part]}"
 
 
 def _shares(seconds: dict[str, float]) -> dict[str, float]:
     whole = seconds.get("learning", 0) + seconds.get("waiting", 0)
     return {part: min(spent / whole, 1) for part, spent in seconds.items()} if whole else {}
-
-
-def _remedy(part: str, settings: Settings) -> str:
-    run, ppo = settings.run, settings.run.algo == "ppo"
-    if part == "learning":
-        cheaper = "Lower --num-updates-per-batch" if ppo else "Raise --batch-size"
-        return f"{cheaper}; on accelerators, try --bfloat16 or more --devices."
-    if part == "inference":
-        more = "--env-batch-size" if run.env_batch_size else "--num-envs"
-        return f"Raise {more}, so that each call of the policy serves more environments."
-    if part == "transfer":
-        return "Use --algo vtrace, which transfers while it learns." if ppo else "Raise --batch-size."
-    if run.library == "gymnasium" and not run.subprocesses:
-        return "If a step takes a millisecond or more, pass --subprocesses; or else use EnvPool."
-    if run.library == "envpool" and not run.env_batch_size:
-        return "Double --num-envs and set --env-batch-size to half of it, so that the policy waits for none."
-    return "Raise --num-envs while there are idle cores."

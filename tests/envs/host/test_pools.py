@@ -5,10 +5,10 @@ import contextlib
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.envs.host.envpool import EnvPoolTask
-from jaxrl_sentinel.envs.host.gymnasium import GymnasiumTask
 from jaxrl_sentinel.envs.host.pool import pool_seed
 from jaxrl_sentinel.envs.host.trajectories import Assembler
+from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+from jaxrl_sentinel.suites.gymnasium.pool import GymnasiumTask
 
 TASKS = {
     "synchronous": lambda limit: EnvPoolTask("CartPole-v1", limit, None),

@@ -84,7 +84,7 @@ def test_the_step_after_an_end_is_left_out_and_a_time_limit_keeps_its_final_obse
 def test_an_episode_that_breaks_is_quarantined_from_its_start():
     (given,) = assemble([scripted(0, spoil=5)], [[0]] * 7)
     batch, tally = experience_of(given)
-    assert given.obs_residue[:, 0].tolist() == [0, 0, 0, 0, np.inf, 0]
+    assert given.obs_nonfinite[:, 0].tolist() == [0, 0, 0, 0, np.inf, 0]
     assert batch.valid[:, 0].tolist() == [1, 1, 0, 0, 0, 0] and batch.obs[2, 0, 1] == 2
     assert all(np.isfinite(leaf).all() for leaf in batch)
     assert (tally.quarantined, tally.finished, tally.total_reward) == (1, 1, 3)

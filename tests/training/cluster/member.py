@@ -17,8 +17,9 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
-from jaxrl_sentinel.training import devices, store
+from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.storage import store
 from tests.runs import USER_ENVS, flags
 from tests.toys import SMALL, Point, flip_bit
 

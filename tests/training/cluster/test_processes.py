@@ -16,7 +16,7 @@ import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.training import store
+from jaxrl_sentinel.training.storage import store
 from tests.runs import USER_ENVS, flags, incident, rows, summary
 from tests.toys import STEPS, assert_close
 from tests.training.cluster import member
@@ -156,7 +156,7 @@ import sys, time
 from jaxrl_sentinel.cli import main, progress
 
 if "--process-id=0" in sys.argv:
-    progress.Display.row = lambda self, row: time.sleep(1000 * (row["updates"] == 3))
+    progress.Display.write = lambda self, env_steps, row: time.sleep(1000 * (row["updates"] == 3))
 sys.exit(main.main())
 """
     train = ["-c", script, "train", "brax", f"{USER_ENVS}:Reach", "--num-processes=2"]

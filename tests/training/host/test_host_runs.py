@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.training import store
+from jaxrl_sentinel.training.storage import store
 from tests import host_envs
 from tests.runs import incident, rows, summary
 
@@ -146,7 +146,7 @@ def test_ctrl_c_does_not_wait_for_a_long_evaluation(tmp_path):
 
 
 def test_a_constructor_that_hangs_is_a_stall(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxrl_sentinel.training.liveness.PATIENCE", 0)
+    monkeypatch.setattr("jaxrl_sentinel.training.processes.watchdog.PATIENCE", 0)
     release = threading.Event()
     with pytest.raises(js.TrainingStalled, match="which is starting the environments"):
         js.train(release.wait, library="gymnasium", out=tmp_path, stall_timeout=0.2)

@@ -1,0 +1,89 @@
+"""Checks a proposed update on the devices, and applies it only if it is finite and all of them agree."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxrl_sentinel.algorithms.axis import AXIS, average
+from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Proposal, State, Tally, Update
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.audit.check import checks
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+
+_RECENT_EPISODES = 100
+
+
+def learned(result: Any) -> tuple[Any, Diagnostics]:
+    """What `Algorithm.learn` returned, with plain metrics turned into `Diagnostics`."""
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Diagnostics):
+        return result
+    learner, own = with_metrics(result, "learn", "the learner")
+    losses = OrderedDict((name, value) for name, value in own.items() if name.endswith("loss"))
+    return learner, Diagnostics(average(own), nonfinite_sum(losses), OrderedDict())
+
+
+def with_metrics(result: Any, method: str, first: str) -> tuple[Any, dict[str, Array]]:
+    """The pair that a user's method returned, with each metric as one float: its mean."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise UsageError(f"{method} must return a pair: {first}, and a dictionary of metrics.")
+    return result[0], {str(name): jnp.mean(jnp.asarray(value)) for name, value in result[1].items()}
+
+
+def apply_if_sound(state: State, proposal: Proposal, steps: int) -> tuple[State, Update]:
+    _require_same_layout(state.learner, proposal.learner)
+    stages = proposal.diagnostics.stages
+    before, after, environment, dropped = checks(
+        AXIS,
+        (state.replicated, None),
+        (State(proposal.learner, None, None), stages),  # type: ignore[arg-type]
+        (None, proposal.environment),
+        (None, proposal.dropped),
+    )
+    sums = jax.tree.leaves((stages, proposal.environment, proposal.dropped))
+    update = Update(
+        before=before,
+        after=after,
+        environment=environment,
+        dropped=proposal.dropped and dropped,
+        learner=proposal.learner,
+        metrics=proposal.diagnostics.metrics,
+        tally=proposal.tally,
+        nonfinite_sum=lax.psum(jnp.array(sums).sum(), AXIS),
+    )
+    applied = update.applied
+    learner = jax.tree.map(lambda new, old: jnp.where(applied, new, old), proposal.learner, state.learner)
+    return State(learner, count(state.counters, steps, applied, proposal.tally), proposal.local), update
+
+
+def count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Counters:
+    # A moving average over episodes, advanced by all of this update's episodes at once.
+    kept = (1 - 1 / _RECENT_EPISODES) ** tally.ended.astype(jnp.float32)
+    rate = kept * counters.quarantine_rate + (1 - kept) * tally.quarantined / jnp.maximum(tally.ended, 1)
+    return Counters(
+        updates=counters.updates.add(1),
+        env_steps=counters.env_steps.add(steps),
+        skipped=counters.skipped.add(~applied),
+        skipped_in_a_row=jnp.where(applied, 0, counters.skipped_in_a_row + 1),
+        quarantined=counters.quarantined.add(tally.quarantined),
+        quarantine_rate=rate,
+        dropped=None if counters.dropped is None else counters.dropped.add(tally.dropped),  # type: ignore[arg-type]
+    )
+
+
+def _require_same_layout(before: Any, after: Any) -> None:
+    def layout(learner: Any) -> set[str]:
+        return {
+            f"learner{jax.tree_util.keystr(keys)} {jnp.result_type(x)}{list(jnp.shape(x))}"
+            for keys, x in jax.tree.leaves_with_path(learner)
+        }
+
+    if (old := layout(before)) != (new := layout(after)):
+        raise UsageError(
+            "An update must keep the learner's structure, shapes and types. It was given "
+            f"{min(old - new, default='no more')}, and returned {min(new - old, default='no more')}."
+        )

@@ -1,0 +1,104 @@
+"""The `Policy` protocol. Rollouts, evaluation, host inference and rendering all act through it."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxrl_sentinel.envs.batch import select_rows
+
+
+class Policy(abc.ABC):
+    """How to act in one environment. The trainer maps it over the environments with `jax.vmap`.
+
+    A policy may remember things in its carry, which is any pytree of arrays. Each episode starts from
+    `initial_carry()`. A subclass defines `act`, and `initial_carry` if it has a memory.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> class Integrator(js.Policy):
+        ...     def initial_carry(self):
+        ...         return jnp.zeros(1)
+        ...
+        ...     def act(self, carry, obs, key=None):
+        ...         return carry + obs, -jnp.tanh(carry + obs)
+        >>> policy = Integrator()
+        >>> carry = policy.initial_carry()
+        >>> for obs in jnp.ones((3, 1)):
+        ...     carry, action = policy.act(carry, obs)
+        >>> carry
+        Array([3.], dtype=float32)
+    """
+
+    def initial_carry(self) -> Any:
+        """The carry at the start of an episode.
+
+        Returns:
+            A pytree of arrays. By default the empty tuple, for a policy with no memory.
+        """
+        return ()
+
+    @abc.abstractmethod
+    def act(self, carry: Any, obs: Array, key: PRNGKeyArray | None = None) -> tuple[Any, Array]:
+        """Chooses an action.
+
+        Args:
+            carry: from `initial_carry`, or from the last call in this episode.
+            obs: one observation.
+            key: a random key to explore with. With None, as in evaluation, take the likeliest action.
+
+        Returns:
+            The next carry, and the action as the environment takes it. `Spec.scaled` turns an action in
+            [-1, 1] into one within the environment's bounds.
+        """
+
+    def act_with_log_prob(
+        self, carry: Any, obs: Array, key: PRNGKeyArray | None = None
+    ) -> tuple[Any, Array, Array, Array]:
+        """As `act`, with what training records of the choice. Override it if your algorithm needs that.
+
+        Args:
+            carry: as for `act`.
+            obs: as for `act`.
+            key: as for `act`.
+
+        Returns:
+            The next carry, the action, and the two arrays that become `Batch.sample` and `Batch.log_prob`.
+            By default those are the action itself and zero.
+        """
+        carry, action = self.act(carry, obs, key)
+        return carry, action, action, jnp.zeros((), jnp.float32)
+
+    def __call__(self, obs: Any, key: PRNGKeyArray | None = None) -> Array:
+        """`policy(obs)` is short for `act` where there is no carry to pass on.
+
+        Args:
+            obs: as for `act`. The policies of PPO, APG and V-trace also take a batch, or a dictionary.
+            key: as for `act`.
+
+        Returns:
+            The action.
+        """
+        if jax.tree.leaves(carry := self.initial_carry()):
+            raise TypeError(
+                "This policy has a memory. Start each episode with `carry = policy.initial_carry()`, and "
+                "then call `carry, action = policy.act(carry, obs)`."
+            )
+        return self.act(carry, obs, key)[1]
+
+
+def initial_carries(policy: Policy, count: int) -> Any:
+    """The initial carry of `count` environments, in strong types, which a loop can carry."""
+
+    def repeated(x: Any) -> Array:
+        return jnp.broadcast_to(jnp.asarray(x, jnp.result_type(x)), (count, *jnp.shape(x)))
+
+    return jax.tree.map(repeated, policy.initial_carry())
+
+
+def reset_carries(policy: Policy, carries: Any, ended: Bool[Array, "B"]) -> Any:
+    """By selection, so that a NaN does not outlive its episode."""
+    return select_rows(ended, initial_carries(policy, len(ended)), carries)

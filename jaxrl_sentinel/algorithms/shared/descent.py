@@ -1,0 +1,100 @@
+"""Minibatch gradient descent across devices, keeping the diagnostics that the audit needs."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from jaxrl_sentinel.algorithms.audited import with_metrics
+from jaxrl_sentinel.algorithms.axis import AXIS, as_varying, average
+from jaxrl_sentinel.algorithms.rollout import split_each
+from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.rl.clipping import clip_by_global_norm
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.sentinel.probe import probe
+
+Loss = Callable[[Any, Any], tuple[Array, dict[str, Array]]]
+"""`loss(params, minibatch)` gives this device's mean loss, and metrics."""
+
+Point = tuple[Any, optax.OptState]
+"""Parameters, and their optimiser's state."""
+
+
+def minibatch_indices(keys: PRNGKeyArray, length: int, count: int) -> Int[Array, "count size"]:
+    """Deals a `[length, B]` batch, flattened, into `count` random minibatches. `keys` is `[B]`.
+
+    Transitions are shuffled within the smallest groups of neighbouring environments that `count` divides.
+    No group spans two devices, so the minibatches are the same on any number of them.
+    """
+    group = count // math.gcd(count, length)
+    positions = jnp.arange(length * len(keys)).reshape(length, -1).T.reshape(-1, group * length)
+    shuffled = jax.vmap(jax.random.permutation)(keys[::group], positions)
+    return shuffled.reshape(len(positions), count, -1).swapaxes(0, 1).reshape(count, -1)
+
+
+def shuffled_epochs(keys: PRNGKeyArray, length: int, count: int, epochs: int) -> Int[Array, "all size"]:
+    """`minibatch_indices` for one epoch after another."""
+    each = jax.vmap(lambda keys: minibatch_indices(keys, length, count))(split_each(keys, epochs))
+    return lax.collapse(each, 0, 2)
+
+
+def apply(optimizer: optax.GradientTransformation, start: Point, gradients: Any) -> tuple[Point, Diagnostics]:
+    """Gives the optimiser gradients that every device agrees on."""
+    params, opt_state = start
+    updates, opt_state = optimizer.update(gradients, opt_state, params)
+    updates = probe(updates, "optimiser")
+    return (optax.apply_updates(params, updates), opt_state), Diagnostics(
+        metrics={"update_norm": optax.tree.norm(updates)},
+        stages=nonfinite_sum(OrderedDict(updates=updates)),
+        fingerprints=OrderedDict(
+            [("averaged gradients", fingerprint(gradients)), ("optimiser", fingerprint((updates, opt_state)))]
+        ),
+    )
+
+
+def descend_once(
+    loss: Loss, optimizer: optax.GradientTransformation, max_grad_norm: float, start: Point, minibatch: Any
+) -> tuple[Point, Diagnostics]:
+    """Averages the gradients, clips them, and takes one step. The metrics are still this device's own."""
+
+    def objective(params: Any) -> tuple[Array, dict[str, Array]]:
+        return with_metrics(loss(params, minibatch), "loss", "the total")
+
+    (value, metrics), own = jax.value_and_grad(objective, has_aux=True)(as_varying(start[0]))
+    clipped, norm = clip_by_global_norm(average(own), max_grad_norm)
+    end, found = apply(optimizer, start, clipped)
+    return end, found._replace(
+        metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
+        stages=nonfinite_sum(OrderedDict(loss=value, gradients=own)) | found.stages,
+    )
+
+
+def descend(
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    max_grad_norm: float,
+    start: Point,
+    samples: Any,
+    indices: Int[Array, "minibatches size"],
+) -> tuple[Point, Diagnostics]:
+    """Takes an optimiser step for each row of `indices`."""
+
+    def step(point: Point, rows: Array) -> tuple[Point, Diagnostics]:
+        return descend_once(loss, optimizer, max_grad_norm, point, jax.tree.map(lambda x: x[rows], samples))
+
+    end, found = lax.scan(step, start, indices)
+    metrics = average(jax.tree.map(jnp.mean, found.metrics))
+    return end, Diagnostics(metrics, _first_fault(found.stages), found.fingerprints)
+
+
+def _first_fault(stages: OrderedDict[str, Any]) -> OrderedDict[str, Any]:
+    """Keeps the first bad minibatch. By the next one the NaN is everywhere, which hides who made it."""
+    bad = (jnp.stack(jax.tree.leaves(stages)) != 0).sum(0)
+    first = jnp.argmax(lax.psum(bad, AXIS) > 0)
+    return jax.tree.map(lambda x: x[first], stages)

@@ -1,0 +1,67 @@
+"""What PPO and V-trace share: an agent that learns from a batch by gradient descent."""
+
+import abc
+from collections import OrderedDict
+from typing import Any
+
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.algorithms.rollout import Batch, shifted
+from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner
+from jaxrl_sentinel.algorithms.shared.descent import Point
+from jaxrl_sentinel.algorithms.shared.model_free_config import ModelFreeConfig
+from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.envs.base import Env, Spec
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.rl.statistics import Normalizer
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+
+
+class ModelFree(Algorithm):
+    config: ModelFreeConfig
+
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+        super().__init__(env, config, episode_length)
+        self.agent = self.config.agent(self.spec)
+        self.optimizer = self.config.make_optimizer(self.config.descents_per_update)
+
+    @abc.abstractmethod
+    def improve(
+        self, start: Point, normalizer: Normalizer, batch: Batch, keys: PRNGKeyArray
+    ) -> tuple[Point, Diagnostics]:
+        """Takes the update's optimiser steps. `batch` is this device's `[T, B]` share; `keys` is `[B]`."""
+
+    def init_learner(self, key: PRNGKeyArray) -> Learner:
+        params, normalizer = self.agent.init(key)
+        return Learner(params, self.optimizer.init(params), normalizer)
+
+    def policy(self, learner: Learner) -> Policy:
+        return AgentPolicy(self.agent, learner.params, learner.normalizer)
+
+    def policy_state(self, learner: Learner) -> Learner:
+        return learner._replace(opt_state=None)
+
+    def learn(self, learner: Learner, batch: Batch, keys: PRNGKeyArray) -> tuple[Learner, Diagnostics]:
+        if type(policy := self.policy(learner)).act_with_log_prob is Policy.act_with_log_prob:
+            raise UsageError(
+                f"{type(self).__name__} needs the log-probability of each action, so its policy "
+                f"{type(policy).__name__} must define act_with_log_prob."
+            )
+        normalizer = self.agent.observe(learner.normalizer, batch.obs, batch.valid)
+        end, found = self.improve((learner.params, learner.opt_state), normalizer, batch, keys)
+        return Learner(*end, normalizer), found._replace(
+            stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
+            fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
+        )
+
+    def policy_and_values(
+        self, params: Any, normalizer: Normalizer, batch: Batch
+    ) -> tuple[Distribution, Array, Array]:
+        """The action distribution and the value before each step, and the value after it."""
+        distribution, values = self.agent.apply(params, normalizer, batch.obs)
+        _, last_values = self.agent.apply(lax.stop_gradient(params), normalizer, batch.next_obs_tail)
+        return distribution, values, shifted(values, last_values)

@@ -1,0 +1,69 @@
+"""A user's own network and optimiser: checked before they are used, so that a mistake is named."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.envs.base import Spec, is_privileged
+from jaxrl_sentinel.errors import UsageError
+
+
+def network(given: Any, spec: Spec) -> nn.Module:
+    """`given` is a Linen module, or makes one from the number of the policy's outputs."""
+    made = user_code.obtain("network", given)
+    with user_code.blamed("Making the network"):
+        module = made if isinstance(made, nn.Module) else made(spec.policy_outputs)
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"The network must be a flax.linen.Module, not a {type(module).__name__}.")
+        obs = spec.unpacked(jnp.zeros((2, *spec.observation_shape)))
+        variables = jax.eval_shape(module.init, jax.random.key(0), obs)
+        if set(variables) != {"params"}:
+            raise UsageError(
+                f"The network must have params and no other variables, but has {list(variables)}."
+            )
+        outputs = jax.eval_shape(module.apply, variables, obs)
+    if (shapes := jax.tree.map(jnp.shape, outputs)) != ((2, spec.policy_outputs), (2,)):
+        raise UsageError(
+            f"For 2 observations the network must return the policy's outputs and the values, of shapes "
+            f"(2, {spec.policy_outputs}) and (2,), but it returns {shapes}."
+        )
+    if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(variables)):
+        raise UsageError("The network's weights must be float32. It may compute in a narrower type.")
+    if spec.parts and any(map(is_privileged, spec.parts)):
+        _require_blind_policy(module, obs)
+    return module
+
+
+def _require_blind_policy(module: nn.Module, obs: dict[str, jax.Array]) -> None:
+    """A NaN shows whatever it reaches, even through a weight of zero."""
+    marked = {key: jnp.full_like(x, jnp.nan if is_privileged(key) else 1) for key, x in obs.items()}
+    with jax.debug_nans(False):
+        outputs = jax.jit(lambda obs: module.init_with_output(jax.random.key(0), obs)[0][0])(marked)
+    if np.isnan(outputs).any():
+        raise UsageError("The network's policy reads privileged entries. Only its value function may.")
+
+
+def optimizer(given: Any, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """`given` is an Optax optimiser, or makes one from the learning rate."""
+    made = user_code.obtain("optimizer", given)
+    with user_code.blamed("Making the optimizer"):
+        made = made if is_ready_made(made) else made(rate)
+    if not is_ready_made(made):
+        raise UsageError(
+            f"The optimizer must be an optax.GradientTransformation, not a {type(made).__name__}."
+        )
+
+    def update(*arguments: Any) -> Any:
+        with user_code.blamed("The optimizer's update(gradients, state, params)"):
+            return made.update(*arguments)
+
+    return optax.GradientTransformation(made.init, update)
+
+
+def is_ready_made(optimizer: Any) -> bool:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")

@@ -1,0 +1,142 @@
+"""Holds a user's environment to the `Env` protocol, so that a mistake is named before training starts."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.envs.base import Env, Spec, TimeStep, is_privileged
+from jaxrl_sentinel.errors import UsageError
+
+
+class CheckedEnv:
+    """An `Env` whose state keeps its types from step to step, and whose time steps hold only arrays."""
+
+    def __init__(self, env: Env, dtype: str = "float32", name: str | None = None) -> None:
+        self.unwrapped: Any = env
+        self._env, self._dtype, self._name = env, dtype, name or type(env).__name__
+        self.spec, self.vmap = (
+            _normal_form(getattr(env, "spec", None), self._name),
+            getattr(env, "vmap", jax.vmap),
+        )
+        # Under jit, the programs on one mesh share a trace of the simulator.
+        self._reset, self._step = jax.jit(self._checked_reset), jax.jit(self._checked_step)
+        with user_code.blamed(f"{self._name}.reset"):
+            state, _ = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0))
+        action = self.spec.scaled(
+            jnp.int32(0) if self.spec.discrete else jnp.zeros(self.spec.action_size, dtype)
+        )
+        with user_code.blamed(f"{self._name}.step"):
+            # A 0 from `reset` may be a float after a step. Widen the types until steps stop changing them.
+            state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+            while True:
+                self._types = [leaf.dtype for leaf in jax.tree.leaves(state)]
+                self.traced_step = self._step.trace(state, action)
+                state, step = self.traced_step.out_info
+                if [leaf.dtype for leaf in jax.tree.leaves(state)] == self._types:
+                    break
+        self._metrics = tuple(step.metrics)
+
+    @classmethod
+    def of(cls, env: Env, dtype: str = "float32") -> "CheckedEnv":
+        return env if isinstance(env, CheckedEnv) else CheckedEnv(env, dtype)
+
+    def batched_by(self, vmap: Callable[..., Any]) -> "CheckedEnv":
+        env = copy.copy(self)
+        env.vmap = vmap
+        return env
+
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+        state, first = self._reset(key)
+        leaves, structure = jax.tree.flatten(state)
+        metrics = {name: first.metrics.get(name, jnp.zeros((), self._dtype)) for name in self._metrics}
+        return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types)), first._replace(
+            metrics=metrics
+        )
+
+    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+        return self._step(state, action)
+
+    def _checked_reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+        return self._checked(self._env.reset(key), "reset")
+
+    def _checked_step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+        # The copy is for a `step` that changes its argument's dictionaries in place, as Brax's do.
+        after, step = self._checked(self._env.step(jax.tree.map(lambda leaf: leaf, state), action), "step")
+        if changed := sorted(_layout(state) ^ _layout(after)):
+            raise UsageError(
+                f"reset and step must return states of the same layout, but differ in {', '.join(changed)}."
+            )
+        return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(new, old)), after, state), step
+
+    def _checked(self, result: Any, method: str) -> tuple[Any, TimeStep]:
+        source = f"{self._name}.{method}"
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
+            raise UsageError(f"{source} must return a pair: the state, and a js.TimeStep.")
+        state, (obs, reward, terminated, metrics) = result
+        if (obs := self.spec.packed(obs)).shape != self.spec.observation_shape:
+            raise UsageError(
+                f"{source} gives an observation of shape {obs.shape}, but the spec says "
+                f"{self.spec.observation_shape}."
+            )
+        for name, value in [("reward", reward), ("terminated", terminated), *metrics.items()]:
+            if jnp.shape(value):
+                raise UsageError(f"{source} must give a scalar for {name}, not the shape {jnp.shape(value)}.")
+        # A NaN `terminated` is neither true nor false. It spoils the reward, so the episode is quarantined.
+        if jnp.issubdtype(jnp.result_type(terminated), jnp.floating):
+            reward = jnp.where(jnp.isfinite(terminated), reward, terminated)
+        return state, TimeStep(
+            obs.astype("uint8" if self.spec.observation_dtype == "uint8" else self._dtype),
+            jnp.asarray(reward, self._dtype),
+            jnp.asarray(terminated) != 0,
+            {name: jnp.asarray(value, self._dtype) for name, value in metrics.items()},
+        )
+
+
+def _normal_form(spec: Any, name: str) -> Spec:
+    """The spec in plain Python values, as a run folder stores it, with a dictionary's shapes in `parts`."""
+    if not isinstance(spec, Spec):
+        raise UsageError(f"{name} needs a `spec` attribute that is a js.Spec, beside `reset` and `step`.")
+    with user_code.blamed(f"Reading {name}.spec"):
+        shape, parts, low, high = spec.observation_shape, spec.parts, spec.low, spec.high
+        if isinstance(shape, Mapping):
+            parts = {key: _shape(shape[key]) for key in sorted(shape)}
+            shape = sum(map(math.prod, parts.values()))
+        if parts is not None and all(map(is_privileged, parts)):
+            raise UsageError(f"The policy would see nothing: all of {list(parts)} are privileged.")
+        if not isinstance(spec.action_size, int | np.integer) or spec.action_size < 1:
+            raise UsageError(f"{name}.spec.action_size must be a positive integer, not {spec.action_size!r}.")
+        if not spec.discrete and (low is not None or high is not None):
+            low, high = _bounds(spec, name)
+        dtype = np.dtype(spec.observation_dtype).name
+        return Spec(_shape(shape), int(spec.action_size), bool(spec.discrete), dtype, low, high, parts)
+
+
+def _bounds(spec: Spec, name: str) -> tuple[Any, Any]:
+    low, high = (
+        np.float32(-1 if spec.low is None else spec.low),
+        np.float32(1 if spec.high is None else spec.high),
+    )
+    shape = np.broadcast_shapes(low.shape, high.shape) or (spec.action_size,)
+    if math.prod(shape) != spec.action_size or not (np.isfinite(high - low) & (low <= high)).all():
+        raise UsageError(
+            f"{name}.spec must have finite bounds, with low below high, for each of its {spec.action_size} "
+            f"actions. It has {spec.low} and {spec.high}."
+        )
+    return np.broadcast_to(low, shape).tolist(), np.broadcast_to(high, shape).tolist()
+
+
+def _shape(given: Any) -> tuple[int, ...]:
+    return tuple(map(int, np.ravel(given)))
+
+
+def _layout(state: Any) -> set[str]:
+    return {
+        f"state{jax.tree_util.keystr(keys)} {jnp.shape(x)}" for keys, x in jax.tree.leaves_with_path(state)
+    }

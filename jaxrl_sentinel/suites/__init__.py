@@ -1,0 +1,1 @@
+"""Libraries of environments: a folder each, with its loader, presets and rendering. See `base.Suite`."""

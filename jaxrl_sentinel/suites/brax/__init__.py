@@ -1,0 +1,1 @@
+"""Brax. Its adapter also serves MuJoCo Playground, whose environments follow the same protocol."""

@@ -1,0 +1,84 @@
+"""A Brax or Playground environment as a `js.Env`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.envs import lanes
+from jaxrl_sentinel.envs.base import Spec, TimeStep
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.brax.physics import Remodelled
+
+_MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
+
+
+class BraxEnv(CheckedEnv):
+    """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
+
+    def __init__(self, env: Any, dtype: str = "float32") -> None:
+        super().__init__(_Translated(env), dtype, type(env).__name__)
+        self.unwrapped = env
+        self.vmap = lanes.vmap if _gains_from_lanes(env) else jax.vmap
+
+
+class Options(NamedTuple):
+    solver_iterations: int | None = None
+    randomization_fn: Any = None
+    dtype: str = "float32"
+
+    def adapt(self, env: Any, model: str) -> BraxEnv:
+        """`model` is the attribute that holds the environment's physics."""
+        if self.solver_iterations is not None or self.randomization_fn is not None:
+            if not hasattr(env.unwrapped, model):
+                raise UsageError(f"{type(env).__name__} has no `{model}`, so its physics cannot be changed.")
+            randomize = user_code.obtain("randomization_fn", self.randomization_fn)
+            env = Remodelled(env, model, self.solver_iterations, randomize)
+        return BraxEnv(env, self.dtype)
+
+
+class _Translated:
+    """Brax's one `State` as a state and a `TimeStep`."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._reset = env, jax.jit(env.reset)
+        with user_code.blamed(f"{type(env).__name__}.reset"):
+            self.spec = _spec(env, jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), "uint32")))
+
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+        # Brax environments are written for raw keys, and many keep one in their state.
+        return _with_time_step(self._reset(jax.random.key_data(key)))
+
+    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+        return _with_time_step(self._env.step(state, action))
+
+
+def _with_time_step(state: Any) -> tuple[Any, TimeStep]:
+    metrics = {name: x for name, x in state.metrics.items() if _is_scalar(x)}
+    return state, TimeStep(state.obs, state.reward, state.done, metrics)
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, int | float) or getattr(x, "shape", None) == ()
+
+
+def _spec(env: Any, state: Any) -> Spec:
+    entries = state.obs.values() if isinstance(state.obs, Mapping) else [state.obs]
+    if not all(hasattr(entry, "shape") for entry in entries):
+        raise UsageError("The observation must be an array, or a flat dictionary of arrays.")
+    if state.reward.shape or state.done.shape:
+        raise UsageError(f"reward and done must be scalars, not {state.reward.shape} and {state.done.shape}.")
+    choices = getattr(env, "num_discrete_actions", None)
+    return Spec(jax.tree.map(lambda x: x.shape, state.obs), int(choices or env.action_size), bool(choices))
+
+
+def _gains_from_lanes(env: Any) -> bool:
+    """Short vectors do, and so does a small solver with iterations to spare. Larger matrices lose."""
+    if jax.default_backend() != "cpu" or not hasattr(env, "sys"):
+        return False
+    if env.backend == "generalized":
+        return bool(env.sys.solver_iterations >= _MANY_ITERATIONS and env.sys.qd_size() <= _FEW_FREEDOMS)
+    return env.backend in ("positional", "spring")

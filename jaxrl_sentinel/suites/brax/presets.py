@@ -1,0 +1,81 @@
+"""What each of Brax's environments changes in the algorithms' general presets."""
+
+from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+
+# The others keep Brax's own default, which is `generalized`.
+_POSITIONAL = ("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "walker2d")
+
+_SHORT_UNROLLS: Preset = {"unroll_length": 5, "reward_scaling": 10, "entropy_cost": 1e-2}
+_LONG_UNROLLS: Preset = {"unroll_length": 20, "batch_size": 512, "num_updates_per_batch": 8}
+
+_PPO_ON_ACCELERATOR: dict[str, Preset] = {
+    "ant": _SHORT_UNROLLS | {"num_envs": 4096, "batch_size": 2048},
+    "fast": {"steps": 2_000_000, "episode_length": 128},
+    "halfcheetah": _LONG_UNROLLS | {"discounting": 0.95},
+    "hopper": _LONG_UNROLLS | {"discounting": 0.99},
+    "humanoid": {"num_updates_per_batch": 8, "reward_scaling": 0.1},
+    "humanoidstandup": {
+        "steps": 100_000_000,
+        "unroll_length": 15,
+        "num_updates_per_batch": 8,
+        "learning_rate": 6e-4,
+        "entropy_cost": 1e-2,
+        "reward_scaling": 0.1,
+    },
+    "inverted_double_pendulum": _SHORT_UNROLLS | {"steps": 20_000_000},
+    "inverted_pendulum": _SHORT_UNROLLS | {"steps": 2_000_000},
+    "pusher": _LONG_UNROLLS | {"discounting": 0.95, "reward_scaling": 5},
+    "reacher": _LONG_UNROLLS | {"discounting": 0.95, "reward_scaling": 5},
+    "walker2d": _LONG_UNROLLS | {"discounting": 0.99},
+}
+
+_PPO_ON_CPU: dict[str, Preset] = {
+    "ant": {"steps": 1_000_000},
+    "fast": {"steps": 50_000, "episode_length": 128, "reward_scaling": 0.1},
+    "halfcheetah": {"steps": 1_000_000},
+    "hopper": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
+    "humanoid": {"steps": 1_000_000, "reward_scaling": 0.1},
+    "humanoidstandup": {
+        "steps": 400_000,
+        "decay_steps": WHOLE_RUN,
+        "num_evals": 3,
+        "num_envs": 128,
+        "learning_rate": 5e-4,
+        "clipping_epsilon": 0.2,
+        "reward_scaling": 0.01,
+    },
+    "inverted_double_pendulum": {"reward_scaling": 0.1},
+    "inverted_pendulum": {"steps": 196_608, "reward_scaling": 0.1},
+    "walker2d": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
+}
+
+
+_APG: dict[str, Preset] = {
+    "halfcheetah": {"horizon_length": 16, "terminal_value": True},
+    "humanoidstandup": {"horizon_length": 16, "reward_scaling": 0.01},
+    "reacher": {"horizon_length": 16},
+}
+
+_APG_ON_CPU: dict[str, Preset] = {
+    "halfcheetah": {"steps": 100_000, "num_evals": 3},
+    "humanoidstandup": {"steps": 50_000, "num_evals": 3},
+    "reacher": {"steps": 100_000, "num_envs": 16},
+}
+
+_SAME_IN_VTRACE = ("episode_length", "reward_scaling", "num_evals", "discounting")
+
+
+def lookup(env: str, algo: str, accelerator: bool) -> Preset:
+    ppo = (_PPO_ON_ACCELERATOR if accelerator else _PPO_ON_CPU).get(env, {})
+    by_algorithm = {
+        "ppo": ppo,
+        "vtrace": _vtrace_from(ppo),
+        "apg": _APG.get(env, {}) | ({} if accelerator else _APG_ON_CPU.get(env, {})),
+    }
+    return ({"backend": "positional"} if env in _POSITIONAL else {}) | by_algorithm.get(algo, {})
+
+
+def _vtrace_from(ppo: Preset) -> Preset:
+    """V-trace learns from each step once, so its run is twice as long, with the same scale of rewards."""
+    longer = {"steps": 2 * ppo["steps"]} if "steps" in ppo else {}
+    return longer | {name: ppo[name] for name in _SAME_IN_VTRACE if name in ppo}

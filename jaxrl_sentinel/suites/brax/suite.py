@@ -1,0 +1,60 @@
+"""Brax as a suite."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxrl_sentinel.algorithms.config import Preset
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.schema import part, setting
+from jaxrl_sentinel.suites.base import Request, Suite, SuiteConfig, inherits
+from jaxrl_sentinel.suites.brax import loading, presets, viewer
+from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
+
+
+@dataclasses.dataclass(frozen=True)
+class PhysicsConfig(SuiteConfig):
+    solver_iterations: int | None = setting(None, "Iterations of MJX's constraint solver. APG needs 1.")
+    randomization_fn: object = part(None, "Randomises the physics. Playground has a default.", "default")
+
+    def options(self, request: Request) -> Options:
+        return Options(self.solver_iterations, self.randomization_fn, request.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class BraxConfig(PhysicsConfig):
+    backend: str | None = setting(None, "Brax's physics: generalized, mjx, positional or spring.")
+
+    def variant(self) -> str | None:
+        return self.backend
+
+
+class Brax(Suite):
+    Config = BraxConfig
+    render_suffix = ".html"
+
+    @classmethod
+    def recognizes(cls, kind: type) -> bool:
+        return inherits(kind, "brax.envs", "Env")
+
+    def names(self) -> Sequence[str]:
+        return list(loading.BUNDLED)
+
+    def details(self, name: str) -> dict[str, Any]:
+        backends = loading.BUNDLED[name]
+        default = self.preset(name, "", False).get("backend") or next(iter(backends), None)
+        return {"backend": default, "backends": backends}
+
+    def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
+        return presets.lookup(env, algo, accelerator)
+
+    def load(self, env: Any, request: Request) -> BraxEnv:
+        return loading.load(env, self.config.backend, self.config.options(request))
+
+    def render(self, env: BraxEnv, policy: Policy, path: Path, seed: int, steps: int) -> None:
+        if not hasattr(env.unwrapped, "sys"):
+            raise UsageError("This environment has no physics, so there is nothing to draw.")
+        poses = viewer.play(env, policy, seed, steps, lambda state: state.pipeline_state.x)
+        viewer.save(env.unwrapped.sys, env.unwrapped.dt, poses, path)

@@ -1,0 +1,1 @@
+"""EnvPool, whose environments run on the host, in native threads."""

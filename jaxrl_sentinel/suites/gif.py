@@ -1,0 +1,50 @@
+"""One episode as an animated GIF."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.host.pool import Task, pool_seed
+from jaxrl_sentinel.errors import UsageError
+
+_MILLISECONDS_A_FRAME = 40
+
+
+def frames_on_device(env: Any, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
+    if not hasattr(env, "render"):
+        raise UsageError(
+            f"To be drawn, {type(env).__name__} needs a method render(state) that gives an image."
+        )
+    checked, act, carry = CheckedEnv.of(env), jax.jit(policy.act), policy.initial_carry()
+    state, step = checked.reset(jax.random.key(np.uint32(seed)))
+    for _ in range(steps):
+        yield env.render(state)
+        carry, action = act(carry, step.obs)
+        state, step = checked.step(state, action)
+        if step.terminated or not np.isfinite(step.obs).all():
+            return
+
+
+def frames_on_host(task: Task, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
+    act, carry = jax.jit(policy.act), policy.initial_carry()
+    with contextlib.closing(task.open_for_rendering(pool_seed(seed, 0, training=False))) as pool:
+        for _ in range(steps):
+            arrival = pool.receive()
+            yield pool.frame()
+            if arrival.over[0]:
+                return
+            carry, action = act(carry, np.asarray(arrival.obs[0], task.spec.observation_dtype))
+            pool.send(arrival.env_id, np.asarray(action)[None], np.zeros(1, bool))
+
+
+def save(frames: Iterable[Any], path: Path) -> None:
+    from PIL import Image
+
+    first, *rest = (Image.fromarray(np.asarray(x)).quantize(method=Image.Quantize.FASTOCTREE) for x in frames)
+    first.save(path, save_all=True, append_images=rest, duration=_MILLISECONDS_A_FRAME, loop=0)

@@ -1,0 +1,1 @@
+"""Gymnasium. Subprocesses import this package, so this file must not import JAX."""

@@ -1,0 +1,98 @@
+"""Gymnasium's vector environments behind the `Pool` protocol."""
+
+import contextlib
+import functools
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.envs.host import children
+from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
+from jaxrl_sentinel.suites.gymnasium import single
+
+
+class GymnasiumTask:
+    batch_size = None
+
+    def __init__(self, env: Any, episode_length: int | None, subprocesses: bool) -> None:
+        """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
+        source, label = single.find(env), user_code.label(env)
+        with user_code.blamed(f"Making {label}"), single.make(source, episode_length) as example:
+            self.spec = spec_of(label, example.observation_space, example.action_space)
+        # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.
+        self._make = functools.partial(single.make, env if subprocesses else source, episode_length)
+        self._subprocesses = subprocesses
+
+    def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":
+        if self._subprocesses:  # a fork would copy the locks of JAX's threads, and could hang on them
+            try:
+                with children.signals_blocked():
+                    envs: Any = gymnasium.vector.AsyncVectorEnv([self._make] * size, context="spawn")
+            except (EOFError, ConnectionError) as error:
+                raise RuntimeError(
+                    "An environment's process died as it started. See its error above."
+                ) from error
+        else:
+            envs = gymnasium.vector.SyncVectorEnv([self._make] * size)
+        return GymnasiumPool(envs, ActionCheck(self.spec, size), seed)
+
+    def open_for_rendering(self, seed: int) -> "GymnasiumPool":
+        envs = gymnasium.vector.SyncVectorEnv([functools.partial(self._make, render_mode="rgb_array")])
+        return GymnasiumPool(envs, ActionCheck(self.spec, 1), seed)
+
+
+class GymnasiumPool:
+    def __init__(self, envs: Any, check: ActionCheck, seed: int) -> None:
+        self._envs, self._check, self._seed = envs, check, seed
+        self._actions: np.ndarray | None = None
+
+    def receive(self) -> Arrival:
+        try:
+            return self._advance()
+        except (EOFError, ConnectionError) as error:
+            processes = getattr(self._envs, "processes", ())
+            time.sleep(0.2)  # a pipe closes just before its process ends
+            if dead := [f"{i} (status {p.exitcode})" for i, p in enumerate(processes) if p.exitcode]:
+                raise RuntimeError(f"The process of environment {', '.join(dead)} died.") from error
+            raise
+
+    def _advance(self) -> Arrival:
+        count = self._envs.num_envs
+        if self._actions is None:
+            obs, _ = self._envs.reset(seed=self._seed)
+            reward, (terminated, truncated) = np.zeros(count), np.zeros((2, count), bool)
+        else:
+            obs, reward, terminated, truncated, _ = self._envs.step(self._actions)
+        return Arrival(np.arange(count), obs, reward, terminated, truncated, reward, terminated | truncated)
+
+    def send(self, env_id: np.ndarray, actions: np.ndarray, restart: np.ndarray) -> None:
+        self._check(env_id, actions)
+        space = self._envs.single_action_space
+        self._actions = actions.astype(space.dtype)
+        if isinstance(space, gymnasium.spaces.Box):  # a float64 bound may have been rounded outwards
+            self._actions = self._actions.clip(space.low, space.high)
+        if restart.any():
+            self._envs.set_attr("restart_next", restart.tolist())
+
+    def frame(self) -> np.ndarray:
+        if (picture := self._envs.render()[0]) is None:
+            raise ValueError("The environment's render() returns no picture.")
+        return np.asarray(picture, np.uint8)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # as when a process has died
+            self._envs.close()
+        self.kill()
+
+    def kill(self) -> None:
+        for process in getattr(self._envs, "processes", ()):
+            process.kill()
+            process.join()
+        if not self._envs.closed:
+            self._envs.closed = True
+            for env in getattr(self._envs, "envs", ()):  # which ends any simulator that it has started
+                with contextlib.suppress(Exception):
+                    env.close()

@@ -1,0 +1,1 @@
+"""Environments written to the `js.Env` protocol, with no library behind them."""

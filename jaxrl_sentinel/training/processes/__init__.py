@@ -1,0 +1,1 @@
+"""The processes of a run. `single` is the whole story for one; `cluster` overrides it for several."""

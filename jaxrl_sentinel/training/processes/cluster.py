@@ -1,0 +1,170 @@
+"""Several processes as one run: agreeing, waiting for each other, and stopping together."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.errors import TrainingStalled, UsageError
+from jaxrl_sentinel.sentinel.processes import share
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.processes import watchdog
+from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.processes.stopping import Stopper
+from jaxrl_sentinel.training.processes.watchdog import Watchdog
+
+STALL_TIMEOUT = 600.0
+"""The default with several processes, where a run without one could wait for ever."""
+
+_BROKEN_LINK = re.compile(r"Gloo \w|NCCL operation|UNAVAILABLE: |DEADLINE_EXCEEDED: ")
+_CANNOT_WRITE = 1000
+"""A reason to stop that the processes share as they do a signal's number."""
+
+
+class Cluster(Processes):
+    def __init__(self) -> None:
+        self.count, self.index = jax.process_count(), jax.process_index()
+
+    def share(self, value: Any) -> list[Any]:
+        return share(value)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            share(str(error))
+            raise
+        for process, message in enumerate(share(None)):
+            if message is not None:
+                raise UsageError(f"In process {process}: {message}")
+
+    def lead(self, action: Callable[[], Any]) -> Any:
+        with self.together():
+            result = action() if self.leads else None
+        return share(result)[0]
+
+    def require_same(self, facts: Mapping[str, Any]) -> None:
+        first, *others = share(dict(facts))
+        for process, theirs in enumerate(others, start=1):
+            if names := sorted(name for name in first | theirs if first.get(name) != theirs.get(name)):
+                differences = (f"{name} is {theirs.get(name)} against {first.get(name)}" for name in names)
+                raise UsageError(f"Process {process} differs from process 0: {'; '.join(differences)}.")
+
+    def connect(self, mesh: jax.sharding.Mesh | None = None) -> None:
+        with _stdout_muted(), self.watched(), self.together():  # Gloo announces each new group of devices
+            if mesh is not None:
+                jax.block_until_ready(_largest(0, mesh))
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        try:
+            yield
+        except TrainingStalled as stall:
+            stall.abrupt = True
+            raise
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # the latter is JAX's too, on some paths
+            if isinstance(error, UsageError) or not _BROKEN_LINK.search(str(error)):
+                raise
+            cause = str(error).partition("\n")[0][-200:]
+            lost = watchdog.stalled(f"Process {self.index} has lost contact with another process: {cause}")
+            lost.abrupt = True
+            raise lost from error
+
+    def watchdog(self, timeout: float | None) -> Watchdog:
+        return _ClusterWatchdog(timeout or STALL_TIMEOUT)
+
+    def stopper(self, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> Stopper:
+        return _ClusterStopper(self, mesh, watchdog)
+
+
+class _ClusterWatchdog(Watchdog):
+    timeout: float
+
+    def watch(
+        self,
+        action: Callable[[], Any],
+        activity: str,
+        meanwhile: Callable[[], Any] | None = None,
+        uneven: bool = False,
+    ) -> Any:
+        timeout = max(self.timeout, watchdog.PATIENCE * uneven)
+        return watchdog.watched(
+            action, timeout, "the learner", f"{activity} with the other processes", meanwhile
+        )
+
+    def with_others(self, action: Callable[[], Any], activity: str) -> Any:
+        return self.watch(action, activity, uneven=True)
+
+
+class _ClusterStopper(Stopper):
+    """A process acts on a reason to stop only once all know of it, so that they save at the same update."""
+
+    abandons_evaluation = saves_after_an_error = False
+
+    def __init__(self, cluster: Cluster, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> None:
+        super().__init__()
+        self._cluster, self._mesh, self._watchdog = cluster, mesh, watchdog
+        self._started = False
+        self._write_error: UsageError | None = None
+
+    @contextlib.contextmanager
+    def holding_signals(self, warm_up: Callable[[], None]) -> Iterator[None]:
+        with self._deferred():  # a process that left while compiling would look like a crash to the others
+            warm_up()
+            yield
+
+    def poll(self) -> Any:
+        if not self._started:  # each process's environments take their own time to start
+            self._watchdog.with_others(lambda: share(None), "starting")
+            self._started = True
+        own = _CANNOT_WRITE if self._write_error else self.received
+        return self._watchdog.watch(lambda: _largest(own, self._mesh), "starting an update")
+
+    def must_stop(self, polled: Any) -> bool:
+        self.reason = int(polled)
+        return bool(self.reason)
+
+    def cannot_write(self, error: UsageError) -> None:
+        self._write_error = error  # the others learn of it with the next update
+
+    def finish(self) -> None:
+        def raise_any_error() -> None:
+            with self._cluster.together():
+                if self._write_error is not None:
+                    raise self._write_error
+
+        self._watchdog.with_others(raise_any_error, "stopping")
+
+
+def _largest(number: int, mesh: jax.sharding.Mesh) -> Any:
+    """The largest of the processes' numbers. It is computed on the devices, in turn with the steps."""
+    split = jax.NamedSharding(mesh, devices.SPLIT)
+    return _maximum(mesh)(
+        jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([number], np.int32))
+    )
+
+
+@functools.cache
+def _maximum(mesh: jax.sharding.Mesh) -> Any:
+    return jax.jit(lambda numbers: numbers.max(), out_shardings=jax.NamedSharding(mesh, devices.REPLICATED))
+
+
+@contextlib.contextmanager
+def _stdout_muted() -> Iterator[None]:
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

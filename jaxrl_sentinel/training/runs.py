@@ -1,0 +1,136 @@
+"""Starts, resumes and reopens runs. The Python functions and the command line both come here."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training import launch, loop
+from jaxrl_sentinel.training.faults import explain
+from jaxrl_sentinel.training.faults.incidents import TrainingFault
+from jaxrl_sentinel.training.faults.recovery import Halted
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.processes import joining
+from jaxrl_sentinel.training.processes.joining import Membership
+from jaxrl_sentinel.training.settings import config_file, library, presets
+from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig
+from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
+from jaxrl_sentinel.training.sinks.broadcast import Broadcast
+from jaxrl_sentinel.training.storage import store, versions
+from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What `js.train` and `js.resume` return."""
+
+    policy: Policy = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    metrics: dict[str, Any]
+    """The last row of `metrics.jsonl`, which holds the final evaluation."""
+    run_dir: Path
+
+
+def start(env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
+    values = {name: value for name, value in given.items() if value is not None}
+    if (config := values.pop("config", None)) is not None:
+        values = config_file.read(Path(config).expanduser()) | values
+    out, membership = values.pop("out", None), Membership.take_from(values)
+    if not isinstance(out, str | os.PathLike | None) or out == "":
+        raise UsageError(f"out must be the path of a folder, not {out!r}.")
+    values["env"] = env if isinstance(env, str) else user_code.stand_in(env)
+    with _joining(membership, values, sinks):
+        found, env = library.detect(env, values)
+        if found != values.get("library", found):
+            name = values["env"].strip("<>")
+            sinks.warning("library", f"{name} is not from {values['library']}, so the library is {found}.")
+        settings = presets.resolve(values | {"library": found})
+    processes = joining.current()
+    with processes.watched(), contextlib.ExitStack() as stack:
+        processes.require_same(settings.to_dict() | versions.installed())
+        folder = RunFolder(processes.lead(lambda: str(RunFolder.unused(out, settings.run.env).path)))
+        with processes.together():
+            job = stack.enter_context(launch.create(settings, env, processes, sinks))
+            sinks.phase("compiling")
+            job.trace()
+        processes.lead(lambda: stack.enter_context(folder.claimed()))
+        processes.lead(folder.require_empty)
+        return train_in(folder, job, None, sinks)
+
+
+def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
+    changes = dict(given)
+    membership, folder = Membership.take_from(changes), RunFolder.existing(run_dir)
+    values = folder.read_settings(changes, may_change=RESUMABLE)
+    with _joining(membership, values, sinks):
+        settings = launch.settings_again(values, env)
+    processes = joining.current()
+    with processes.watched(), contextlib.ExitStack() as stack:
+        processes.lead(lambda: stack.enter_context(folder.claimed()))
+        with processes.together():
+            job = stack.enter_context(launch.create(settings, env, processes, sinks))
+            settings.algorithm.require_divisible(job.mesh.size, settings.suite.on_host)
+            leaves = folder.checkpoints.newest(sinks)
+            if leaves is None and folder.read_summary().get("env_steps"):
+                raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
+        loaded = {"the checkpoint": leaves and store.digest(leaves)}
+        processes.require_same(settings.to_dict() | versions.installed() | loaded)
+        state = None if leaves is None else store.rebuild(job.template, leaves)
+        if state is not None:
+            if int(state.counters.updates) > settings.total_updates:
+                raise UsageError(f"steps is {settings.run.steps:,}, but the run has already taken more.")
+            processes.lead(lambda: folder.checkpoints.set_aside_after(int(state.counters.env_steps)))
+        return train_in(folder, job, state, sinks)
+
+
+@contextlib.contextmanager
+def newest(
+    run_dir: PathLike, env: Any, changes: Mapping[str, Any], sink: Sink
+) -> Iterator[tuple[Job, State]]:
+    """A run's job, and the replicated state of its newest intact checkpoint."""
+    folder = RunFolder.existing(run_dir)
+    with launch.reopen(folder.read_settings(changes, may_change=FOR_EVALUATION), env, sink) as job:
+        leaves = folder.checkpoints.require_newest(sink)
+        yield job, store.rebuild(job.template._replace(local=None), leaves)
+
+
+def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast) -> Result:
+    """Trains in a claimed folder, from `state` or from the start, and explains a fault before raising it."""
+    settings, processes = job.settings, job.processes
+    facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes}
+    processes.lead(folder.writing()(lambda: folder.begin(settings.to_dict(), facts)))
+    processes.connect(job.mesh)
+    run = RunInfo(
+        description=str(job)
+        + ", with environments started afresh" * (settings.suite.on_host and bool(state)),
+        run_dir=folder.path,
+        settings=settings.to_dict(),
+        env_steps=int(state.counters.env_steps) if state else 0,
+        total_steps=settings.total_updates * job.algorithm.steps_per_update,
+    )
+    with contextlib.closing(sinks):
+        with processes.together():
+            sinks.open(run, processes.leads)
+        sinks.phase("compiling")
+        try:
+            state, metrics = loop.run(job, folder, state, sinks)
+        except Halted as halted:
+            diagnosis = explain.after_halt(job, halted.fault, halted.incident, sinks)
+            raise TrainingFault(f"{halted.fault}\n\n{diagnosis}", halted.incident.path, diagnosis) from None
+    return Result(job.algorithm.policy(jax.device_get(state.learner)), state, metrics, folder.path)
+
+
+def _joining(
+    membership: Membership, values: Mapping[str, Any], sink: Sink
+) -> contextlib.AbstractContextManager[None]:
+    if membership != Membership():
+        sink.phase("waiting for the other processes")
+    return membership.joining(RunConfig.pick(values).stall_timeout)

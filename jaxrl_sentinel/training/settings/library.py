@@ -1,0 +1,48 @@
+"""Works out the library of a user's own environment."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms import registry as algorithms
+from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.suites.base import instantiate, is_factory, is_name
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.settings.run import RunConfig, libraries_with
+
+
+def detect(env: Any, given: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The library, and what its suite should load. A library other than the default is taken as given.
+
+    A factory has to be called to see what it makes. On the device its result is kept, so it is called once.
+    """
+    run = RunConfig.pick(given)
+    if run.library != suites.DEFAULT or is_name(env):
+        return run.library, env
+    with devices.reserved(run.devices):
+        found = user_code.obtain("env", env)
+        if not is_factory(found) or isinstance(found, type):
+            return suites.recognize(found if isinstance(found, type) else type(found)) or run.library, env
+        if _takes_arguments(found, given):
+            return run.library, env
+        with algorithms.find(run.algo).Config.pick(given).precision(), jax.debug_nans(False):
+            made = instantiate(env)
+    if (library := suites.recognize(type(made))) is None:
+        return run.library, env
+    if not suites.find(library).on_host:
+        return library, made
+    with user_code.blamed(f"Closing {user_code.label(env)}"):
+        getattr(made, "close", lambda: None)()
+    return library, env
+
+
+def _takes_arguments(factory: Any, given: Mapping[str, Any]) -> bool:
+    """Whether the factory needs an argument, or may be given one of the default library's own settings."""
+    try:
+        inspect.signature(factory).bind()
+    except (TypeError, ValueError):
+        return True
+    return any(libraries_with(name) == [suites.DEFAULT] for name in given)

@@ -1,0 +1,62 @@
+"""Refuses settings that cannot fit in memory, from shapes alone and before anything is compiled."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.job import Job
+
+_SMALLEST_HOST_ENV = 2500
+"""Bytes: the state of EnvPool's random generator alone."""
+
+
+def require_room(job: Job) -> None:
+    """The estimate is a lower bound, so whatever is refused would have failed."""
+    needs, room = _needs(job), _room(job.mesh, job.settings.suite.on_host)
+    if (total := sum(needs.values())) > room:
+        largest = max(needs, key=needs.__getitem__)
+        raise UsageError(
+            f"These settings need at least {total / 1e9:,.1f} GB of memory, and there are "
+            f"{room / 1e9:,.1f} GB. Most of it is for {largest}."
+        )
+
+
+def _needs(job: Job) -> dict[str, float]:
+    run, config, spec = job.settings.run, job.algorithm.config, job.algorithm.spec
+    observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
+    environment = _size(job.template.local) / config.num_envs
+    pending = 0  # an environment's unfinished trajectory, on the host
+    if job.settings.suite.on_host:
+        environment, pending = _SMALLEST_HOST_ENV, observation * config.unroll_length
+    step, batch = config.batch_memory(observation, environment)
+    return {
+        # The last good state is kept beside the new one.
+        "the networks: lower their hidden sizes": 2 * _size(job.template.learner) * job.mesh.size,
+        "the environments: lower num_envs": config.num_envs * (environment + pending),
+        "evaluation: lower num_eval_envs": run.num_eval_envs * environment,
+        batch: config.steps_per_update * step,
+    }
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _room(
+    mesh: jax.sharding.Mesh, on_host: bool, limit_file: Path = Path("/sys/fs/cgroup/memory.max")
+) -> float:
+    """Over all processes, taking each to have what this one has."""
+    accelerators = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0) * mesh.size
+    if accelerators and not on_host:
+        return accelerators
+    room = math.inf
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system has these
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = min(room, int(limit_file.read_text()))
+    return accelerators + room * jax.process_count()

@@ -1,0 +1,141 @@
+"""The three groups of settings: the run's, the library's and the algorithm's."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms import registry as algorithms
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.config import AlgorithmConfig
+from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.schema import Schema, part, setting, settings_of
+from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.suites.base import Suite, SuiteConfig
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.processes.joining import Membership
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Schema):
+    """The settings that depend on neither the algorithm nor the library."""
+
+    library: object = part(suites.DEFAULT, "Where the environment comes from.")
+    env: str = setting("humanoidstandup", "A name, module:attr or file.py:attr.")
+    algo: object = part(algorithms.DEFAULT, "The algorithm.")
+    devices: int | None = setting(None, "How many devices each process uses. By default all.", high=4096)
+    steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
+    seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
+    episode_length: int | None = setting(
+        None, "The time limit of an episode. By default the task's own, or else 1,000 steps."
+    )
+    lanes: bool | None = setting(
+        None, "Batch the physics with the environment axis last. By default where faster."
+    )
+    stall_timeout: float | None = setting(None, "Stop after this many seconds without progress.")
+    num_evals: int = setting(6, "Evaluations, evenly spaced from the start to the end.")
+    num_eval_envs: int = setting(16, "Episodes in an evaluation.")
+    checkpoint_every: int | None = setting(
+        None, "Steps between checkpoints. By default a tenth of the run.", high=2**63 - 1
+    )
+    on_fault: Literal["halt", "skip"] = setting("halt", "What to do about a non-finite update.")
+    max_consecutive_skips: int = setting(10, "Stop once this many updates in a row were skipped.")
+    max_quarantine_rate: float = setting(
+        0.2, "Stop once a larger share of recent episodes went non-finite.", high=1, zero=True
+    )
+    debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
+
+
+RESUMABLE = (
+    "steps",
+    "devices",
+    "checkpoint_every",
+    "on_fault",
+    "max_consecutive_skips",
+    "max_quarantine_rate",
+    "debug_nans",
+    "stall_timeout",
+    "lanes",
+)
+"""The settings that may change when a run is resumed."""
+
+LAUNCH = ("out", "config", "json", "sinks", "progress_fn", *settings_of(Membership))
+"""Arguments that belong to one launch, and are not kept with the run's settings."""
+
+FOR_EVALUATION = ("num_eval_envs", "episode_length", "seed", "devices")
+"""The settings that may change for an evaluation or a rendering."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run: RunConfig
+    suite: Suite
+    """Its `config` holds the library's settings."""
+    algorithm_class: type[Algorithm]
+    algorithm: AlgorithmConfig
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Checks the values as they are, with no preset. This loads an algorithm or suite of the user's."""
+        run = RunConfig.pick(values)
+        with devices.reserved(run.devices):
+            suite, algorithm = suites.find(run.library), algorithms.find(run.algo)
+        _require_config(suite, SuiteConfig)
+        _require_config(algorithm, AlgorithmConfig)
+        _require_known(values, run, suite.Config, algorithm.Config)
+        if suite.on_host and algorithm.differentiates_env:
+            others = (
+                f"--algo {name}" for name, x in algorithms.shipped().items() if not x.differentiates_env
+            )
+            raise UsageError(
+                f"{algorithm.__name__} differentiates the simulator, and {user_code.label(run.library)} "
+                f"environments are not differentiable: they run outside JAX. Use {' or '.join(others)}."
+            )
+        return cls(run, suite(suite.Config.pick(values)), algorithm, algorithm.Config.pick(values))
+
+    def to_dict(self) -> dict[str, Any]:
+        """As a config file holds them."""
+        named = {
+            "library": user_code.name_of(self.run.library, suites.references()),
+            "env": self.run.env,
+            "algo": user_code.name_of(self.run.algo, algorithms.ALGORITHMS),
+        }
+        return named | self.run.to_dict() | named | self.suite.config.to_dict() | self.algorithm.to_dict()
+
+    @property
+    def total_updates(self) -> int:
+        return -(-self.run.steps // self.algorithm.steps_per_update)
+
+
+def algorithms_with(name: str) -> list[str]:
+    """The registered algorithms that have this setting."""
+    return [algo for algo, kind in algorithms.shipped().items() if name in settings_of(kind.Config)]
+
+
+def libraries_with(name: str) -> list[str]:
+    return [library for library, kind in suites.available().items() if name in settings_of(kind.Config)]
+
+
+def _require_config(owner: Any, base: type[Schema]) -> None:
+    if not (isinstance(owner.Config, type) and issubclass(owner.Config, base)):
+        parent = "js.Suite" if base is SuiteConfig else "js.Algorithm"
+        raise UsageError(f"{owner.__name__}.Config must be a subclass of {parent}.Config.")
+
+
+def _require_known(values: Mapping[str, Any], run: RunConfig, *configs: type[Schema]) -> None:
+    known = [*settings_of(RunConfig)]
+    for config in configs:
+        if taken := sorted(settings_of(config).keys() & {*known, *LAUNCH}):
+            raise UsageError(
+                f"{config.__qualname__} cannot have a field {taken[0]}: the run has that setting."
+            )
+        known += settings_of(config)
+    for name in (name for name in values if name not in known):
+        if owners := algorithms_with(name):
+            algo = user_code.label(run.algo)
+            raise UsageError(f"{name} is a setting of {' and '.join(owners)}, but algo is {algo}.")
+        if not (owners := libraries_with(name)):
+            raise unknown("setting", name, known)
+        if str(values[name]).lower() != "false":  # turning off what is not there is no mistake
+            library = user_code.label(run.library)
+            raise UsageError(f"{name} is a setting of {' and '.join(owners)}, but the library is {library}.")

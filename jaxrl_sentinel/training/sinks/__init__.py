@@ -1,0 +1,1 @@
+"""Where rows, incidents and warnings go. See `base.Sink`."""

@@ -1,0 +1,81 @@
+"""The `Sink` protocol."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+"""Numbers by name. One that does not exist, or is not finite, has no entry."""
+
+
+class RunInfo(NamedTuple):
+    """What `Sink.start` is told."""
+
+    description: str
+    run_dir: Path
+    settings: dict[str, Any]
+    """As in the run's `config.toml`."""
+    env_steps: int
+    """Where training starts from. It is 0 unless the run is being resumed."""
+    total_steps: int
+
+
+class Sink:
+    """Receives what a run reports. Override the methods that you need, and pass `js.train(sinks=[...])`.
+
+    A plain function `fn(env_steps, row)` is a sink too, and stands for `write`. If a sink raises an
+    exception, the run warns once and goes on. With several processes, only process 0 calls its sinks.
+
+    Example:
+        >>> import jaxrl_sentinel as js
+        >>> class Best(js.Sink):
+        ...     best = float("-inf")
+        ...
+        ...     def write(self, env_steps, row):
+        ...         self.best = max(self.best, row.get("eval/episode_reward", self.best))
+        >>> sink = Best()  # js.train(env, sinks=[sink]) calls it like this:
+        >>> sink.write(4096, {"env_steps": 4096, "eval/episode_reward": 12.5})
+        >>> sink.best
+        12.5
+    """
+
+    def start(self, run: RunInfo) -> None:
+        """Called first, once the run folder exists.
+
+        Args:
+            run: has the run's `description`, `run_dir`, `settings` and `total_steps`, and the `env_steps`
+                from which it starts, which is 0 unless it is being resumed.
+        """
+
+    def write(self, env_steps: int, row: Row) -> None:
+        """Called with every row of `metrics.jsonl`.
+
+        Args:
+            env_steps: the environment steps so far.
+            row: Python numbers by name. One that is not finite has no entry.
+        """
+
+    def incident(self, path: Path, report: dict[str, Any]) -> None:
+        """Called when a fault has been recorded, before any replay of it.
+
+        Args:
+            path: the incident's folder.
+            report: its `report.json`, with `kind`, `update`, `message` and whether the run `halted`.
+        """
+
+    def warning(self, topic: str, message: str) -> None:
+        """Called with each warning that the user is shown.
+
+        Args:
+            topic: one word for its subject, such as "checkpoint".
+            message: the text.
+        """
+
+    def phase(self, name: str) -> None:
+        """Called when the run turns to another activity.
+
+        Args:
+            name: such as "compiling", "training" or "evaluating".
+        """
+
+    def close(self) -> None:
+        """Called last, however the run ended."""

@@ -1,0 +1,86 @@
+"""Passes each event on to all of a run's sinks, and keeps a user's failing sink from ending the run."""
+
+import copy
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
+from jaxrl_sentinel.training.sinks.jsonl import JsonLines
+
+Sinks = Iterable[Sink | Callable[[int, Row], Any]]
+
+
+class Broadcast(Sink):
+    """The `console` hears of everything, in every process. The others hear from `open` on, in process 0."""
+
+    def __init__(self, console: Sink, own: Sinks | None = None) -> None:
+        listed = [] if own is None else list(own) if isinstance(own, Iterable) else [own]
+        self._own = [_as_sink(each) for each in listed]
+        self._console, self._open = console, [console]
+        self._failed: set[int] = set()
+        self._warnings: list[tuple[str, str]] = []
+
+    def open(self, run: RunInfo, leads: bool) -> None:
+        from jaxrl_sentinel.training.sinks.tensorboard import TensorBoard  # slow to import
+
+        self._console.start(run)
+        earlier = list(self._warnings)
+        for sink in [JsonLines(), TensorBoard(), *self._own] if leads else []:
+            self._call(sink, "start", run)
+            self._open.insert(-1, sink)  # the console is last, since its `progress_fn` may end the run
+            for warning in earlier:
+                self._call(sink, "warning", *warning)
+
+    def write(self, env_steps: int, row: Row) -> None:
+        self._tell_all("write", env_steps, row)
+
+    def incident(self, path: Path, report: dict[str, Any]) -> None:
+        self._tell_all("incident", path, report)
+
+    def warning(self, topic: str, message: str) -> None:
+        self._warnings.append((topic, message))
+        self._tell_all("warning", topic, message)
+
+    def phase(self, name: str) -> None:
+        self._tell_all("phase", name)
+
+    def close(self) -> None:
+        self._tell_all("close")
+
+    def _tell_all(self, event: str, *arguments: Any) -> None:
+        for sink in list(self._open):
+            self._call(sink, event, *arguments)
+
+    def _call(self, sink: Sink, event: str, *arguments: Any) -> None:
+        try:
+            getattr(sink, event)(*copy.deepcopy(arguments))
+        except Exception as error:
+            if not any(sink is own for own in self._own):
+                raise
+            if id(sink) not in self._failed:
+                self._failed.add(id(sink))
+                failure = user_code.describe_failure(f"The sink {user_code.label(sink)}", error)
+                self.warning(
+                    "sink", f"{failure}\nTraining goes on. Further errors of this sink are not shown."
+                )
+
+
+class _Function(Sink):
+    def __init__(self, fn: Callable[[int, Row], Any]) -> None:
+        self._fn, self.__name__ = fn, user_code.label(fn)
+
+    def write(self, env_steps: int, row: Row) -> None:
+        self._fn(env_steps, row)
+
+
+def _as_sink(given: Any) -> Sink:
+    if isinstance(given, Sink):
+        return given
+    if isinstance(given, type) and issubclass(given, Sink):
+        raise UsageError(f"A sink must be an instance. Pass {given.__name__}() in place of the class.")
+    if not callable(given):
+        raise UsageError(f"A sink must be a js.Sink, or a function of (env_steps, row), not {given!r}.")
+    return _Function(given)

@@ -1,0 +1,23 @@
+"""What a Python caller hears of a run. The command line has a display in its place."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from jaxrl_sentinel.training.sinks.base import Row, Sink
+
+ProgressFn = Callable[[int, Row], Any]
+
+
+class Caller(Sink):
+    """As in Brax, `progress_fn` hears only of evaluations, and an error in it ends the run."""
+
+    def __init__(self, progress_fn: ProgressFn | None = None) -> None:
+        self._progress_fn = progress_fn
+
+    def write(self, env_steps: int, row: Row) -> None:
+        if self._progress_fn is not None and "eval/episodes" in row:
+            self._progress_fn(env_steps, row)
+
+    def warning(self, topic: str, message: str) -> None:
+        warnings.warn(message, stacklevel=2)

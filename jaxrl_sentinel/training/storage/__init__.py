@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, the summary, and reading a policy back."""

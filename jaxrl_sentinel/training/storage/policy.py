@@ -1,0 +1,57 @@
+"""Loads a trained policy without its environment."""
+
+import jax
+
+from jaxrl_sentinel.algorithms import registry
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.schema import settings_of
+from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.sinks.caller import Caller
+from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
+
+
+def load_policy(
+    run_dir: PathLike, network: object = None, *, algo: object = None, **own_code: object
+) -> Policy:
+    """Loads the policy of a run's newest intact checkpoint. It needs neither the environment nor its library.
+
+    Args:
+        run_dir: the run folder.
+        network: the run's network, if it was a Python object or its file has moved.
+        algo: the run's algorithm, likewise.
+        **own_code: any other setting of the algorithm that held code of your own, likewise.
+
+    Returns:
+        A `js.Policy` with the normaliser inside, which can be jitted and vmapped. `policy(obs)` gives the
+        likeliest action, and `policy(obs, key)` draws one. If the policy has a memory, call
+        `policy.act(carry, obs)` in place of those.
+
+    Raises:
+        ValueError: the folder is not a run, or has no intact checkpoint.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> policy = js.load_policy("runs/fast")  # from js.train("fast", out="runs/fast")
+        >>> policy(jnp.zeros(2)).shape
+        (1,)
+    """
+    folder = RunFolder.existing(run_dir)
+    leaves = folder.checkpoints.require_newest(Caller())
+    values = folder.read_settings(own_code | {"network": network, "algo": algo})
+    kind = registry.find(RunConfig.pick(values).algo)
+    needed = {
+        name: values[name]
+        for name, x in settings_of(kind.Config).items()
+        if name in values and not x.training_only
+    }
+    config = kind.Config.pick(needed).with_own_code()
+    with config.precision():
+        algorithm = kind(folder.read_spec(), config, values.get("episode_length", 1000))
+        shapes = jax.eval_shape(
+            lambda key: algorithm.policy_state(algorithm.init_learner(key)), jax.random.key(0)
+        )
+        stored = store.rebuild(State(shapes, None, None), leaves)  # type: ignore[arg-type]
+        return algorithm.policy(jax.device_get(stored.learner))

@@ -1,0 +1,61 @@
+"""Writes a run's checkpoints, incidents and summary. Every process calls; process 0 writes."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.errors import TrainingStalled
+from jaxrl_sentinel.training.faults import incidents
+from jaxrl_sentinel.training.faults.detection import Fault
+from jaxrl_sentinel.training.faults.incidents import Incident
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.metrics import History, counted
+from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage.run_folder import RunFolder, Status
+
+
+class Recorder:
+    def __init__(self, job: Job, folder: RunFolder, history: History, sink: Sink) -> None:
+        self._job, self._folder, self._history, self._sink = job, folder, history, sink
+
+    def checkpoint(self, status: Status, state: State, **counts: int) -> None:
+        """Audit the state first. `counts` replace the state's own in the summary."""
+        leaves, facts = store.flatten(state), counted(state.counters) | counts
+        facts["eval/episode_reward"] = self._history.latest("eval/episodes").get("eval/episode_reward")
+        facts["state_digest"] = store.digest(store.flatten(state.replicated))
+        if bottleneck := self._job.bottleneck():
+            facts["bottleneck"] = bottleneck
+
+        def write() -> None:
+            self._folder.checkpoints.save(facts["env_steps"], leaves)
+            self._folder.update_summary(status, facts)
+
+        self._write(write)
+
+    def status(self, status: Status) -> None:
+        self._write(lambda: self._folder.update_summary(status, {}))
+
+    def incident(self, fault: Fault) -> Incident:
+        report, trees = incidents.describe(fault, self._job.mesh), incidents.evidence(fault)
+        path = Path(self._write(lambda: str(Incident.record(self._folder, report, trees).path)))
+        self._sink.incident(path, report)
+        return Incident(path)
+
+    def abandon(self, stall: TrainingStalled) -> None:
+        """Asks nothing of the devices or of the other processes."""
+        processes = self._job.processes
+        path = self._folder.path / ("stacks.txt" if processes.leads else f"stacks-{processes.index}.txt")
+        with contextlib.suppress(OSError):  # the stall is what must be reported
+            path.write_text(stall.stacks, encoding="utf-8")
+            stall.add_note(f"Every thread's stack is in {path}")
+            if processes.leads:
+                self._folder.update_summary("stalled", {})
+        stall.add_note(
+            f"To continue from the last checkpoint, run: jaxrl-sentinel resume {self._folder.path}"
+        )
+
+    def _write(self, action: Callable[[], Any]) -> Any:
+        return self._job.processes.lead(self._folder.writing()(action))

@@ -1,0 +1,159 @@
+"""The layout of a run folder, and its small files: `config.toml`, `summary.json` and `metrics.jsonl`."""
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import filelock
+import tomli_w
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.settings import config_file
+from jaxrl_sentinel.training.sinks.base import Row
+from jaxrl_sentinel.training.storage import versions
+from jaxrl_sentinel.training.storage.checkpoints import Checkpoints
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+Status = Literal["finished", "interrupted", "fault", "stalled"]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(data, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from error
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.toml"
+        self.summary = self.path / "summary.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.incidents = self.path / "incidents"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._lock = self.path / ".lock"
+
+    @classmethod
+    def unused(cls, path: PathLike | None, env: str) -> Self:
+        """A folder for a new run. Nothing is written until it is `claimed`."""
+        if path is None:
+            name = re.sub(r"\W", "", env.rpartition(":")[2])
+            path = stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+            while Path(path).exists():
+                path = f"{stem}-{os.urandom(2).hex()}"
+        folder = cls(path)
+        folder.require_empty()
+        return folder
+
+    @classmethod
+    def existing(cls, path: PathLike) -> Self:
+        folder = cls(path)
+        version = folder.read_summary().get("format_version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise UsageError(
+                f"{folder.path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade jaxrl-sentinel."
+            )
+        if not folder.config.is_file():
+            raise UsageError(f"{folder.path} is not a run folder: it has no config.toml.")
+        return folder
+
+    def require_empty(self) -> None:
+        if self.config.exists():
+            raise UsageError(
+                f"{self.path} already holds a run. Choose another folder, or continue it with: "
+                f"jaxrl-sentinel resume {self.path}"
+            )
+        if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - {self._lock}):
+            raise UsageError(f"{self.path} exists and is not an empty folder. Choose another.")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out. The system drops the lock if the process is killed."""
+        lock = filelock.FileLock(self._lock, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise UsageError(f"Another process is training in {self.path}.") from error
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self.path}: {error.strerror or error}. Earlier checkpoints are intact. "
+                f"Once the folder can be written to, run: jaxrl-sentinel resume {self.path}"
+            ) from error
+
+    def read_settings(self, changes: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, Any]:
+        """The stored settings, with the changes that are not None. A user's own code can be given again."""
+        stored = config_file.read(self.config)
+        made = {name: value for name, value in changes.items() if value is not None}
+        allowed = [*may_change, *(name for name, value in stored.items() if user_code.names_code(value))]
+        if fixed := sorted(made.keys() - allowed):
+            others = f" These can: {', '.join(allowed)}." * bool(allowed)
+            raise UsageError(f"{', '.join(fixed)} cannot change once a run has started.{others}")
+        return stored | made
+
+    def begin(self, settings: dict[str, Any], facts: dict[str, Any]) -> None:
+        """From here until the run says otherwise, the summary is that of an interrupted run."""
+        write_atomically(self.config, tomli_w.dumps(settings))
+        untrained = {"env_steps": 0, "quarantined": 0, "eval/episode_reward": None, "state_digest": None}
+        self.update_summary("interrupted", untrained | self.read_summary() | facts)
+
+    def read_rows(self) -> list[Row]:
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):  # a line torn by a kill
+                rows.append(json.loads(line))
+        return rows
+
+    def rows_up_to(self, env_steps: int) -> list[Row]:
+        """The rows that still hold for a run which continues from `env_steps`."""
+        return [row for row in self.read_rows() if env_steps and row["env_steps"] <= env_steps]
+
+    def read_spec(self) -> Spec:
+        spec = read_json(self.summary)["spec"]
+        return Spec(**spec | {"observation_shape": tuple(spec["observation_shape"])})
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty if the file is missing or damaged. Resuming writes it again."""
+        try:
+            return read_json(self.summary)
+        except UsageError:
+            return {}
+
+    def update_summary(self, status: Status, facts: dict[str, Any]) -> None:
+        header = {"format_version": FORMAT_VERSION, "status": status}
+        write_json(
+            self.summary, header | self.read_summary() | facts | header | {"versions": versions.installed()}
+        )

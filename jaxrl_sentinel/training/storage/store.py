@@ -1,0 +1,143 @@
+"""Stores a pytree with Orbax, and proves on loading that every leaf is what was stored.
+
+Orbax by itself restores flipped bits without complaint, and writes diverged replicas as a mosaic.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging as absl_logging
+
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.audit.copies import is_key
+from jaxrl_sentinel.training import devices
+
+Leaves = dict[str, np.ndarray]
+"""Arrays by their path in the tree."""
+
+_MANIFEST, _ARRAYS = "manifest.json", "arrays"
+_RENAMED = {".obs_residue": ".obs_nonfinite"}
+"""Paths in a stored batch that earlier releases wrote under another name."""
+
+
+class DamagedError(Exception):
+    """The files do not hold what was written to them."""
+
+
+def flatten(tree: Any) -> Leaves:
+    """Every process must call this, if the tree is split over several."""
+    paths = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+    leaves = devices.gathered([jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)])
+    return dict(zip(paths, map(np.asarray, leaves), strict=True))
+
+
+def digest(leaves: Leaves) -> str:
+    """SHA-256 over each leaf's path, type, shape and bytes."""
+    hasher = hashlib.sha256()
+    for path, values in leaves.items():
+        hasher.update(f"{path} {values.dtype.name} {list(values.shape)}\n".encode())
+        hasher.update(values.tobytes())
+    return hasher.hexdigest()
+
+
+def save(folder: Path, leaves: Leaves) -> None:
+    """The folder appears whole or not at all. Audit replicated leaves first: one copy of each is stored."""
+    manifest = [
+        {"path": path, "dtype": values.dtype.name, "shape": values.shape, "sha256": digest({path: values})}
+        for path, values in leaves.items()
+    ]
+    draft = folder.resolve().with_name(f"{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        # Orbax refuses empty arrays; the manifest says all there is to say about those.
+        with _checkpointer() as orbax:
+            orbax.save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        load(draft)
+    except (DamagedError, OSError, ValueError) as error:  # the last is how Orbax reports a full disk
+        shutil.rmtree(draft, ignore_errors=True)
+        code = re.search(r"OS error (\d+)|os_error_code='(\d+)", str(error))
+        number = int(code[1] or code[2]) if code else getattr(error, "errno", None)
+        raise OSError(
+            number, os.strerror(number) if number else f"it cannot be read back ({error})"
+        ) from error
+    draft.rename(folder)
+
+
+def load(folder: Path) -> Leaves:
+    leaves = {}
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        with _checkpointer() as orbax:
+            arrays = orbax.restore(folder.resolve() / _ARRAYS)
+        for i, entry in enumerate(manifest):
+            empty = 0 in entry["shape"]
+            values = np.zeros(entry["shape"], entry["dtype"]) if empty else np.asarray(arrays[str(i)])
+            if digest({entry["path"]: values}) != entry["sha256"]:
+                raise DamagedError(f"{entry['path']} does not match its digest")
+            leaves[_RENAMED.get(entry["path"], entry["path"])] = values
+    except Exception as error:  # Orbax raises a bare Exception for a truncated file
+        raise DamagedError(str(error).partition("\n")[0][:200] or type(error).__name__) from error
+    return leaves
+
+
+def rebuild(template: Any, leaves: Leaves) -> Any:
+    """The stored leaves in the structure of `template`, on the devices that its shardings name."""
+
+    def place(keys: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        path = jax.tree_util.keystr(keys)
+        typed_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
+        raw = jax.eval_shape(jax.random.key_data, wanted) if typed_key else wanted
+        values = leaves.get(path)
+        if values is None or (values.shape, values.dtype) != (raw.shape, raw.dtype):
+            stored = "nothing" if values is None else f"{values.dtype}{list(values.shape)}"
+            raise UsageError(
+                f"The stored state does not fit: {path} should be {raw.dtype}{list(raw.shape)}, but {stored} "
+                "is stored. Has the environment or config.toml changed since?"
+            )
+        placed = devices.place(values, wanted.sharding)
+        return jax.random.wrap_key_data(placed) if typed_key else placed
+
+    return jax.tree.map_with_path(place, template)
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    with _orbax_quiet():
+        import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
+
+        # The arrays are whole and on the host by now, so the other processes need not take part.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@contextlib.contextmanager
+def _orbax_quiet() -> Iterator[None]:
+    """Drops what Orbax logs within the block, since its failures reach us as exceptions."""
+
+    def not_orbax(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
+    # While the root logger has no handler, absl gives it one, and a later `logging.basicConfig` does nothing.
+    logger, stand_in = absl_logging.get_absl_logger(), logging.NullHandler()
+    logger.addFilter(not_orbax)
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+        logger.removeFilter(not_orbax)

@@ -1,0 +1,155 @@
+"""Loads `module:attr` and `file.py:attr`, and reports a failure in users' code as bad input."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxrl_sentinel.errors import UsageError, unknown
+
+
+def is_reference(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
+
+
+def names_code(value: Any) -> bool:
+    """Whether a setting's value is a reference, or the stand-in for a Python object."""
+    return isinstance(value, str) and (is_reference(value) or value.startswith("<"))
+
+
+def label(thing: Any) -> str:
+    """What to call an environment, a class or a function in a message."""
+    return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
+
+
+def absolute(name: str) -> str:
+    """`name` with its file, if it has one, made independent of the working directory."""
+    source, _, attribute = name.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
+
+
+def load(reference: str) -> Any:
+    source, _, attribute = reference.rpartition(":")
+    if not source or not attribute or attribute.endswith(".py"):
+        raise UsageError(f"Name the class or factory too, as in {reference.rstrip(':')}:Name.")
+    with blamed(f"Importing {source}"):
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    if not hasattr(module, attribute):
+        raise unknown(f"name in {source}:", attribute, (name for name in vars(module) if name[0] != "_"))
+    return getattr(module, attribute)
+
+
+def stand_in(thing: Any) -> str:
+    """What a config file says in place of a Python object."""
+    return f"<{label(thing)}>"
+
+
+def name_of(given: Any, registry: Mapping[str, str]) -> str:
+    """What a config file says for a class, or for a name of one. `registry` has `module:Name` by name."""
+    if isinstance(given, str):
+        return absolute(given)
+    for name, reference in registry.items():
+        module, _, attribute = reference.partition(":")
+        if getattr(sys.modules.get(module), attribute, None) is given:
+            return name
+    return _reference_to(given)
+
+
+def _reference_to(kind: type) -> str:
+    """The name by which a later program can load this class, or else its stand-in.
+
+    A class in the running script is `__main__:Name`, so that loading it never runs the script again.
+    """
+    module, name = sys.modules.get(kind.__module__), kind.__qualname__
+    if module is None or getattr(module, name, None) is not kind:
+        return stand_in(kind)
+    file = getattr(module, "__file__", None) or ""
+    by_file = kind.__module__ != "__main__" and not module.__package__ and file.endswith(".py")
+    return absolute(f"{file}:{name}") if by_file and _is_users(file) else f"{kind.__module__}:{name}"
+
+
+def obtain(setting: str, given: Any) -> Any:
+    """The object that a setting holds or names."""
+    if not isinstance(given, str):
+        return given
+    elsewhere = given.startswith("__main__:") and not hasattr(
+        sys.modules["__main__"], given.partition(":")[2]
+    )
+    if given.startswith("<") or elsewhere:
+        raise UsageError(
+            f"This run's {setting}, {given}, was a Python object, so it cannot be rebuilt by name. "
+            f"Name it with --{setting.replace('_', '-')} file.py:Name, or with {setting}= in Python."
+        )
+    return load(given)
+
+
+def subclass(setting: str, found: Any, base: Any) -> Any:
+    """`found`, if it is a class that can serve as a `base`."""
+    if isinstance(found, base):
+        raise UsageError(f"{setting} must be a class. Pass {label(found)} itself, and not an instance.")
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UsageError(f"{setting} must be a subclass of js.{base.__name__}, and {label(found)} is not.")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise UsageError(
+            f"{found.__name__} must define {' and '.join(missing)}, as every js.{base.__name__} does."
+        )
+    return found
+
+
+@contextlib.contextmanager
+def blamed(action: str) -> Iterator[None]:
+    """Turns an exception into a `UsageError` that names the user's last line."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(describe_failure(action, error)) from error
+
+
+def describe_failure(action: str, error: Exception) -> str:
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    line = f"\n  {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
+    return f"{action} failed: {type(error).__name__}: {error}{line}"
+
+
+def _is_users(filename: str) -> bool:
+    libraries = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
+    return not filename.startswith("<") and not any(map(Path(filename).is_relative_to, libraries))
+
+
+def _import_module(name: str) -> ModuleType:
+    _make_importable(Path.cwd())  # as `python -m` would; an installed command does not
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.")
+    path = path.absolute()
+    _make_importable(path.parent)  # so that the file can import its neighbours
+    return _run_file(path, path.read_bytes())
+
+
+@functools.cache
+def _run_file(path: Path, contents: bytes) -> ModuleType:
+    """As with `import`, a file that is named twice runs once. It runs again if its contents have changed."""
+    # The suffix keeps a file called, say, random.py from replacing the module of that name.
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.algorithms import delivery, ppo
+from jaxrl_sentinel.algorithms import host_batch, ppo
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import Arrival
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
@@ -49,14 +49,14 @@ def joined(batches):
 
 
 def experience_of(batch):
-    return on_devices(lambda given: delivery.screen(given)[:2], 1, (BATCH,), (BATCH, REPLICATED))(batch)
+    return on_devices(lambda given: host_batch.screen(given)[:2], 1, (BATCH,), (BATCH, REPLICATED))(batch)
 
 
 def test_the_order_of_arrival_changes_no_trajectory_and_no_advantage():
     learner = ppo.PPO(SPEC, ppo.Config(policy_hidden_sizes=(4,), value_hidden_sizes=(4,)))
     weights = learner.agent.init(jax.random.key(0))
     samples = on_devices(
-        lambda b: learner.samples(*weights, delivery.screen(b).batch), 1, (BATCH,), REPLICATED
+        lambda b: learner.samples(*weights, host_batch.screen(b).batch), 1, (BATCH,), REPLICATED
     )
 
     def first_three_of_each(order):

@@ -11,15 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate.call import (
-    Call,
-    holds_floats,
-    inputs_of,
-    locating,
-    named_outputs,
-    undisturbed,
-)
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose
+from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, inputs_of, named_outputs
+from jaxrl_sentinel.sentinel.replay.context import is_replaying, replaying
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +39,7 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        if locating.get():
+        if is_replaying():
             return fn(*args, **kwargs)
         inputs = inputs_of(fn, args, kwargs)
         leaves, structure = jax.tree.flatten(inputs)
@@ -69,7 +63,7 @@ def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
         if any(map(_is_deleted, kept)):
             raise FloatingPointError(_LOST)
         try:
-            with undisturbed():
+            with replaying("locate"):
                 diagnosis = diagnose(Call(fn, kept, structure), named_outputs(result, inputs, given))
         except (TypeError, ValueError) as refusal:
             raise FloatingPointError(str(refusal)) from refusal
@@ -105,23 +99,23 @@ def _is_deleted(leaf: Any) -> bool:
 def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
     """Pairs of an output's position and a way in which it is not finite. Every device checks its own copy."""
     by_device: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
-    for position, x in enumerate(outputs):
+    for index, x in enumerate(outputs):
         if not isinstance(x, jax.Array):
-            by_device[None][position] = np.asarray(x)
+            by_device[None][index] = np.asarray(x)
         elif len(devices := x.sharding.device_set) == 1:
-            by_device[next(iter(devices))][position] = x
+            by_device[next(iter(devices))][index] = x
         else:
             for shard in x.addressable_shards:
-                by_device[shard.device][position] = shard.data
+                by_device[shard.device][index] = shard.data
     groups = [group for device, group in by_device.items() if device is not None]
     # All devices are set going before any is waited for. A mesh in context would refuse a lone shard.
     with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
         finite = [_all_finite(list(group.values())) for group in groups]
     suspects = [by_device[None], *(group for group, ok in zip(groups, finite, strict=True) if not ok)]
     return {
-        (position, way)
+        (index, way)
         for group in suspects
-        for position, x in group.items()
+        for index, x in group.items()
         for way, test in enumerate(_WAYS)
         if test(np.asarray(x)).any()
     }

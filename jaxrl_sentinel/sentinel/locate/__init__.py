@@ -1,20 +1,18 @@
-"""`locate`: names the operation that made a function's output non-finite.
+"""`locate` names the operation that made a function's output non-finite. It is built on `sentinel.replay`.
 
-Read it in this order.
+Read it in this order:
 
-    verdict      the entry point: run, trace, search, conclude
-    call         the function and its arguments
-    program      the form in which it is replayed, made by `build` with `source` and `devices`
-    replay       runs blocks and loops, with `kernels`, `moves` and `staging`
-    search       follows bad elements back, through one operation by `flow`, leaving a `trail`
-    loops        does so through a loop, taking a `shortcut` where it can: `precedent` or `lifeline`
-    diagnosis    the result, put into words by `text`
+    api          `locate` and `locate_progress`
+    verdict      runs the search, and chooses the verdict
+    tracing      traces the function so that non-finite constants can be blamed
+    search/      follows non-finite output elements back to their origin
+    explain/     adds findings about that origin: its cause, a growth rate, the nearest probes
+    diagnosis    the result, which `text` puts into words
 
-`growth`, `probes`, `remedies`, `shrink` and `precision` each add one finding to the diagnosis.
+`nonfinite` has the tests for NaN and infinity that all of these share.
 """
 
+from jaxrl_sentinel.sentinel.locate.api import locate, locate_progress
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
-from jaxrl_sentinel.sentinel.locate.progress import locate_progress
-from jaxrl_sentinel.sentinel.locate.verdict import locate
 
 __all__ = ["Diagnosis", "locate", "locate_progress"]

@@ -5,22 +5,18 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from jaxrl_sentinel.sentinel.locate import text
+from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.report import Report
 
 Number = float | int | bool | complex
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-    code: str
-
-
-@dataclasses.dataclass(frozen=True)
 class Operand:
-    """`value` is the operand's element at the fault. Where no one element is, its finite range is given."""
+    """An operand or a result. `value` is its element at the fault.
+
+    If no single element is involved, as in a matrix product, `min` and `max` give the finite range.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -58,7 +54,7 @@ class Element:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What passed a probe."""
+    """The values that passed one probe."""
 
     name: str
     role: Literal["value", "tangent", "cotangent"]
@@ -82,12 +78,15 @@ class Growth:
     of: Literal["value", "gradient"]
     per_step: float  # the geometric mean
     horizon: int  # this many steps stayed finite
-    safe_horizon: int  # and for this many, so did the square
+    safe_horizon: int  # the square of the carry stayed finite for this many steps
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Operations that fail when compiled together, but not one at a time. None listed: the whole function."""
+    """Operations that fail when they are compiled together, but not one at a time.
+
+    If none are listed, no part failed when it was compiled again.
+    """
 
     primitives: tuple[str, ...]
     lines: tuple[Frame, ...]
@@ -114,9 +113,20 @@ class Diagnosis(Report):
         return text.describe(self)
 
     def try_precision(self) -> dict[str, bool]:
-        """Rerun the function, and say whether each of two changes removes the fault.
+        """Reruns the function with more precision, and says whether that removes the fault.
 
-        The keys are "float64" (every float widened, random numbers unchanged) and "highest_matmul".
+        Returns:
+            Whether the fault is gone with every float widened (`"float64"`), and with the highest matmul
+            precision (`"highest_matmul"`). Random numbers stay the same.
+
+        Raises:
+            ValueError: The diagnosis is clean or was unpickled, or the fault does not recur.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> import jaxrl_sentinel as js
+            >>> js.locate(jnp.exp, jnp.float32(100)).try_precision()
+            {'float64': True, 'highest_matmul': False}
         """
         experiment: Callable[[], dict[str, bool]] | None = vars(self).get("_experiment")
         if experiment is None:

@@ -1,4 +1,4 @@
-"""A diagnosis in words."""
+"""Formats a diagnosis as text."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.locate.diagnosis import (
         Diagnosis,
         Element,
-        Frame,
         Growth,
         Number,
         Operand,
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
         Probes,
         Reading,
     )
+    from jaxrl_sentinel.sentinel.replay.source import Frame
 
 _WIDTH, _LABEL = 100, 11
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from jaxrl_sentinel import locate
-from jaxrl_sentinel.sentinel.locate import program, replay
+from jaxrl_sentinel.sentinel.replay import program, runner
 from tests.sentinel.locate.expect import expect
 
 
@@ -20,19 +20,19 @@ def every_way(request, monkeypatch):
     if request.param == "driven":
         monkeypatch.setattr(program, "LARGE", 0)
     if request.param == "short chunks":
-        monkeypatch.setattr(replay, "CHUNK_STEPS", 3)
+        monkeypatch.setattr(runner, "CHUNK_STEPS", 3)
 
 
 @pytest.fixture
 def openings(monkeypatch):
     """The blocks that were run one operation at a time."""
-    opened, original = [], replay.Replay.open
+    opened, original = [], runner.Runner.step_through
 
     def counting(self, block, *args, **kwargs):
         opened.append(block)
         return original(self, block, *args, **kwargs)
 
-    monkeypatch.setattr(replay.Replay, "open", counting)
+    monkeypatch.setattr(runner.Runner, "step_through", counting)
     return opened
 
 
@@ -218,7 +218,7 @@ def test_a_reset_is_seen_among_thousands_of_recurrences(openings):
 
 
 def test_memory_does_not_follow_the_length(monkeypatch):
-    monkeypatch.setattr(replay, "CHUNK_STEPS", 64)
+    monkeypatch.setattr(runner, "CHUNK_STEPS", 64)
 
     def peak(length):
         def f(x):

@@ -1,4 +1,4 @@
-"""Replays a program written for many devices on one, with the devices as leading axes of every value."""
+"""Replays a program for many devices on a single one. The devices become leading axes of every value."""
 
 import dataclasses
 import math
@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxrl_sentinel.sentinel.locate.arrays import align, bad, is_float
-from jaxrl_sentinel.sentinel.locate.program import Axes
+from jaxrl_sentinel.sentinel.replay.arrays import align
+from jaxrl_sentinel.sentinel.replay.context import tool_name
+from jaxrl_sentinel.sentinel.replay.program import Axes
 
 # Collectives that differ from a plain one only in what the type checker knows about the result.
 PLAIN_COLLECTIVES = {"psum_invariant": "psum", "all_gather_invariant": "all_gather"}
@@ -21,31 +22,37 @@ COLLECTIVES = frozenset(
 )
 
 
-def namespace(x: Any) -> Any:
+# The copies of a replicated array can differ. A `Prefer` takes one copy, as a NumPy or JAX array, and marks
+# the elements that should survive when the copies are merged. Elsewhere, the first device's copy is used.
+Prefer = Callable[[Any], Any]
+
+
+def array_module(x: Any) -> Any:
     return jnp if isinstance(x, jax.Array) else np
 
 
-def stretch(x: Any, shape: tuple[int, ...]) -> Any:
-    return namespace(x).broadcast_to(align(x, len(shape)), shape)
+def broadcast_trailing(x: Any, shape: tuple[int, ...]) -> Any:
+    """Broadcasts `x`, whose axes are the leading ones of `shape`."""
+    return array_module(x).broadcast_to(align(x, len(shape)), shape)
 
 
-def to_host(x: Any) -> np.ndarray:
-    """`x` as a NumPy array. Where the copies of a replicated array differ, a non-finite element shows."""
+def to_host(x: Any, prefer: Prefer | None = None) -> np.ndarray:
+    """`x` as a NumPy array. PRNG keys become their raw data."""
     if not isinstance(x, jax.Array):
         return np.asarray(x)
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     if not (x.is_fully_addressable or x.is_fully_replicated):
         raise ValueError(
-            "locate replays in one process, and an array is spread over several. Gather the arguments to the "
-            "host and call it on a function that uses this process's devices only."
+            f"{tool_name()} replays in one process, and an array is spread over several. Gather the "
+            "arguments to the host and call it on a function that uses this process's devices only."
         )
     whole = np.asarray(x)
-    if len(x.addressable_shards) > 1 and is_float(x.dtype):
+    if prefer is not None and len(x.addressable_shards) > 1:
         whole = whole.copy()
         for shard in x.addressable_shards:
             copy = np.asarray(shard.data)
-            whole[shard.index] = np.where(bad(copy), copy, whole[shard.index])
+            whole[shard.index] = np.where(prefer(copy), copy, whole[shard.index])
     return whole
 
 
@@ -63,8 +70,9 @@ class Layout:
     outer: int
     axes: Axes
     spec: tuple[Any, ...]
+    prefer: Prefer | None = None
 
-    def _dividers(self, ndim: int) -> list[list[str]]:
+    def _sharded_over(self, ndim: int) -> list[list[str]]:
         """For each dimension of the array, the mesh axes that divide it, major first."""
         entries = [entry if isinstance(entry, tuple) else (entry,) for entry in self.spec]
         entries += [()] * (ndim - len(entries))
@@ -74,26 +82,26 @@ class Layout:
         """From the whole array to one shard per device."""
         sizes, outer, whole = dict(self.axes), x.shape[: self.outer], x.shape[self.outer :]
         labels: list[Any] = []
-        for dim, names in enumerate(self._dividers(len(whole))):
+        for dim, names in enumerate(self._sharded_over(len(whole))):
             sizes[dim] = whole[dim] // math.prod(sizes[name] for name in names)  # type: ignore[index]
             labels += [*names, dim]
         copied = [name for name, _ in self.axes if name not in labels]
         x = x.reshape(*outer, *(1 for _ in copied), *(sizes[label] for label in labels))
         order: list[Any] = [*(name for name, _ in self.axes), *range(len(whole))]
         x = self._reorder(x, copied + labels, order)
-        return namespace(x).broadcast_to(x, (*outer, *(sizes[label] for label in order)))
+        return array_module(x).broadcast_to(x, (*outer, *(sizes[label] for label in order)))
 
     def unshard(self, x: Any) -> Any:
         """From one shard per device to the whole array."""
         shard = x.shape[self.outer + len(self.axes) :]
-        dividers, sizes = self._dividers(len(shard)), dict(self.axes)
-        order = [label for dim, names in enumerate(dividers) for label in (*names, dim)]
+        sharded_over, sizes = self._sharded_over(len(shard)), dict(self.axes)
+        order = [label for dim, names in enumerate(sharded_over) for label in (*names, dim)]
         copied = [name for name in sizes if name not in order]
         x = self._reorder(x, [*sizes, *range(len(shard))], copied + order)
         for _ in copied:
-            x = _worst_copy(x, self.outer)
+            x = _merge_copies(x, self.outer, self.prefer)
         whole = [
-            n * math.prod(sizes[name] for name in names) for n, names in zip(shard, dividers, strict=True)
+            n * math.prod(sizes[name] for name in names) for n, names in zip(shard, sharded_over, strict=True)
         ]
         return x.reshape((*x.shape[: self.outer], *whole))
 
@@ -101,13 +109,14 @@ class Layout:
         return x.transpose((*range(self.outer), *(self.outer + have.index(label) for label in want)))
 
 
-def _worst_copy(x: Any, axis: int) -> Any:
-    """Removes an axis of supposedly equal copies, keeping any non-finite element."""
-    xp = namespace(x)
-    worst, *others = xp.moveaxis(x, axis, 0)
-    for copy in others if is_float(x.dtype) else ():
-        worst = xp.where(xp.isfinite(worst) & ~xp.isfinite(copy), copy, worst)
-    return worst
+def _merge_copies(x: Any, axis: int, prefer: Prefer | None) -> Any:
+    """Removes an axis of copies that ought to be equal."""
+    xp = array_module(x)
+    merged, *others = xp.moveaxis(x, axis, 0)
+    if prefer is not None:
+        for copy in others:
+            merged = xp.where(prefer(copy) & ~prefer(merged), copy, merged)
+    return merged
 
 
 def on_every_device(function: Callable[..., Any], axes: Axes) -> Callable[..., Any]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
-from jaxrl_sentinel.sentinel.locate.flow import Opaque, flow_of
-from jaxrl_sentinel.sentinel.locate.program import Op, Var
-from jaxrl_sentinel.sentinel.locate.trail import FORWARD, Event
+from jaxrl_sentinel.sentinel.locate.nonfinite import has_infinite_float16_factor
+from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
+from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
+from jaxrl_sentinel.sentinel.replay.program import Op, Var
 
 REMEDIES = {
     "where_guard": (
@@ -104,43 +104,29 @@ REMEDIES = {
 
 
 def advise(
-    origin: Event, trail: list[Event], staged: set[str], growth: Growth | None
+    origin: Event, later: list[Event], staged: set[str], growth: Growth | None
 ) -> tuple[str | None, str | None]:
-    """A cause and its remedy. `staged` names what else the offending expression staged or called."""
+    """A cause and its remedy.
+
+    `later` is what happened to the value after `origin`. `staged` names the primitives and JAX functions that
+    the source expression at `origin` traced.
+    """
     if growth is not None:
         cause = "gradient_growth" if growth.of == "gradient" else "growth"
         return cause, REMEDIES[cause].format(safe_horizon=growth.safe_horizon)
-    if not origin.tag & FORWARD and any(map(_meets_masked_cotangent, [origin, *trail])):
+    if not origin.tag & FORWARD and any(map(_meets_masked_cotangent, [origin, *later])):
         return "where_guard", REMEDIES["where_guard"]
     found = _cause(origin, staged)
     return found, REMEDIES.get(found or "")
 
 
-def scales_out_of_range(op: Op) -> bool:
-    """Whether `op` multiplies data by a constant that float16 has made infinite.
-
-    JAX casts a Python number while it traces, so the jaxpr shows `x * 1e5` and `x * jnp.inf` alike. But no
-    mask is applied that way, and `jnp.ones(n) * jnp.inf`, which builds one, has only constant operands.
-    """
-    if op.name != "mul" or op.outs[0].dtype != np.float16:
-        return False
-    infinite = any(var.value is not None and np.isinf(var.value).all() for var in op.ins)
-    return infinite and (op.site.backward or not all(map(_is_constant, op.ins)))
-
-
-def _is_constant(var: Var) -> bool:
-    while var.maker is not None and len(var.maker.ins) == 1:
-        var = var.maker.ins[0]
-    return var.value is not None
-
-
 def _cause(origin: Event, staged: set[str]) -> str | None:
     name, values = origin.op.name, [operand.value for operand in origin.operands]
-    if scales_out_of_range(origin.op):
+    if has_infinite_float16_factor(origin.op):
         return "float16_factor"
     if origin.kind == "constant":
-        return "outside_domain" if origin.op.site.is_in_jax_mathematics() else "nan_constant"
-    if origin.kind == "conversion":
+        return "outside_domain" if origin.op.site.is_in_scipy_or_linalg() else "nan_constant"
+    if origin.kind == "inf_to_nan":
         cancelled = "inf_minus_inf" if name in ("add", "add_any", "sub", "reduce_sum") else None
         return "zero_times_inf" if name in ("mul", "dot_general") else cancelled
     if staged & {"acos", "asin"} and name in ("acos", "asin", "div", "rsqrt", "sqrt"):
@@ -175,7 +161,7 @@ _ARITHMETIC = frozenset(
 
 
 def _zero_divisor(origin: Event, divisor: Var, staged: set[str]) -> str:
-    """Derivatives divide too: that of `sqrt` by the root, and that of `log` by the argument."""
+    """Why a divisor is zero. It may be in a derivative: those of `sqrt` and `log` both divide."""
     if "std" in staged:
         return "zero_spread"
     if staged & {"norm", "vector_norm", "hypot"}:
@@ -209,7 +195,7 @@ def _meets_masked_cotangent(event: Event) -> bool:
 
 
 def _ancestors(var: Var, depth: int) -> Iterator[Op]:
-    if depth and var.maker is not None and not var.maker.blocks:
-        yield var.maker
-        for operand in var.maker.ins[:3]:
+    if depth and var.producer is not None and not var.producer.blocks:
+        yield var.producer
+        for operand in var.producer.ins[:3]:
             yield from _ancestors(operand, depth - 1)

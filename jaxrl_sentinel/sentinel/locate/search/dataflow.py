@@ -1,7 +1,7 @@
-"""Which non-finite elements of an operation's operands are behind which elements of its results.
+"""Works out which non-finite elements of an operation's operands affect which elements of its results.
 
-The search marks elements with tags: positive integers, with 0 for no tag. A `Flow` carries them from results
-to operands, keeping the largest where several meet.
+Each family of primitives has a `Flow`. It carries tags from results to operands, and keeps the largest tag
+where several meet.
 """
 
 import abc
@@ -14,26 +14,29 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate import devices
-from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align, any_bad, bad, is_float, nans
-from jaxrl_sentinel.sentinel.locate.kernels import ELEMENTWISE, Kernel, kernel
-from jaxrl_sentinel.sentinel.locate.moves import host_move
-from jaxrl_sentinel.sentinel.locate.program import Op
+from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfinite
+from jaxrl_sentinel.sentinel.replay import devices
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float
+from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, Kernel, kernel
+from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.program import Op
 
 Test = Callable[[np.ndarray], np.ndarray]
 
 
 class Flow(abc.ABC):
+    """The dependence of results on operands, in one execution of one operation."""
+
     def __init__(self, op: Op, ins: Arrays, outs: Arrays) -> None:
-        self.op, self.ins, self.outs, self.lead = op, ins, outs, len(op.axes)
+        self.op, self.ins, self.outs, self.device_ndim = op, ins, outs, len(op.axes)
 
     @abc.abstractmethod
-    def fed(self, test: Test) -> Arrays:
-        """For each result, where it takes in an operand element that passes `test`."""
+    def reached_by(self, test: Test) -> Arrays:
+        """For each result, the elements that depend on an operand element which passes `test`."""
 
     @abc.abstractmethod
-    def pull(self, tags: Arrays) -> Sequence[np.ndarray | None]:
-        """For each operand, the tags of the results that its elements feed, finite or not."""
+    def pull_back(self, tags: Arrays) -> Sequence[np.ndarray | None]:
+        """For each operand, the tags of the results that depend on its elements, finite or not."""
 
     def may_absorb(self, operand: int) -> bool:
         """Whether an infinity in this operand could give a finite result."""
@@ -43,13 +46,13 @@ class Flow(abc.ABC):
 class Move(Flow):
     """Every result element is a copy of one operand element."""
 
-    def fed(self, test: Test) -> Arrays:
+    def reached_by(self, test: Test) -> Arrays:
         return [test(out) for out in self.outs]
 
-    def pull(self, tags: Arrays) -> Arrays:
-        if self.op.spread is not None:
-            return [self.op.spread(tags[0])]
-        move = host_move(self.op)
+    def pull_back(self, tags: Arrays) -> Arrays:
+        if self.op.unmerge is not None:
+            return [self.op.unmerge(tags[0])]
+        move = numpy_move(self.op)
         assert move is not None
         ends = np.cumsum([x.size for x in self.ins])
         pulled = np.zeros(ends[-1], np.int32)
@@ -65,10 +68,12 @@ class Elementwise(Flow):
     def __init__(self, op: Op, ins: Arrays, outs: Arrays) -> None:
         super().__init__(op, ins, outs)
         self.operands = [align(x, outs[0].ndim) for x in ins]
-        self.counts = [self._counts(i, x) if any_bad(x) else None for i, x in enumerate(self.operands)]
+        self.matters = [
+            self._matters(i, x) if any_nonfinite(x) else None for i, x in enumerate(self.operands)
+        ]
 
-    def _counts(self, i: int, x: np.ndarray) -> Any:
-        """Where a non-finite value of operand `i` has a say in the result."""
+    def _matters(self, i: int, x: np.ndarray) -> Any:
+        """Where a non-finite value of operand `i` affects the result."""
         if self.op.name == "select_n":
             return np.clip(self.operands[0].astype(np.int32), 0, len(self.ins) - 2) == i - 1
         if self.op.name in ("max", "min", "clamp"):
@@ -82,50 +87,50 @@ class Elementwise(Flow):
             return self.op.params["y"] <= 0
         return operand == 1 if self.op.name == "div" else self.op.name in _ABSORBING
 
-    def fed(self, test: Test) -> Arrays:
-        fed = np.zeros(self.outs[0].shape, bool)
-        for x, counts in zip(self.operands, self.counts, strict=True):
-            if counts is not None:
-                fed |= test(x) & counts
-        return [fed]
+    def reached_by(self, test: Test) -> Arrays:
+        reached = np.zeros(self.outs[0].shape, bool)
+        for x, matters in zip(self.operands, self.matters, strict=True):
+            if matters is not None:
+                reached |= test(x) & matters
+        return [reached]
 
-    def pull(self, tags: Arrays) -> list[np.ndarray | None]:
+    def pull_back(self, tags: Arrays) -> list[np.ndarray | None]:
         def onto(x: np.ndarray, tag: np.ndarray) -> np.ndarray:
             stretched = tuple(
                 dim for dim, size in enumerate(align(x, tag.ndim).shape) if size != tag.shape[dim]
             )
             return np.asarray(tag.max(stretched)).reshape(x.shape) if stretched else tag.reshape(x.shape)
 
-        pairs = zip(self.ins, self.counts, strict=True)
-        return [None if counts is None else onto(x, np.asarray(tags[0] * counts)) for x, counts in pairs]
+        pairs = zip(self.ins, self.matters, strict=True)
+        return [None if matters is None else onto(x, np.asarray(tags[0] * matters)) for x, matters in pairs]
 
 
 class Reduction(Flow):
     @property
     def axes(self) -> tuple[int, ...]:
-        return tuple(self.lead + axis for axis in self.op.params["axes"])
+        return tuple(self.device_ndim + axis for axis in self.op.params["axes"])
 
-    def fed(self, test: Test) -> Arrays:
+    def reached_by(self, test: Test) -> Arrays:
         return [np.asarray(test(self.ins[0]).any(self.axes))]
 
-    def pull(self, tags: Arrays) -> Arrays:
+    def pull_back(self, tags: Arrays) -> Arrays:
         return [np.broadcast_to(np.expand_dims(tags[0], self.axes), self.ins[0].shape)]
 
 
 class Contraction(Flow):
-    """`dot_general`. Seen as (batch, left, right), a result takes in a row of each operand."""
+    """`dot_general`. Seen as (batch, left, right), a result depends on one row of each operand."""
 
     def _rows(self, side: int) -> tuple[list[int], tuple[int, int, int]]:
         """The order and shape that show an operand as (batch, free, contracted)."""
         contracted, batch = (
-            [self.lead + d for d in dims[side]] for dims in self.op.params["dimension_numbers"]
+            [self.device_ndim + d for d in dims[side]] for dims in self.op.params["dimension_numbers"]
         )
-        batch, shape = [*range(self.lead), *batch], self.ins[side].shape
+        batch, shape = [*range(self.device_ndim), *batch], self.ins[side].shape
         free = [dim for dim in range(len(shape)) if dim not in batch + contracted]
         b, f, c = (math.prod(shape[dim] for dim in dims) for dims in (batch, free, contracted))
         return batch + free + contracted, (b, f, c)
 
-    def fed(self, test: Test) -> Arrays:
+    def reached_by(self, test: Test) -> Arrays:
         views = [self._rows(0), self._rows(1)]
         left, right = (
             np.asarray(test(x).transpose(o).reshape(s).any(2))
@@ -133,7 +138,7 @@ class Contraction(Flow):
         )
         return [(left[:, :, None] | right[:, None, :]).reshape(self.outs[0].shape)]
 
-    def pull(self, tags: Arrays) -> Arrays:
+    def pull_back(self, tags: Arrays) -> Arrays:
         views = [self._rows(0), self._rows(1)]
         grid, pulled = tags[0].reshape(*views[0][1][:2], views[1][1][1]), []
         for x, (order, shape), other in zip(self.ins, views, (2, 1), strict=True):
@@ -144,104 +149,108 @@ class Contraction(Flow):
         return pulled
 
 
-class Wiring(Flow):
-    """Indexing, convolution, collectives and the like: whatever is wired the same way for all values.
+class FixedPattern(Flow):
+    """Indexing, convolution, collectives and others whose dependence pattern is the same for all values.
 
-    NaN serves as a dye. Put into otherwise harmless operands, it shows in the results they feed; put into a
-    cotangent, it shows in the operands behind it.
+    The pattern is found by experiment. A NaN among operands of ones shows which results depend on it, and a
+    NaN in a cotangent shows which operands a result depends on.
     """
 
     def __init__(self, op: Op, ins: Arrays, outs: Arrays) -> None:
         super().__init__(op, ins, outs)
         if op.name == "gather":
-            # What an out-of-range index yields is made here, not fed.
+            # The fill value for an out-of-range index is made here, and comes from no operand.
             self.function = kernel(op, fill_value=0)
         else:
             self.function = kernel(op, _SUMS.get(op.name))
 
-    def harmless(self) -> Arrays:
+    def neutral_operands(self) -> Arrays:
         return [np.ones_like(x) if is_float(x.dtype) else x for x in self.ins]
 
-    def fed(self, test: Test) -> Arrays:
-        pairs = zip(self.ins, self.harmless(), strict=True)
-        dyed = [_dye(test(x), plain) if is_float(x.dtype) else x for x, plain in pairs]
-        return [nans(np.asarray(out)) for out in self.function(*dyed)]
+    def reached_by(self, test: Test) -> Arrays:
+        pairs = zip(self.ins, self.neutral_operands(), strict=True)
+        marked = [_set_nan(test(x), plain) if is_float(x.dtype) else x for x, plain in pairs]
+        return [nans(np.asarray(out)) for out in self.function(*marked)]
 
-    def pull(self, tags: Arrays) -> list[np.ndarray | None]:
+    def pull_back(self, tags: Arrays) -> list[np.ndarray | None]:
         pulled = {i: np.zeros(x.shape, np.int32) for i, x in enumerate(self.ins) if is_float(x.dtype)}
         floats = [(out, tag) for out, tag in zip(self.outs, tags, strict=True) if is_float(out.dtype)]
         for value in np.unique(np.concatenate([tag[tag > 0] for tag in tags])):
-            cotangents = [_dye(tag == value, np.zeros_like(out)) for out, tag in floats]
-            for i, dyed in _transposed(self.function)(self.harmless(), cotangents).items():
-                pulled[i][nans(np.asarray(dyed))] = value
+            cotangents = [_set_nan(tag == value, np.zeros_like(out)) for out, tag in floats]
+            for i, marked in _transposed(self.function)(self.neutral_operands(), cotangents).items():
+                pulled[i][nans(np.asarray(marked))] = value
         return [pulled.get(i) for i in range(len(self.ins))]
 
 
-class Ranking(Wiring):
-    """Sorting and its relatives, which are wired by the values themselves."""
+class Sorting(FixedPattern):
+    """Sorting and its relatives, whose dependence pattern is decided by the values."""
 
-    def harmless(self) -> Arrays:
+    def neutral_operands(self) -> Arrays:
         return self.ins
 
-    def fed(self, test: Test) -> Arrays:
+    def reached_by(self, test: Test) -> Arrays:
         return [test(out) for out in self.outs]
 
 
 class Extremum(Flow):
-    """A maximum or minimum. It is wired like a sum, but an infinity that loses has no say."""
+    """A maximum or minimum. Its pattern is that of a sum, except that a losing infinity affects nothing."""
 
     def __init__(self, op: Op, ins: Arrays, outs: Arrays) -> None:
         super().__init__(op, ins, outs)
-        self.wiring = (Reduction if op.name in _REDUCTIONS else Wiring)(op, ins, outs)
-        self.loser = np.inf if "min" in op.name else -np.inf
+        self.pattern = (Reduction if op.name in _REDUCTIONS else FixedPattern)(op, ins, outs)
+        self.losing_inf = np.inf if "min" in op.name else -np.inf
 
     def may_absorb(self, operand: int) -> bool:
         return True
 
-    def fed(self, test: Test) -> Arrays:
+    def reached_by(self, test: Test) -> Arrays:
         return [test(out) for out in self.outs]
 
-    def pull(self, tags: Arrays) -> list[np.ndarray | None]:
-        unopposed = [np.asarray(tag * (out == self.loser)) for tag, out in zip(tags, self.outs, strict=True)]
-        both = zip(self.ins, self.wiring.pull(unopposed), self.wiring.pull(tags), strict=True)
-        return [None if a is None or b is None else np.where(x == self.loser, a, b) for x, a, b in both]
+    def pull_back(self, tags: Arrays) -> list[np.ndarray | None]:
+        unopposed = [
+            np.asarray(tag * (out == self.losing_inf)) for tag, out in zip(tags, self.outs, strict=True)
+        ]
+        both = zip(self.ins, self.pattern.pull_back(unopposed), self.pattern.pull_back(tags), strict=True)
+        return [None if a is None or b is None else np.where(x == self.losing_inf, a, b) for x, a, b in both]
 
 
 class Factorisation(Flow):
-    """Dense linear algebra. Within one matrix of a batch, everything feeds everything."""
+    """Dense linear algebra. Within one matrix of a batch, every result depends on every operand."""
 
     def _per_matrix(self, arrays: Arrays) -> np.ndarray:
         batch = self.ins[0].ndim - (1 if self.op.name == "tridiagonal_solve" else 2)
         return np.max([x.max(tuple(range(batch, x.ndim)), initial=0) for x in arrays], axis=0)
 
-    def fed(self, test: Test) -> Arrays:
-        fed = self._per_matrix([test(x) for x in self.ins])
-        return [devices.stretch(np.asarray(fed), out.shape) for out in self.outs]
+    def reached_by(self, test: Test) -> Arrays:
+        reached = self._per_matrix([test(x) for x in self.ins])
+        return [devices.broadcast_trailing(np.asarray(reached), out.shape) for out in self.outs]
 
-    def pull(self, tags: Arrays) -> Arrays:
-        return [devices.stretch(np.asarray(self._per_matrix(tags)), x.shape) for x in self.ins]
+    def pull_back(self, tags: Arrays) -> Arrays:
+        return [devices.broadcast_trailing(np.asarray(self._per_matrix(tags)), x.shape) for x in self.ins]
 
 
 class Opaque(Flow):
-    """An operation that cannot be entered. All that can be done is to run it again on finite operands."""
+    """An operation that cannot be entered. It is run again on finite operands, to see what it inherited."""
 
     @functools.cached_property
     def inherited(self) -> Arrays:
-        if not any(map(any_bad, self.ins)):
+        if not any(map(any_nonfinite, self.ins)):
             return [np.zeros(out.shape, bool) for out in self.outs]
-        healed = kernel(self.op)(*map(_healed, self.ins))
-        return [bad(out) & ~bad(np.asarray(new)) for out, new in zip(self.outs, healed, strict=True)]
+        rerun = kernel(self.op)(*map(_made_finite, self.ins))
+        return [
+            nonfinite(out) & ~nonfinite(np.asarray(new)) for out, new in zip(self.outs, rerun, strict=True)
+        ]
 
-    def fed(self, test: Test) -> Arrays:
+    def reached_by(self, test: Test) -> Arrays:
         return [mask & any(test(x).any() for x in self.ins) for mask in self.inherited]
 
-    def pull(self, tags: Arrays) -> Arrays:
-        def behind(x: np.ndarray, tag: np.ndarray, inherited: np.ndarray) -> np.ndarray:
-            in_place = x.shape == tag.shape and np.array_equal(bad(x), inherited)
+    def pull_back(self, tags: Arrays) -> Arrays:
+        def onto(x: np.ndarray, tag: np.ndarray, inherited: np.ndarray) -> np.ndarray:
+            in_place = x.shape == tag.shape and np.array_equal(nonfinite(x), inherited)
             return tag if in_place else np.full(x.shape, (tag * inherited).max(initial=0))
 
         results = list(zip(tags, self.inherited, strict=True))
-        return [np.max([behind(x, *result) for result in results], axis=0) for x in self.ins]
+        return [np.max([onto(x, *result) for result in results], axis=0) for x in self.ins]
 
 
 _ABSORBING = frozenset(
@@ -249,7 +258,7 @@ _ABSORBING = frozenset(
 )
 _REDUCTIONS = {"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"}
 
-# For primitives whose derivative depends on the values, the sum that is wired the same way.
+# For primitives whose derivative depends on the values, the sum with the same dependence pattern.
 _SUMS = {
     **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod"], lax.cumsum_p),
     **dict.fromkeys(["reduce_window_max", "reduce_window_min"], lax.reduce_window_sum_p),
@@ -261,10 +270,10 @@ _KINDS: dict[type[Flow], str] = {
     Elementwise: " ".join(ELEMENTWISE),
     Reduction: "reduce_prod reduce_sum",
     Contraction: "dot_general",
-    Wiring: """all_gather all_gather_invariant all_to_all conv_general_dilated cumprod cumsum dynamic_slice
-        dynamic_update_slice fft gather ppermute psum psum_invariant reduce_scatter reduce_window_sum scatter
-        scatter-add scatter-mul scatter-sub tile triangular_solve""",
-    Ranking: "approx_top_k select_and_gather_add select_and_scatter_add sort top_k",
+    FixedPattern: """all_gather all_gather_invariant all_to_all conv_general_dilated cumprod cumsum
+        dynamic_slice dynamic_update_slice fft gather ppermute psum psum_invariant reduce_scatter
+        reduce_window_sum scatter scatter-add scatter-mul scatter-sub tile triangular_solve""",
+    Sorting: "approx_top_k select_and_gather_add select_and_scatter_add sort top_k",
     Extremum: """cumlogsumexp cummax cummin pmax pmin reduce_max reduce_min reduce_window_max
         reduce_window_min scatter-max scatter-min""",
     Factorisation: """cholesky cholesky_update eig eigh geqrf hessenberg householder_product lu qr schur svd
@@ -274,19 +283,19 @@ _FLOWS = {name: kind for kind, names in _KINDS.items() for name in names.split()
 
 
 def flow_of(op: Op) -> type[Flow]:
-    return Move if host_move(op) else _FLOWS.get(op.name, Opaque)
+    return Move if numpy_move(op) else _FLOWS.get(op.name, Opaque)
 
 
-def _dye(where: np.ndarray, x: np.ndarray) -> np.ndarray:
+def _set_nan(where: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where(where, np.asarray(np.nan, x.dtype), x)
 
 
-def _healed(x: np.ndarray) -> np.ndarray:
+def _made_finite(x: np.ndarray) -> np.ndarray:
     """`x` with a typical element of its own in place of each non-finite one."""
-    if not any_bad(x):
+    if not any_nonfinite(x):
         return x
     finite = x[np.isfinite(x)]
-    return np.where(bad(x), finite[finite.size // 2] if finite.size else np.ones((), x.dtype), x)
+    return np.where(nonfinite(x), finite[finite.size // 2] if finite.size else np.ones((), x.dtype), x)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,12 +1,9 @@
-"""A function together with its arguments, which can be run and traced without disturbing them."""
+"""A function together with its arguments. Running or tracing it leaves the arguments unchanged."""
 
-import contextlib
-import contextvars
 import dataclasses
 import inspect
-import math
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,29 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate.arrays import is_float, nans
 from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.context import tool_name
 
 Test = Callable[[Any], bool]
 
-# True while `locate` is running a function, so that a `debug_nans` inside it stands aside.
-locating = contextvars.ContextVar("locating", default=False)
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm")
 
 
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Turns off everything that would object to the NaNs under study."""
-    token = locating.set(True)
-    try:
-        with (
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            jax.transfer_guard("allow"),
-            np.errstate(all="ignore"),
-        ):
-            yield
-    finally:
-        locating.reset(token)
+def is_float_jax_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and is_float(leaf.dtype)
 
 
 def holds_floats(leaf: Any) -> bool:
@@ -46,7 +33,7 @@ def holds_floats(leaf: Any) -> bool:
 
 
 def inputs_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """All that a call is given. A model that is a pytree brings its own arrays, as do its methods."""
+    """A call's inputs, as a pytree. If `fn` is a pytree, or a method of one, its arrays are inputs too."""
     return args, kwargs, fn.__self__ if inspect.ismethod(fn) else fn
 
 
@@ -58,16 +45,18 @@ class Call:
 
     @classmethod
     def of(cls, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        """Checks that the call can be replayed."""
+        tool = tool_name()
         if not callable(fn):
             raise TypeError(
-                f"locate needs a function and its arguments, not a {type(fn).__name__}: locate(fn, x)."
+                f"{tool} needs a function and its arguments, not a {type(fn).__name__}: {tool}(fn, x)."
             )
         call = cls(fn, *jax.tree.flatten(inputs_of(fn, args, kwargs)))
-        for path, leaf in call.select(_is_data).items():
+        for path, leaf in call.select(is_array).items():
             if isinstance(leaf, jax.core.Tracer):
                 raise TypeError(
-                    f"locate needs concrete arguments, but {path} is being traced. Call it outside jit, grad "
-                    "and vmap, and give it the transformed function: locate(jax.grad(fn), x)."
+                    f"{tool} needs concrete arguments, but {path} is being traced. Call it outside jit, grad "
+                    f"and vmap, and give it the transformed function: {tool}(jax.grad(fn), x)."
                 )
             if isinstance(leaf, jax.Array) and leaf.is_deleted():
                 raise ValueError(
@@ -88,28 +77,37 @@ class Call:
         return named_outputs(fn(*args, **kwargs), inputs, set(map(id, leaves)))
 
     def run(self) -> dict[str, Any]:
-        # The function may donate what it is given.
+        """The floating-point outputs, by path. The function gets copies, because it may donate them."""
         return self.outputs([x.copy() if isinstance(x, jax.Array) else x for x in self.leaves])
 
-    def trace(self, paths: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-        """A closed jaxpr that computes the outputs at `paths`, and the leaves it takes, by path.
+    def trace(
+        self,
+        paths: Sequence[str],
+        traced: Test = is_array,
+        fallback: Test = is_float_jax_array,
+        problem: str | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Returns a closed jaxpr that computes the outputs at `paths`, and the leaves that it takes, by path.
 
-        Every array is traced if the function allows. If not, those that may decide a shape or a Python branch
-        stay as they are.
+        Args:
+            paths: Keys of the dictionary that `run` returns.
+            traced: Chooses the leaves to trace. The others are passed as they are.
+            fallback: Chooses fewer leaves for a second try, since some may decide a shape or a Python branch.
+            problem: The first sentence of the `TypeError` that is raised if both tries fail.
         """
         try:
             try:
-                return self._trace(paths, _is_data), self.select(_is_data)
+                return self._trace(paths, traced), self.select(traced)
             except Exception:
-                if self.select(_is_surely_data).keys() == self.select(_is_data).keys():
+                if self.select(fallback).keys() == self.select(traced).keys():
                     raise
-                return self._trace(paths, _is_surely_data), self.select(_is_surely_data)
+                return self._trace(paths, fallback), self.select(fallback)
         except Exception as error:
+            problem = problem or f"{tool_name()} cannot trace the function."
             reason = str(error).strip().partition("\n")[0]
             raise TypeError(
-                f"{paths[0]} is not finite, but locate cannot trace the function to find out why. It must "
-                "work under jax.jit: no Python branching on array values, and no conversion to NumPy or "
-                "float. Pass the largest part of it that does. "
+                f"{problem} It must work under jax.jit: no Python branching on array values, and no "
+                "conversion to NumPy or float. Pass the largest part of it that does. "
                 f"Tracing raised {type(error).__name__}: {reason}"
             ) from error
 
@@ -120,7 +118,7 @@ class Call:
             return [jnp.asarray(outputs[path]) for path in paths]
 
         def staged(function: Callable[..., Any]) -> Any:
-            # The barrier gives even a constant output an operation to be found at.
+            # The barrier makes every output, even a constant one, the result of an operation.
             return jax.make_jaxpr(lambda *xs: [lax.optimization_barrier(y) for y in function(*xs)])
 
         arguments = list(filter(is_traced, self.leaves))
@@ -143,15 +141,3 @@ def named_outputs(result: Any, inputs: Any, given: set[int]) -> dict[str, Any]:
 def _by_path(inputs: Any) -> dict[str, Any]:
     roots, leaves = ("args", "kwargs", "fn"), jax.tree.leaves_with_path(inputs)
     return {roots[path[0].idx] + jax.tree_util.keystr(path[1:]): leaf for path, leaf in leaves}
-
-
-def _is_data(leaf: Any) -> bool:
-    """Arrays are data. Scalars may decide shapes or Python branches, so only a non-finite one is."""
-    if isinstance(leaf, float | np.floating):
-        return not math.isfinite(leaf)
-    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm")
-
-
-def _is_surely_data(leaf: Any) -> bool:
-    """False also for what may be a setting: a mask, an index, a NumPy array, an infinite bound."""
-    return holds_floats(leaf) and (isinstance(leaf, jax.Array) or bool(nans(np.asarray(leaf)).any()))

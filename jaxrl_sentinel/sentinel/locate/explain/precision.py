@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate.arrays import Arrays, bad, is_float
-from jaxrl_sentinel.sentinel.locate.call import undisturbed
-from jaxrl_sentinel.sentinel.locate.flow import Opaque, flow_of
-from jaxrl_sentinel.sentinel.locate.kernels import kernel
-from jaxrl_sentinel.sentinel.locate.program import Block, Op
-from jaxrl_sentinel.sentinel.locate.progress import announce
-from jaxrl_sentinel.sentinel.locate.staging import Values, plainly, stage
+from jaxrl_sentinel.sentinel.locate.nonfinite import nonfinite
+from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float
+from jaxrl_sentinel.sentinel.replay.context import replaying
+from jaxrl_sentinel.sentinel.replay.kernels import kernel
+from jaxrl_sentinel.sentinel.replay.program import Block, Op
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.staging import Values, bind_op, stage
 
 
 def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool]:
@@ -22,19 +23,21 @@ def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool
 
     def cures(run: Callable[[Values], Values], compiled: bool) -> bool:
         outs = (jax.jit(run) if compiled else run)(list(ins))
-        return not any((bad(np.asarray(out)) & mask).any() for out, mask in zip(outs, faulty, strict=True))
+        return not any(
+            (nonfinite(np.asarray(out)) & mask).any() for out, mask in zip(outs, faulty, strict=True)
+        )
 
-    with undisturbed():
+    with replaying("locate"):
         # Compiling can by itself remove a fault, or cause one. Precision must be the only thing that changes.
-        announce("running again unchanged")
+        report_progress("running again unchanged")
         compiled = next((c for c in (True, False) if not cures(lambda xs: stage(program, xs), c)), None)
         if compiled is None:
             raise ValueError(
                 "The fault does not recur when the function is rerun, so nothing can be compared."
             )
-        announce("running again with the highest matmul precision")
+        report_progress("running again with the highest matmul precision")
         highest = cures(lambda xs: stage(program, xs, _at_highest_precision), compiled)
-        announce("running again in float64")
+        report_progress("running again in float64")
         with jax.enable_x64(True):
             wide = cures(lambda xs: stage(program, list(map(_widen, xs)), _in_float64, _widen), compiled)
     return {"float64": wide, "highest_matmul": highest}
@@ -42,7 +45,7 @@ def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool
 
 def _at_highest_precision(op: Op, ins: Values) -> Values:
     if "precision" not in op.params:
-        return plainly(op, ins)
+        return bind_op(op, ins)
     return kernel(op, precision=(lax.Precision.HIGHEST, lax.Precision.HIGHEST))(*ins)
 
 
@@ -50,7 +53,7 @@ def _in_float64(op: Op, ins: Values) -> Values:
     if flow_of(op) is Opaque:
         # Callbacks expect the dtypes they were traced with, and bit-casts make random numbers out of them.
         narrow = [x.astype(var.dtype) for x, var in zip(ins, op.ins, strict=True)]
-        return list(map(_widen, plainly(op, narrow)))
+        return list(map(_widen, bind_op(op, narrow)))
     dtypes = {key: _wide(value) for key, value in op.params.items() if isinstance(value, np.dtype)}
     return list(map(_widen, kernel(op, op.primitive, **dtypes)(*ins)))
 

@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxrl_sentinel.sentinel.locate import devices
-from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align
-from jaxrl_sentinel.sentinel.locate.moves import host_move
-from jaxrl_sentinel.sentinel.locate.program import Axes, Op
+from jaxrl_sentinel.sentinel.replay import devices
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.program import Axes, Op
 
 ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
@@ -33,7 +33,7 @@ ELEMENTWISE = frozenset(
 
 _SMALL_TILE, _LARGE_TILE = 512, 32768
 
-# A scatter's parameters include its combining function, typed for one dtype on one mesh. These make it anew.
+# A scatter's parameters include its combining function, typed for one dtype on one mesh. These rebuild it.
 _SCATTERS: dict[str, Callable[..., Any]] = {
     f"scatter-{name}": getattr(lax, f"scatter_{name}") for name in ("add", "max", "min", "mul", "sub")
 }
@@ -50,9 +50,9 @@ def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kern
     return _kernel(primitive or op.primitive, params, op.axes, tuple(var.key_dtype for var in op.ins))
 
 
-def runner(op: Op) -> Callable[..., Arrays]:
+def numpy_kernel(op: Op) -> Callable[..., Arrays]:
     """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays."""
-    if move := host_move(op):
+    if move := numpy_move(op):
         return move
     if not any(var.key_dtype for var in op.ins):
         if op.name == "select_n":

@@ -1,7 +1,8 @@
-"""The form in which a function is replayed: straight runs of operations, loops and branches.
+"""The form in which a function is replayed: blocks of operations, with loops and branches among them.
 
-Calls of every kind are inlined. So is `shard_map`: inside one, each value gains a leading axis per mesh axis
-and holds the shards of all devices. PRNG keys are held as their raw data, so every value is a plain array.
+Calls of every kind are inlined, and so is `shard_map`. Inside a `shard_map`, each value gains a leading axis
+per mesh axis, and holds the shards of all devices. PRNG keys are held as their raw data, so every value is a
+plain array.
 """
 
 import dataclasses
@@ -12,13 +13,13 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxrl_sentinel.sentinel.locate.source import Site
+from jaxrl_sentinel.sentinel.replay.source import Site
 
 # Name and size of each mesh axis that an operation is mapped over.
 Axes = tuple[tuple[str, int], ...]
 
-# Control flow of more operations than this is driven from Python. Its innermost parts are then compiled once,
-# rather than once for every level that the search descends.
+# A loop or cond with more operations than this is driven from Python. Its innermost parts are then compiled
+# only once, and not again for each level of nesting that a tool enters.
 LARGE = 1000
 
 
@@ -26,15 +27,15 @@ LARGE = 1000
 class Var:
     shape: tuple[int, ...]
     dtype: Any
-    key_dtype: Any = None
-    maker: "Op | None" = None
+    key_dtype: Any = None  # set if the array is the raw data of PRNG keys
+    producer: "Op | None" = None
     value: np.ndarray | None = None  # set for a constant
-    written: Site | None = None  # where a NaN or infinite constant was given its shape
+    written_at: Site | None = None  # for a tracked constant, where it was first cast or broadcast
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Op:
-    """One step of a program: a primitive of JAX's, a `move` of the replay's own, or control flow."""
+    """One operation: a JAX primitive, a `move` that the replay added, or control flow."""
 
     name: str
     ins: list[Var]
@@ -44,7 +45,7 @@ class Op:
     primitive: Primitive | None = None
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     move: Callable[..., Any] | None = None  # rearranges one NumPy or JAX array
-    spread: Callable[..., Any] | None = None  # for a move that merges copies, the move that makes them
+    unmerge: Callable[..., Any] | None = None  # if `move` merges device copies, the inverse move
 
     @property
     def blocks(self) -> list["Block"]:
@@ -67,6 +68,8 @@ class Op:
 
 @dataclasses.dataclass(eq=False)
 class Block:
+    """A sequence of operations with inputs and outputs, like a jaxpr."""
+
     ins: list[Var]
     ops: list[Op]
     outs: list[Var]
@@ -85,12 +88,12 @@ class Block:
 
     @functools.cached_property
     def last_use(self) -> dict[Var, int]:
-        """The position of the last operation that reads each variable; outputs outlive them all."""
-        uses = {var: position for position, op in enumerate(self.ops) for var in op.ins}
+        """The index of the last operation that reads each variable. Outputs count as read at the end."""
+        uses = {var: index for index, op in enumerate(self.ops) for var in op.ins}
         return uses | dict.fromkeys(self.outs, len(self.ops))
 
-    def leading_to(self, outs: list[Var]) -> "Block":
-        """Only the operations that these variables depend on."""
+    def pruned_to(self, outs: list[Var]) -> "Block":
+        """A block of only the operations that `outs` depend on."""
         needed, ops = set(outs), []
         for op in reversed(self.ops):
             if not needed.isdisjoint(op.outs):
@@ -98,8 +101,8 @@ class Block:
                 ops.append(op)
         return Block(self.ins, ops[::-1], outs)
 
-    def excerpt(self, start: int, stop: int) -> "Block":
-        """A run of operations as a block that takes what they need and returns what is used later."""
+    def section(self, start: int, stop: int) -> "Block":
+        """`ops[start:stop]` as a block, which takes what they read and returns what is read later."""
         ops = self.ops[start:stop]
         made = dict.fromkeys(var for op in ops for var in op.outs)
         needed = dict.fromkeys(var for op in ops for var in op.ins if var not in made and var.value is None)
@@ -115,11 +118,11 @@ class Loop(Op):
     n_carry: int
     length: int = 0
     reverse: bool = False
-    proceed: Block | None = None  # a while loop's condition, on (consts, carry)
+    cond: Block | None = None  # a while loop's condition, on (consts, carry)
 
     @property
     def blocks(self) -> list[Block]:
-        return [self.body] if self.proceed is None else [self.body, self.proceed]
+        return [self.body] if self.cond is None else [self.body, self.cond]
 
     def split(self, ins: Any) -> tuple[list[Any], list[Any], list[Any]]:
         """One item per operand, divided into (consts, carry, xs)."""

@@ -1,4 +1,4 @@
-"""Runs parts of a program: compiled where it can, one operation at a time where it must."""
+"""Runs parts of a program, either compiled or one operation at a time."""
 
 import dataclasses
 import functools
@@ -12,56 +12,65 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate.arrays import Arrays, align, any_bad
-from jaxrl_sentinel.sentinel.locate.kernels import runner
-from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
-from jaxrl_sentinel.sentinel.locate.progress import announce
-from jaxrl_sentinel.sentinel.locate.staging import Stager, stage, stage_muted
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, take_step
+from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
+from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.staging import Stager, stage
 
 # A loop runs in chunks of at most this many iterations and about this many bytes.
 CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
 
 
+# Given an operation and its results, says whether to record them.
+Keep = Callable[[Op, Arrays], bool]
+
+
 @dataclasses.dataclass(frozen=True)
-class Opened:
-    """A block that was run one operation at a time."""
+class Recording:
+    """The result of running a block one operation at a time."""
 
     outs: Arrays
-    # Operands and results, by position, of the operations that gave a non-finite value or hold a probe.
-    records: dict[int, tuple[Arrays, Arrays]]
+    kept: dict[int, tuple[Arrays, Arrays]]  # operands and results, by the index of the operation
 
 
-class Replay:
-    """Holds what has been compiled in the course of one search. If `muted`, that makes no new bad values."""
+class Runner:
+    """Runs operations, blocks and loops on NumPy arrays, and caches whatever it compiles.
 
-    def __init__(self, muted: bool = False) -> None:
-        self.muted, stager = muted, stage_muted if muted else stage
-        self._runner = functools.cache(runner)
+    `stager` turns a block into JAX operations wherever one is compiled.
+    """
+
+    def __init__(self, stager: Stager = stage) -> None:
+        self.stager = stager
+        self._kernel = functools.cache(numpy_kernel)
         self._pieces = functools.cache(functools.partial(_pieces, stager))
         self._chunk = functools.cache(functools.partial(_compile_chunk, stager))
 
-    def open(self, block: Block, ins: Arrays, keep: Callable[[Op], bool] = lambda _: False) -> Opened:
+    def step_through(self, block: Block, ins: Arrays, keep: Keep | None = None) -> Recording:
+        """Runs `block` one operation at a time. A loop or a cond counts as one, and runs compiled."""
         env = dict(zip(block.ins, ins, strict=True))
-        records: dict[int, tuple[Arrays, Arrays]] = {}
-        for position, op in enumerate(block.ops):
+        kept: dict[int, tuple[Arrays, Arrays]] = {}
+        for index, op in enumerate(block.ops):
             operands = _read(env, op.ins)
             outs = self.run(op, operands)
-            if any(map(any_bad, outs)) or keep(op):
-                records[position] = operands, outs
+            if keep is not None and keep(op, outs):
+                kept[index] = operands, outs
             env.update(zip(op.outs, outs, strict=True))
             for var in op.ins:
-                if block.last_use[var] == position:
+                if block.last_use[var] == index:
                     env.pop(var, None)
-        return Opened(_read(env, block.outs), records)
+        return Recording(_read(env, block.outs), kept)
 
     def run(self, op: Op, ins: Arrays) -> Arrays:
+        """Runs one operation."""
         if isinstance(op, Loop):
-            return Tape(self, op, ins).results()
+            return LoopRun(self, op, ins).results()
         if isinstance(op, Branch):
             return self._branch(op, ins)
-        return self._runner(op)(*ins)
+        return self._kernel(op)(*ins)
 
     def compiled(self, block: Block, ins: Arrays) -> Arrays:
+        """Runs `block` compiled. Its large loops and conds are driven from Python."""
         env = dict(zip(block.ins, ins, strict=True))
         for piece, function in self._pieces(block):
             if function is None:
@@ -94,23 +103,24 @@ class Replay:
             return int(done), [np.asarray(stack)[: int(done)] for stack in stacks]
         stacks = [np.empty((count, *var.shape), var.dtype) for var in loop.body.outs]
         for i in range(count):
-            carry = at(carries, i) if restart or i == 0 else at(stacks[: loop.n_carry], i - 1)
-            if not (
-                restart or loop.proceed is None or self.compiled(loop.proceed, [*consts, *carry])[0].any()
-            ):
+            carry = take_step(carries, i) if restart or i == 0 else take_step(stacks[: loop.n_carry], i - 1)
+            if not (restart or loop.cond is None or self.compiled(loop.cond, [*consts, *carry])[0].any()):
                 return i, [stack[:i] for stack in stacks]
             for stack, out in zip(
-                stacks, self.compiled(loop.body, [*consts, *carry, *at(xs, i)]), strict=True
+                stacks, self.compiled(loop.body, [*consts, *carry, *take_step(xs, i)]), strict=True
             ):
                 stack[i] = out
         return count, stacks
 
 
-class Tape:
-    """One execution of a loop, any part of which can be run again. Iterations count in the order they run."""
+class LoopRun:
+    """One execution of a loop, any part of which can be run again.
 
-    def __init__(self, replay: Replay, loop: Loop, ins: Arrays) -> None:
-        self.replay, self.loop, self.size = replay, loop, chunk_size(loop)
+    Iterations are numbered in the order that they run, which in a reversed scan is backwards in time.
+    """
+
+    def __init__(self, runner: Runner, loop: Loop, ins: Arrays) -> None:
+        self.runner, self.loop, self.size = runner, loop, chunk_size(loop)
         self.consts, self.init, xs = loop.split(ins)
         self.xs = self.in_running_order(xs)
 
@@ -123,7 +133,7 @@ class Tape:
 
     @functools.cached_property
     def length(self) -> int:
-        if self.loop.proceed is None:
+        if self.loop.cond is None:
             return self.loop.length
         return max((stop for _, stop, _ in self.chunks(self.init, 0, math.inf)), default=0)
 
@@ -132,39 +142,41 @@ class Tape:
         while start < stop:
             count = int(min(self.size, stop - start))
             xs = [x[start : start + count] for x in self.xs]
-            done, stacks = self.replay.iterate(
+            done, stacks = self.runner.iterate(
                 self.loop, self.consts, [c[None] for c in carry], xs, count, False
             )
             if done:
                 yield start, start + done, stacks
-                carry = at(stacks[: self.loop.n_carry], -1)
+                carry = take_step(stacks[: self.loop.n_carry], -1)
             if done < count:
                 return
             start += count
 
     def advance(self, carry: Arrays, start: int, stop: float) -> Arrays:
+        """The carry before iteration `stop`, given the one before iteration `start`."""
         for _, _, stacks in self.chunks(carry, start, stop):
-            carry = [c.copy() for c in at(stacks[: self.loop.n_carry], -1)]
+            carry = [c.copy() for c in take_step(stacks[: self.loop.n_carry], -1)]
         return carry
 
     def inputs(self, iteration: int) -> Arrays:
-        return [*self.consts, *self.advance(self.init, 0, iteration), *at(self.xs, iteration)]
+        """What the loop's body is given in this iteration."""
+        return [*self.consts, *self.advance(self.init, 0, iteration), *take_step(self.xs, iteration)]
 
     def results(self) -> Arrays:
-        if self.loop.proceed is not None:
+        if self.loop.cond is not None:
             return self.advance(self.init, 0, math.inf)
         carry, n_carry = self.init, self.loop.n_carry
         ys = [np.empty(var.shape, var.dtype) for var in self.loop.outs[n_carry:]]
         for start, stop, stacks in self.chunks(carry, 0, self.length):
-            carry = [c.copy() for c in at(stacks[:n_carry], -1)]
+            carry = [c.copy() for c in take_step(stacks[:n_carry], -1)]
             for y, stack in zip(self.in_running_order(ys), stacks[n_carry:], strict=True):
                 y[start:stop] = stack
         return [*carry, *ys]
 
-    def rewind(self, wanted: Callable[[int, int], bool]) -> Iterator[tuple[int, int, Arrays]]:
-        """Yields the wanted chunks, last first: their bounds, and every carry from before to after them.
+    def chunks_backwards(self, wanted: Callable[[int, int], bool]) -> Iterator[tuple[int, int, Arrays]]:
+        """Yields the wanted chunks, last first: their bounds, and the carries from `start` to `stop`.
 
-        The range is bisected, and only the carry at the start of each half is kept on the way down.
+        No history is stored. The range is bisected, and only the carry at the start of each half is kept.
         """
 
         def bisect(carry: Arrays, start: int, stop: int) -> Iterator[tuple[int, int, Arrays]]:
@@ -185,10 +197,6 @@ class Tape:
         return bisect(self.init, 0, self.length)
 
 
-def at(stacks: Iterable[np.ndarray], i: int) -> list[np.ndarray]:
-    return [stack[i, ...] for stack in stacks]
-
-
 def taken_branches(op: Branch, which: np.ndarray) -> Iterator[tuple[Block, np.ndarray]]:
     """Each branch that runs, and on which devices."""
     for number in np.unique(which):
@@ -198,7 +206,7 @@ def taken_branches(op: Branch, which: np.ndarray) -> Iterator[tuple[Block, np.nd
 def chunk_size(loop: Loop) -> int:
     moving = loop.body.outs if loop.is_large else loop.body.ins[loop.n_consts :] + loop.body.outs
     step_bytes = sum(math.prod(var.shape) * var.dtype.itemsize for var in moving)
-    steps = CHUNK_STEPS if loop.proceed is not None else min(CHUNK_STEPS, loop.length)
+    steps = CHUNK_STEPS if loop.cond is not None else min(CHUNK_STEPS, loop.length)
     return max(1, min(steps, CHUNK_BYTES // max(1, step_bytes)))
 
 
@@ -215,17 +223,17 @@ def _pad(stack: np.ndarray, size: int) -> np.ndarray:
 
 
 def _pieces(stager: Stager, block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
-    """`block` cut into its large control flow, which has no function, and the jitted runs in between."""
+    """Cuts `block` at each large loop or cond. Those get no function, and the parts between are jitted."""
     large = [i for i, op in enumerate(block.ops) if op.is_large]
     cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
-    pieces = [(start, block.excerpt(start, stop)) for start, stop in itertools.pairwise(cuts)]
+    pieces = [(start, block.section(start, stop)) for start, stop in itertools.pairwise(cuts)]
     return [(piece, None if start in large else _compile(stager, piece)) for start, piece in pieces]
 
 
 def _compile(stager: Stager, piece: Block) -> Callable[[Arrays], Any]:
     def run(ins: Arrays) -> Any:
         if piece.is_large:
-            announce(f"compiling {piece.size:,} operations")
+            report_progress(f"compiling {piece.size:,} operations")
         return stager(piece, ins)
 
     return jax.jit(run)
@@ -235,9 +243,9 @@ def _compile_chunk(stager: Stager, loop: Loop) -> Callable[..., Any]:
     def chunk(consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any) -> Any:
         def unfinished(state: Any) -> Any:
             i, carry, _ = state
-            if loop.proceed is None:
+            if loop.cond is None:
                 return i < count
-            return (i < count) & (restart | stager(loop.proceed, consts + carry)[0].any())
+            return (i < count) & (restart | stager(loop.cond, consts + carry)[0].any())
 
         def step(state: Any) -> Any:
             i, carry, stacks = state

@@ -1,7 +1,7 @@
 """Small helpers for the NumPy arrays that a replay works on."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,25 +16,12 @@ def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def bad(x: np.ndarray) -> np.ndarray:
-    """Where `x` is NaN or infinite."""
-    return np.asarray(~np.isfinite(x)) if is_float(x.dtype) else np.zeros(x.shape, bool)
-
-
-def nans(x: np.ndarray) -> np.ndarray:
-    return np.asarray(np.isnan(x)) if is_float(x.dtype) else np.zeros(x.shape, bool)
-
-
-def any_bad(x: np.ndarray) -> bool:
-    return is_float(x.dtype) and not np.isfinite(x).all()
-
-
 def magnitude(x: np.ndarray, axis: tuple[int, ...] | None = None) -> Any:
     """The largest finite absolute value in `x`, or 0."""
     return np.where(np.isfinite(x), np.abs(x), 0).astype(np.float64).max(axis=axis, initial=0.0)
 
 
-def first(mask: np.ndarray) -> tuple[int, ...]:
+def first_index(mask: np.ndarray) -> tuple[int, ...]:
     """The index of the first true element."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
@@ -44,6 +31,11 @@ def align(x: Any, ndim: int) -> Any:
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))
 
 
-def per_step(mask: np.ndarray) -> np.ndarray:
-    """Whether anything is set in each slice along the leading axis."""
+def any_per_step(mask: np.ndarray) -> np.ndarray:
+    """For each slice along the leading axis, whether any element is true."""
     return np.asarray(mask.any(axis=tuple(range(1, mask.ndim))))
+
+
+def take_step(stacks: Iterable[np.ndarray], i: int) -> list[np.ndarray]:
+    """Slice `i` of each array, along the leading axis."""
+    return [stack[i, ...] for stack in stacks]

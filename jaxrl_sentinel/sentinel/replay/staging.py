@@ -1,7 +1,5 @@
 """Turns a `Block` back into a JAX function, so that part of a program can be compiled by itself."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,22 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate.arrays import align, is_float
-from jaxrl_sentinel.sentinel.locate.kernels import ELEMENTWISE, kernel
-from jaxrl_sentinel.sentinel.locate.moves import host_move
-from jaxrl_sentinel.sentinel.locate.program import Block, Branch, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.arrays import align
+from jaxrl_sentinel.sentinel.replay.kernels import kernel
+from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 
 Values = Sequence[Any]
 Bind = Callable[[Op, Values], Values]
 Stager = Callable[[Block, Values], Values]
 
 
-def plainly(op: Op, ins: Values) -> Values:
+def bind_op(op: Op, ins: Values) -> Values:
     return kernel(op)(*ins)
 
 
 def stage(
-    block: Block, ins: Values, bind: Bind = plainly, constant: Callable[[Any], Any] = jnp.asarray
+    block: Block, ins: Values, bind: Bind = bind_op, constant: Callable[[Any], Any] = jnp.asarray
 ) -> Values:
     """Evaluates `block` on tracers. `bind` applies each operation, and `constant` prepares each constant."""
     env = dict(zip(block.ins, ins, strict=True))
@@ -52,23 +49,6 @@ def stage(
     return [read(var) for var in block.outs]
 
 
-def stage_muted(block: Block, ins: Values) -> Values:
-    """Like `stage`, but a bad value that does not descend from `ins` is replaced by 1."""
-
-    def mute(x: Any, inherited: Any = False) -> Any:
-        return jnp.where(jnp.isfinite(x) | inherited, x, 1) if is_float(x.dtype) else jnp.asarray(x)
-
-    def bind(op: Op, ins: Values) -> Values:
-        outs = plainly(op, ins)
-        if host_move(op) or op.name == "select_n":
-            return outs
-        flags = [~jnp.isfinite(x) for x in ins if is_float(x.dtype)]
-        flags = [align(flag, outs[0].ndim) if op.name in ELEMENTWISE else flag.any() for flag in flags]
-        return [mute(out, functools.reduce(operator.or_, flags, np.False_)) for out in outs]
-
-    return stage(block, ins, bind, mute)
-
-
 def _loop(op: Loop, ins: Values, inner: Stager) -> Values:
     consts, carry, xs = op.split(ins)
 
@@ -76,8 +56,8 @@ def _loop(op: Loop, ins: Values, inner: Stager) -> Values:
         outs = list(inner(op.body, consts + carry + x))
         return outs[: op.n_carry], outs[op.n_carry :]
 
-    if (proceed := op.proceed) is not None:
-        return lax.while_loop(lambda c: inner(proceed, consts + c)[0].any(), lambda c: step(c, [])[0], carry)
+    if (cond := op.cond) is not None:
+        return lax.while_loop(lambda c: inner(cond, consts + c)[0].any(), lambda c: step(c, [])[0], carry)
     carry, ys = lax.scan(step, carry, xs, length=op.length, reverse=op.reverse)
     return carry + ys
 

@@ -1,4 +1,4 @@
-"""From an equation to the lines of source that staged it."""
+"""Finds the lines of source that traced an equation."""
 
 import contextlib
 import dataclasses
@@ -12,20 +12,29 @@ from types import CodeType
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxrl_sentinel.sentinel.locate.diagnosis import Frame
 from jaxrl_sentinel.sentinel.replay import jaxprs
 
 _JAX, _SENTINEL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 _HIDDEN = (_JAX, _SENTINEL, contextlib.__file__)
 
 
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """One line of a call stack."""
+
+    file: str
+    line: int
+    function: str
+    code: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Site:
-    """An equation, and the chain of equations that enclose it."""
+    """Where an operation comes from: its equation, and the equations that enclose it."""
 
     eqn: JaxprEqn
     parent: "Site | None"
-    backward: bool
+    backward: bool  # whether it belongs to a backward pass
 
     @classmethod
     def of(cls, eqn: JaxprEqn, parent: "Site | None") -> "Site":
@@ -57,7 +66,7 @@ class Site:
                 break
         return names
 
-    def is_in_jax_mathematics(self) -> bool:
+    def is_in_scipy_or_linalg(self) -> bool:
         """Whether that expression called into `jax.scipy` or `jax.numpy.linalg` to stage this equation."""
         files = (code.co_filename for eqn in self.outwards() for code, _ in jaxprs.call_stack(eqn))
         inside_jax = itertools.takewhile(lambda file: file.startswith(_JAX), files)
@@ -69,8 +78,11 @@ class Site:
         return sum(eqn.primitive.name in ("scan", "while") for eqn in list(self.outwards())[1:])
 
 
-def staged_with(site: Site, jaxpr: Jaxpr) -> set[str]:
-    """Every primitive that the expression at `site` staged: `acos` is among those of its own derivative."""
+def primitives_of_expression(site: Site, jaxpr: Jaxpr) -> set[str]:
+    """The names of all primitives that the source expression at `site` traced.
+
+    A fault in the derivative of `arccos` lies in an `rsqrt`. The `acos` in this set shows what was written.
+    """
     expression, names, pending = site.expression(), set(), [jaxpr]
     seen: set[int] = set()
     while pending:

@@ -1,0 +1,75 @@
+"""The public entry points: `locate` and `locate_progress`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.locate.verdict import diagnose
+from jaxrl_sentinel.sentinel.replay.call import Call
+from jaxrl_sentinel.sentinel.replay.context import replaying
+from jaxrl_sentinel.sentinel.replay.progress import progress_to, report_progress
+
+
+def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
+    """Finds the operation that made `fn(*args, **kwargs)` return a NaN or an infinity.
+
+    The origin is the earliest operation that made a non-finite value which reaches an output. A value that
+    is masked on the way is never blamed. `fn` is run once and traced once, on copies of the arguments, and
+    is then replayed in parts.
+
+    Args:
+        fn: Any function that `jax.jit` could trace. It may already be transformed, as `jax.grad(loss)` is.
+        *args: Positional arguments for `fn`. Arrays must be concrete, so call `locate` outside `jit`.
+        **kwargs: Keyword arguments for `fn`.
+
+    Returns:
+        A diagnosis to print, or to read with `to_dict()`. Its `verdict` is `"located"` if `origin` names the
+        operation, `"input"` if an argument is to blame, `"clean"` if nothing is wrong, and `"unreproduced"`
+        if the compiled function fails but the replay does not.
+
+    Raises:
+        TypeError: `fn` is not callable, an argument is a tracer, or `fn` fails and cannot be traced.
+        ValueError: An argument has been deleted, or an array is spread over several processes.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> def length(x):
+        ...     return jnp.linalg.norm(x)
+        >>> diagnosis = js.locate(jax.grad(length), jnp.zeros(3))
+        >>> diagnosis.verdict, diagnosis.origin.phase, diagnosis.cause
+        ('located', 'backward', 'norm_at_zero')
+        >>> diagnosis.origin.frames[0].code
+        'return jnp.linalg.norm(x)'
+    """
+    with replaying("locate"):
+        call = Call.of(fn, args, kwargs)
+        report_progress("running the function")
+        return diagnose(call, call.run())
+
+
+@contextlib.contextmanager
+def locate_progress(callback: Callable[[str], object]) -> Iterator[None]:
+    """Reports what `locate` is doing, which helps when a search takes minutes.
+
+    Args:
+        callback: Called with a short phrase before each slow step of `locate`.
+
+    Returns:
+        A context manager. Only the calls of `locate` inside it are reported.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> from jaxrl_sentinel.sentinel.locate import locate_progress
+        >>> with locate_progress(print):
+        ...     diagnosis = js.locate(jnp.log, jnp.zeros(2))
+        running the function
+        tracing the function
+        replaying ... operations
+        following the bad values back
+    """
+    with progress_to(callback):
+        yield

@@ -1,0 +1,210 @@
+"""Follows non-finite outputs back through a program, element by element.
+
+An element gets a tag only if a tagged element depends on it. So every origin that is found reaches an output,
+and a value that was masked on the way is never examined.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from jaxrl_sentinel.sentinel.locate.nonfinite import (
+    any_nonfinite,
+    gave_nonfinite,
+    has_infinite_float16_factor,
+    nans,
+    nonfinite,
+)
+from jaxrl_sentinel.sentinel.locate.search.dataflow import Flow, Move, Test, flow_of
+from jaxrl_sentinel.sentinel.locate.search.events import Event, EventLog, Kind, describe_event
+from jaxrl_sentinel.sentinel.locate.search.loops import LoopSearch
+from jaxrl_sentinel.sentinel.locate.search.suppress import stage_suppressed
+from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD, UNABSORBED, Tags, mask_tags, merge_tags
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.block_run import Position
+from jaxrl_sentinel.sentinel.replay.devices import COLLECTIVES
+from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.runner import Recording, Runner, taken_branches
+from jaxrl_sentinel.sentinel.replay.source import Site
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """A block whose compiled run gave non-finite values that its stepwise run did not."""
+
+    block: Block
+    ins: Arrays
+    position: Position
+
+
+class Search:
+    """Holds the findings of one search. Of each kind, only the earliest is kept."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.suppressed_runner, self.events = runner, Runner(stage_suppressed), EventLog()
+        self.origin: Event | None = None
+        self.mismatch: Mismatch | None = None
+        # An infinite constant that a function such as `slogdet` returns for an argument it cannot handle.
+        self.singularity: Event | None = None
+        # Where each infinite constant that was reached is written, and a tag that reached it.
+        self.infinities: dict[Site, int] = {}
+        self.findings = 0  # counts everything seen that a report could mention
+
+    def block(
+        self, block: Block, ins: Arrays, tags: Tags, position: Position, recording: Recording | None = None
+    ) -> Tags:
+        """Carries the tags of a block's outputs back to its inputs."""
+        if recording is None:
+            if block.is_large:
+                report_progress(
+                    f"opening step {list(position.steps)}" if position.steps else "opening a branch"
+                )
+            recording = self.runner.step_through(block, ins, gave_nonfinite)
+        tagged: dict[Var, np.ndarray | None] = {}
+        for var, out, tag in zip(block.outs, recording.outs, tags, strict=True):
+            if tag is not None:
+                if (np.isfinite(out) & (tag > 0)).any():
+                    self.mismatch = Mismatch(block, ins, position)
+                tagged[var] = merge_tags(tagged.get(var), mask_tags(tag, nonfinite(out)))
+        for index, (operands, results) in reversed(recording.kept.items()):
+            op = block.ops[index]
+            result_tags = [tagged.pop(var, None) for var in op.outs]
+            if any(tag is not None for tag in result_tags):
+                pulled = self._op(op, operands, results, result_tags, position.inside(index))
+                for var, tag in zip(op.ins, pulled, strict=True):
+                    tagged[var] = merge_tags(tagged.get(var), tag)
+        return [tagged.get(var) for var in block.ins]
+
+    def _op(self, op: Op, ins: Arrays, outs: Arrays, tags: Tags, position: Position) -> Tags:
+        if isinstance(op, Loop):
+            return LoopSearch(self, op, ins, outs, tags, position).run()
+        if isinstance(op, Branch):
+            return self._branch(op, ins, tags, position)
+        pairs = zip(tags, outs, strict=True)
+        filled = [np.zeros(out.shape, np.int32) if tag is None else tag for tag, out in pairs]
+        if op.site.backward:
+            filled = [np.asarray(tag & ~FORWARD) for tag in filled]
+        return self._primitive(flow_of(op)(op, ins, outs), filled, position)
+
+    def _branch(self, op: Branch, ins: Arrays, tags: Tags, position: Position) -> Tags:
+        pulled: Tags = [None] * (len(ins) - 1)
+        for block, taken in taken_branches(op, ins[0]):
+            mine = [None if tag is None else mask_tags(tag, align(taken, tag.ndim)) for tag in tags]
+            behind = self.block(block, ins[1:], mine, position.inside(op.branches.index(block)))
+            pulled = list(map(merge_tags, pulled, behind))
+        return [None, *pulled]
+
+    def _primitive(self, flow: Flow, tags: list[np.ndarray], position: Position) -> Tags:
+        op, ins = flow.op, flow.ins
+        # Which results depend on a NaN matters only if an operand holds an infinity.
+        with_infinities = not isinstance(flow, Move) and any((nonfinite(x) ^ nans(x)).any() for x in ins)
+        from_nan = flow.reached_by(nans) if with_infinities else None
+        if not isinstance(flow, Move):
+            tags = self._examine(flow, tags, from_nan, position)
+        if not any(map(any_nonfinite, ins)):
+            return [None] * len(ins)
+        passing = tags
+        if kind := _event_kind(op, ins):
+            self.findings += kind == "probe"
+            pairs = zip(flow.outs, tags, strict=True)
+            passing = [self.events.extend(kind, op, position, ins, out, tag, tag > 0) for out, tag in pairs]
+        pulled = _pull_back(flow, passing, from_nan)
+        for var, tag in zip(op.ins, pulled, strict=True):
+            if tag is not None and var.value is not None:
+                self._constant(flow, var, tag, tags, position)
+        return pulled
+
+    def _examine(
+        self, flow: Flow, tags: Arrays, from_nan: Arrays | None, position: Position
+    ) -> list[np.ndarray]:
+        """Notes the tagged elements that this operation made non-finite, or turned from infinite to NaN."""
+        op, ins, tags, inherited = flow.op, flow.ins, list(tags), flow.reached_by(nonfinite)
+        for k, out in enumerate(flow.outs):
+            created = (tags[k] > 0) & ~inherited[k]
+            if op.name == "gather" and (created & ~nans(out)).any():
+                self.infinities[op.site] = int(tags[k][created].max())  # a chosen fill value
+            elif created.any():
+                self._consider_origin(describe_event("created", op, position, ins, out, tags[k], created))
+            # This is the origin if the infinity is deliberate. If not, an earlier origin will replace it.
+            if from_nan and (converted := (tags[k] > 0) & inherited[k] & ~from_nan[k] & nans(out)).any():
+                self._consider_origin(
+                    describe_event("inf_to_nan", op, position, ins, out, tags[k], converted)
+                )
+                tags[k] = self.events.extend("inf_to_nan", op, position, ins, out, tags[k], converted)
+        return tags
+
+    def _constant(self, flow: Flow, var: Var, reached: np.ndarray, tags: Arrays, position: Position) -> None:
+        """Notes a non-finite constant that reaches an output: a NaN as a fault, most infinities as meant."""
+        site = var.written_at or flow.op.site
+        is_fault = nonfinite if has_infinite_float16_factor(flow.op) else nans
+        if event := self._use_of(is_fault, flow, var, reached, tags, position):
+            self._consider_origin(event)
+        elif site.is_in_scipy_or_linalg():
+            self.findings += 1
+            self.singularity = self._use_of(nonfinite, flow, var, reached, tags, position)
+        else:
+            self.infinities[site] = int(reached.max())
+
+    def _use_of(
+        self, test: Test, flow: Flow, var: Var, reached: np.ndarray, tags: Arrays, position: Position
+    ) -> Event | None:
+        """The event at which the elements of a constant that pass `test` enter the computation."""
+        op, value = flow.op, np.asarray(var.value)
+        if not (where := (reached > 0) & test(value)).any():
+            return None
+        written_elsewhere = var.written_at is not None and var.written_at.frames()[:1] != op.site.frames()[:1]
+        if written_elsewhere or op.name == "optimization_barrier":
+            site = var.written_at or op.site
+            writer = Op(name="constant", ins=[], outs=[var], site=site, axes=op.axes, move=np.asarray)
+            position = Position(position.path, position.steps[: site.loop_depth()])
+            return describe_event("constant", writer, position, [], value, reached, where)
+        # Other operands may be non-finite too. Make them finite, to see what the constant alone causes.
+        alone = [x if x is var.value else np.where(nonfinite(x), np.ones_like(x), x) for x in flow.ins]
+        for out, tag in zip(self.runner.run(op, alone), tags, strict=True):
+            if (where := (tag > 0) & test(out)).any():
+                return describe_event("constant", op, position, flow.ins, out, tag, where)
+        return None
+
+    def _consider_origin(self, event: Event) -> None:
+        self.findings += 1
+        if self.origin is None or event.position.path < self.origin.position.path:
+            self.origin = event
+
+
+def _pull_back(flow: Flow, tags: Arrays, from_nan: Arrays | None) -> Tags:
+    """Carries tags to the non-finite elements of an operation's operands."""
+    pulled = [mask_tags(tag, nonfinite(x)) for tag, x in zip(flow.pull_back(tags), flow.ins, strict=True)]
+    if from_nan is not None:
+        # An infinity that meets a NaN is followed only if it would have reached the output by itself.
+        alone = [
+            np.asarray(tag * (~nan | (tag & UNABSORBED > 0))) for tag, nan in zip(tags, from_nan, strict=True)
+        ]
+        if not all(map(np.array_equal, alone, tags)):
+            both = zip(flow.ins, pulled, flow.pull_back(alone), strict=True)
+            pulled = [
+                merge_tags(mask_tags(tag, nans(x)), mask_tags(unaided, nonfinite(x)))
+                for x, tag, unaided in both
+            ]
+    return [
+        np.asarray(tag & ~UNABSORBED) if tag is not None and flow.may_absorb(i) else tag
+        for i, tag in enumerate(pulled)
+    ]
+
+
+def _event_kind(op: Op, ins: Arrays) -> Kind | None:
+    """The kind of event to record when a non-finite value passes through `op`, if any."""
+    if op.name == "probe":
+        return "probe"
+    if op.name in COLLECTIVES:
+        return "collective"
+    if op.site.backward and op.name in ("mul", "div"):
+        faulty = [var for var, x in zip(op.ins, ins, strict=True) if any_nonfinite(x)]
+        return "derivative" if len(faulty) == 1 and not _is_cotangent(faulty[0]) else None
+    return None
+
+
+def _is_cotangent(var: Var) -> bool:
+    while var.producer is not None and len(var.producer.ins) == 1:
+        var = var.producer.ins[0]
+    return var.producer is not None and var.producer.site.backward

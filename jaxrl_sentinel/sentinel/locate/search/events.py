@@ -1,0 +1,128 @@
+"""Records what happened to a non-finite element between its origin and an output."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from jaxrl_sentinel.sentinel.locate.diagnosis import Operand, Operation
+from jaxrl_sentinel.sentinel.locate.search.dataflow import Elementwise, Opaque, flow_of
+from jaxrl_sentinel.sentinel.locate.search.tags import FLAGS, FORWARD
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, first_index
+from jaxrl_sentinel.sentinel.replay.block_run import Position
+from jaxrl_sentinel.sentinel.replay.program import Op
+
+# created:     finite operands gave a non-finite result.
+# constant:    a non-finite constant was used.
+# inf_to_nan:  infinities gave a NaN.
+# derivative:  a cotangent was multiplied or divided by a non-finite factor.
+# collective, probe:  the value passed through one.
+Kind = Literal["created", "constant", "inf_to_nan", "derivative", "collective", "probe"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """Something that one operation did to a tagged element. `tag` leads on to the next event."""
+
+    kind: Kind
+    op: Op
+    position: Position
+    tag: int
+    operands: tuple[Operand, ...]
+    result: Operand
+    index: tuple[int, ...]
+    count: int
+    replicas: tuple[int, ...]
+
+    def operation(self) -> Operation:
+        return Operation(
+            primitive=self.op.name,
+            operands=self.operands,
+            result=self.result,
+            phase="forward" if self.tag & FORWARD else "backward",
+            frames=self.op.site.frames(),
+            steps=self.position.steps,
+            index=self.index,
+            count=self.count,
+            replica=self.replicas[0] if self.replicas else None,
+            replicas=self.replicas,
+            opaque=flow_of(self.op) is Opaque,
+        )
+
+
+def describe_event(
+    kind: Kind, op: Op, position: Position, ins: Arrays, out: np.ndarray, tags: np.ndarray, where: np.ndarray
+) -> Event:
+    """The event for the first element of `out` that is set in `where`."""
+    device_ndim, element = len(op.axes), first_index(where)
+    device = element[:device_ndim]
+
+    def operand(x: np.ndarray) -> Operand:
+        dtype, shape = str(x.dtype), x.shape[device_ndim:]
+        if flow_of(op) is Elementwise:
+            return Operand(dtype, shape, np.broadcast_to(align(x, out.ndim), out.shape)[element].item())
+        shard = np.asarray(x[device])
+        if shard.size == 1:
+            return Operand(dtype, shape, shard.item())
+        finite = (np.abs(shard) if x.dtype.kind == "c" else shard)[np.isfinite(shard)]
+        return Operand(
+            dtype, shape, None, *((finite.min().item(), finite.max().item()) if finite.size else ())
+        )
+
+    replicas = (
+        np.flatnonzero(where.any(tuple(range(device_ndim, where.ndim)))).tolist() if device_ndim else []
+    )
+    return Event(
+        kind=kind,
+        op=op,
+        position=position,
+        tag=int(tags[element]),
+        operands=tuple(map(operand, ins)),
+        result=Operand(str(out.dtype), out.shape[device_ndim:], out[element].item()),
+        index=element[device_ndim:],
+        count=int(where.sum()),
+        replicas=tuple(replicas),
+    )
+
+
+class EventLog:
+    """All events of a search, as linked lists. Each list ends with the number of an output."""
+
+    def __init__(self) -> None:
+        self.links: list[Event | int] = [-1]  # tag 0 means no tag
+
+    def start(self, output: int, where: np.ndarray) -> np.ndarray:
+        """New tags for the elements in `where` of the output with this number."""
+        self.links.append(output)
+        return np.where(where, FLAGS | len(self.links) - 1, 0).astype(np.int32)
+
+    def extend(
+        self,
+        kind: Kind,
+        op: Op,
+        position: Position,
+        ins: Arrays,
+        out: np.ndarray,
+        tags: np.ndarray,
+        where: np.ndarray,
+    ) -> np.ndarray:
+        """Records an event for the elements in `where`, and returns `tags` with theirs pointing to it."""
+        extended = np.array(tags)
+        for tag in np.unique(tags[where]):
+            these = where & (tags == tag)
+            self.links.append(describe_event(kind, op, position, ins, out, tags, these))
+            extended[these] = tag & FLAGS | len(self.links) - 1
+        return extended
+
+    def follow(self, tag: int) -> Iterator[Event]:
+        """The events on the way from an element with this tag to the output."""
+        while isinstance(link := self.links[tag & ~FLAGS], Event):
+            yield link
+            tag = link.tag
+
+    def output(self, tag: int) -> int:
+        """The number of the output that `tag` leads to."""
+        while isinstance(link := self.links[tag & ~FLAGS], Event):
+            tag = link.tag
+        return link

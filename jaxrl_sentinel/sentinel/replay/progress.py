@@ -1,0 +1,24 @@
+"""Progress messages from a long replay."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+
+_callback: contextvars.ContextVar[Callable[[str], object] | None] = contextvars.ContextVar(
+    "replay_progress", default=None
+)
+
+
+@contextlib.contextmanager
+def progress_to(callback: Callable[[str], object]) -> Iterator[None]:
+    """Within this context, every message given to `report_progress` goes to `callback`."""
+    token = _callback.set(callback)
+    try:
+        yield
+    finally:
+        _callback.reset(token)
+
+
+def report_progress(message: str) -> None:
+    if (callback := _callback.get()) is not None:
+        callback(message)

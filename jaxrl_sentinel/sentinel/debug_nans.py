@@ -27,11 +27,35 @@ _WAYS: tuple[Callable[[np.ndarray], Any], ...] = (
 
 
 def debug_nans(fn: Callable[P, R]) -> Callable[P, R]:
-    """Wrap `fn` so that a non-finite output raises a `FloatingPointError` that says where it came from.
+    """Wraps `fn` so that a NaN or an infinity in its output raises an error which names the line.
 
-    The error's message is the diagnosis that `locate` gives, and its `diagnosis` attribute is the object.
-    While all is well, the cost is one check of the outputs, which waits for them, and a copy of any argument
-    that `fn` donates. Apply it outside `jax.jit` and every other transformation.
+    While the outputs are finite, the cost is one check of them, which waits for the result, and a copy of any
+    argument that `fn` donates. Apply `debug_nans` last, outside `jax.jit` and every other transformation.
+    Inside one, it warns and checks nothing.
+
+    Args:
+        fn: Any function that `jax.jit` could trace.
+
+    Returns:
+        A function with the same arguments and results as `fn`.
+
+    Raises:
+        FloatingPointError: From the returned function, when an output is not finite. The message is
+            `locate`'s diagnosis, and the `diagnosis` attribute holds it as an object. If the call cannot be
+            replayed, the message says why, and there is no such attribute.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> log = js.debug_nans(jax.jit(jnp.log))
+        >>> print(log(jnp.ones(2)))
+        [0. 0.]
+        >>> try:
+        ...     log(jnp.array([1.0, -1.0]))
+        ... except FloatingPointError as error:
+        ...     print(error.diagnosis.cause, error.diagnosis.origin.index)
+        log_of_negative (1,)
     """
     # Per number of argument leaves: the leaves that `fn` donates, and the infinities it returns on purpose.
     donated: dict[int, set[int]] = {}
@@ -97,7 +121,7 @@ def _is_deleted(leaf: Any) -> bool:
 
 
 def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
-    """Pairs of an output's position and a way in which it is not finite. Every device checks its own copy."""
+    """Pairs of an output's index and an index into `_WAYS`. Every device checks its own copy."""
     by_device: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
     for index, x in enumerate(outputs):
         if not isinstance(x, jax.Array):
@@ -108,7 +132,7 @@ def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
             for shard in x.addressable_shards:
                 by_device[shard.device][index] = shard.data
     groups = [group for device, group in by_device.items() if device is not None]
-    # All devices are set going before any is waited for. A mesh in context would refuse a lone shard.
+    # Start the check on all devices before waiting for any. An active mesh would reject a single shard.
     with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
         finite = [_all_finite(list(group.values())) for group in groups]
     suspects = [by_device[None], *(group for group, ok in zip(groups, finite, strict=True) if not ok)]

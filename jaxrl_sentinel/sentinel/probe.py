@@ -18,10 +18,31 @@ probe_p = Primitive("probe")
 
 
 def probe(x: Tree, name: str) -> Tree:
-    """Return `x` unchanged, and mark the place so that `locate` can say where a value went bad.
+    """Names a place in a program, so that `locate` can say between which places a value went wrong.
 
-    `x` is any pytree. Its floating-point arrays are marked, in the forward and in the backward pass; every
-    other leaf passes through. The compiled program is the same with and without the probe.
+    A probe leaves nothing in the compiled program, so it can stay in your code.
+
+    Args:
+        x: Any pytree. Its floating-point arrays are marked, in both the forward and the backward pass.
+        name: The name to show in a diagnosis.
+
+    Returns:
+        `x`, unchanged.
+
+    Raises:
+        TypeError: `name` is not a string.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> def loss(x):
+        ...     features = js.probe(x - 2, "features")
+        ...     return js.probe(jnp.sqrt(features), "head").sum()
+        >>> probes = js.locate(loss, jnp.ones(3)).probes
+        >>> probes.before.name, probes.before.nonfinite
+        ('features', 0)
+        >>> probes.after.name, probes.after.nonfinite
+        ('head', 3)
     """
     if not isinstance(name, str):
         raise TypeError(

@@ -9,7 +9,7 @@ from jax.experimental import multihost_utils
 
 
 def share(value: Any) -> list[Any]:
-    """Every process's value, by process. Each must call this at the same point, with something JSON holds."""
+    """Every process's `value`, in process order. All must call this together, with JSON data."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()

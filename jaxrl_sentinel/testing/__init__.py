@@ -1,1 +1,1 @@
-"""The pytest plugin. pytest loads `plugin` in every project that has this package, so that imports no JAX."""
+"""The pytest plugin. pytest loads `plugin` wherever this package is installed, so it must not import JAX."""

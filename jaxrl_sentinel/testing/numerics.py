@@ -21,6 +21,27 @@ _UPDATE = "run pytest with --numerics-update"
 
 
 class Numerics:
+    """The `numerics` fixture: golden files for pytrees, and assertions about finiteness and devices.
+
+    A test gets one by taking an argument named `numerics`. The examples here build one directly, so that they
+    run outside pytest.
+
+    Args:
+        folder: Where the golden files are kept. The fixture uses `goldens/<test file>/`, beside the test.
+        test: The test's name, with which the names of its golden files start.
+        update: Whether to write golden files instead of comparing, as `pytest --numerics-update` does.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import jax.numpy as jnp
+        >>> from jaxrl_sentinel.testing.numerics import Numerics
+        >>> def test_tanh(numerics):
+        ...     numerics.assert_finite(jnp.tanh, jnp.arange(3.0))
+        ...     numerics.check(jnp.tanh(jnp.arange(3.0)))
+        >>> test_tanh(Numerics(Path("goldens"), "test_tanh", update=True))  # pytest --numerics-update
+        >>> test_tanh(Numerics(Path("goldens"), "test_tanh", update=False))  # pytest
+    """
+
     def __init__(self, folder: Path, test: str, update: bool) -> None:
         self._folder, self._test, self._update = folder, test, update
         self._names: list[str | None] = []
@@ -34,7 +55,34 @@ class Numerics:
         *,
         allow_nan: bool = False,
     ) -> None:
-        """Compares a pytree with its golden file. `name` tells several checks in one test apart."""
+        """Compares a pytree with its golden file. Under `--numerics-update`, writes the file instead.
+
+        Args:
+            tree: A pytree of arrays, numbers, PRNG keys and strings.
+            name: Tells several checks in one test apart. Checks without a name are numbered.
+            rtol: The relative tolerance. The default is 1e-4 for float32, 1e-9 for float64, and one unit in
+                the last place for narrower floats. Other types must match exactly.
+            atol: The absolute tolerance. The default is a tenth of `rtol` times the leaf's median size.
+            allow_nan: Whether to accept a NaN where the golden file has one too.
+
+        Returns:
+            None, if the tree matches.
+
+        Raises:
+            AssertionError: A value, shape or dtype, or the tree's structure, differs; the golden file is
+                missing or unreadable; or a leaf holds a NaN, or has replicas that differ.
+            ValueError: The tree has no leaves, a tolerance is negative, or `name` was already used.
+            TypeError: A leaf is of a type that cannot be stored.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> Numerics(Path("goldens"), "test_loss", update=True).check({"loss": jnp.array([0.5])})
+            >>> Numerics(Path("goldens"), "test_loss", update=False).check({"loss": jnp.array([0.6])})
+            Traceback (most recent call last):
+            AssertionError: ['loss']: moved by up to 0.1 (20% of its largest value) ...
+        """
         self._against_golden([_snapshot(tree)], name, Tolerance(rtol, atol, allow_nan), stepped=False)
 
     def check_steps(
@@ -49,7 +97,37 @@ class Numerics:
         keep: Callable[[Any], Any] = lambda state: state,
         allow_nan: bool = False,
     ) -> Any:
-        """Repeats `state = step(state)`, and compares each `keep(state)`. Returns the last state."""
+        """Repeats `state = step(state)`, and compares the state after each step with a golden file.
+
+        Args:
+            step: A function from one state to the next.
+            state: The first state.
+            steps: How many times to call `step`.
+            name: As for `check`.
+            rtol: As for `check`.
+            atol: As for `check`.
+            keep: Chooses the part of each state to compare. The default is all of it.
+            allow_nan: As for `check`.
+
+        Returns:
+            The last state.
+
+        Raises:
+            AssertionError: As for `check`. The message names the first step and leaf that differ.
+            ValueError: `steps` is less than 1.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> writing = Numerics(Path("goldens"), "test_decay", update=True)
+            >>> print(writing.check_steps(lambda x: x / 2, jnp.array([8.0]), steps=3))
+            [1.]
+            >>> comparing = Numerics(Path("goldens"), "test_decay", update=False)
+            >>> comparing.check_steps(lambda x: jnp.maximum(x / 2, 3), jnp.array([8.0]), steps=3)
+            Traceback (most recent call last):
+            AssertionError: First at step 2 of 3: the array: moved by up to 1 ...
+        """
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}.")
         series = []
@@ -60,7 +138,32 @@ class Numerics:
         return state
 
     def assert_finite(self, fn: Callable[..., Any], *args: Any, gradient: bool = True) -> None:
-        """`fn(*args)` is finite, and so is its gradient by every float array among the arguments."""
+        """Asserts that `fn(*args)` and its gradient are finite.
+
+        Args:
+            fn: A function that returns a pytree of arrays and numbers.
+            *args: Its arguments.
+            gradient: Whether to check the gradient of the summed outputs too, with respect to every
+                floating-point array in `args`.
+
+        Returns:
+            None, if everything is finite.
+
+        Raises:
+            AssertionError: The output or the gradient is not finite. The message has `locate`'s diagnosis.
+            ValueError: `gradient` is true, but no argument is a floating-point array.
+            TypeError: The output is not a pytree of arrays and numbers.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> numerics.assert_finite(jnp.sqrt, jnp.zeros(2), gradient=False)
+            >>> numerics.assert_finite(jnp.sqrt, jnp.zeros(2))
+            Traceback (most recent call last):
+            AssertionError: The gradient is not finite. located: div made inf...
+        """
         leaves, structure = jax.tree.flatten(args)
         floats = {i: x for i, x in enumerate(leaves) if _is_float_array(x)}
 
@@ -75,7 +178,7 @@ class Numerics:
             outputs = filter(_is_float_array, jax.tree.leaves(output(floats)))
             return sum((jnp.real(x).sum() for x in outputs), jnp.float32(0))
 
-        def slopes(floats: dict[int, Any]) -> Any:
+        def gradients(floats: dict[int, Any]) -> Any:
             found = jax.grad(total)(floats)
             return jax.tree.unflatten(structure, [found.get(i) for i in range(len(leaves))])
 
@@ -85,10 +188,32 @@ class Numerics:
                 "No argument is an array of floats to differentiate by. Pass one, or gradient=False."
             )
         if gradient:
-            _require_finite("The gradient", lambda: slopes(floats), lambda: locate(slopes, floats))
+            _require_finite("The gradient", lambda: gradients(floats), lambda: locate(gradients, floats))
 
     def assert_replicated(self, tree: Any, stacked: bool | None = None) -> None:
-        """Every array has several copies, as `audit` finds them, and they are finite and identical."""
+        """Asserts that every array has several copies, and that they are finite and identical.
+
+        Args:
+            tree: Any pytree.
+            stacked: Whether the leading axis of each leaf indexes replicas, as for `audit`.
+
+        Returns:
+            None, if the replicas agree.
+
+        Raises:
+            AssertionError: `audit` finds a fault, or an array has only one copy.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> numerics.assert_replicated(jax.pmap(jnp.sin)(jnp.ones(4)))
+            >>> numerics.assert_replicated({"w": jnp.ones(4)})
+            Traceback (most recent call last):
+            AssertionError: There is only one copy of ['w'], so nothing to compare. ...
+        """
         if (report := audit(tree, stacked)).verdict != "healthy":
             raise AssertionError(str(report))
         arrays = [(keys, x) for keys, x in jax.tree.leaves_with_path(tree) if getattr(x, "size", 0)]
@@ -108,7 +233,31 @@ class Numerics:
         rtol: float | None = None,
         atol: float | None = None,
     ) -> None:
-        """`run(devices)` gives the same pytree on one device and on `count`, which by default is all."""
+        """Asserts that a computation gives the same result on one device as on several.
+
+        Args:
+            run: Takes a list of devices, runs the computation on them, and returns a pytree.
+            count: How many devices to use for the second run. The default is all local devices.
+            rtol: As for `check`.
+            atol: As for `check`.
+
+        Returns:
+            None, if the results match.
+
+        Raises:
+            AssertionError: The results differ, or there are too few devices.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> def mean(devices):
+            ...     batch = jnp.arange(8.0).reshape(len(devices), -1)
+            ...     return jax.pmap(lambda x: jax.lax.pmean(x.mean(), "i"), "i", devices=devices)(batch)[0]
+            >>> numerics.assert_same_on_devices(mean)
+        """
         devices = jax.local_devices()
         if not 2 <= (count := count or max(len(devices), 2)) <= len(devices):
             raise AssertionError(
@@ -124,9 +273,9 @@ class Numerics:
     ) -> None:
         path = self._path(name)
         if self._update:
-            if nans := _drift(series, series, tolerance, stepped):
+            if nans := _first_difference(series, series, tolerance, stepped):
                 raise AssertionError(f"{nans}\nTo store a NaN, pass allow_nan=True.")
-            if not _holds(path, series):  # so that version control shows only what changed
+            if not _file_matches(path, series):  # so that version control shows only what changed
                 snapshot.write(path, series)
             return
         if not path.exists():
@@ -135,7 +284,7 @@ class Numerics:
             golden, written_by = snapshot.read(path)
         except snapshot.UnreadableError as error:
             raise AssertionError(f"{error} To write it again, {_UPDATE}.") from None
-        if found := _drift(series, golden, tolerance, stepped):
+        if found := _first_difference(series, golden, tolerance, stepped):
             raise AssertionError(
                 f"{found}\nGolden file: {path}\nWritten by:  {written_by}\n"
                 f"This run:    {snapshot.versions()}\nIf the change is intended, {_UPDATE}."
@@ -155,7 +304,7 @@ class Numerics:
 
 
 def _snapshot(tree: Any, when: str = "") -> Snapshot:
-    """An array that is declared replicated shows only its first copy, so the others are compared first."""
+    """A snapshot reads only the first copy of a replicated array, so the copies are compared first."""
     if (report := audit(tree, stacked=False)).verdict == "diverged":
         raise AssertionError(f"{when}{report}")
     if not (taken := Snapshot.of(tree)).leaves:
@@ -163,7 +312,9 @@ def _snapshot(tree: Any, when: str = "") -> Snapshot:
     return taken
 
 
-def _drift(series: list[Snapshot], golden: list[Snapshot], tolerance: Tolerance, stepped: bool) -> str:
+def _first_difference(
+    series: list[Snapshot], golden: list[Snapshot], tolerance: Tolerance, stepped: bool
+) -> str:
     for number, (actual, expected) in enumerate(zip(series, golden, strict=False), start=1):
         if found := differences(actual, expected, tolerance):
             return f"First at step {number} of {len(series)}: " * stepped + found
@@ -172,9 +323,11 @@ def _drift(series: list[Snapshot], golden: list[Snapshot], tolerance: Tolerance,
     )
 
 
-def _holds(path: Path, series: list[Snapshot]) -> bool:
+def _file_matches(path: Path, series: list[Snapshot]) -> bool:
     try:
-        return not _drift(series, snapshot.read(path)[0], Tolerance(0, 0, allow_nan=True), stepped=False)
+        return not _first_difference(
+            series, snapshot.read(path)[0], Tolerance(0, 0, allow_nan=True), stepped=False
+        )
     except snapshot.UnreadableError:
         return False
 
@@ -190,5 +343,5 @@ def _require_finite(what: str, compute: Callable[[], Any], diagnose: Callable[[]
         raise TypeError(
             f"{what} must be a pytree of arrays and numbers, and not a {type(tree).__name__} like this."
         )
-    if unsound := [leaf for leaf in report.leaves if leaf.nonfinite_replicas]:
-        raise AssertionError(f"{what} is not finite. {diagnose()}\n{unsound[0]}")
+    if nonfinite := [leaf for leaf in report.leaves if leaf.nonfinite_replicas]:
+        raise AssertionError(f"{what} is not finite. {diagnose()}\n{nonfinite[0]}")

@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Before any conftest can start JAX, which fixes its devices."""
+    """Sets the number of CPU devices before a conftest can start JAX, after which it cannot change."""
     count = early_config.known_args_namespace.numerics_devices or early_config.getini("numerics_devices")
     if not count:
         return

@@ -1,4 +1,4 @@
-"""The audit's cheap form, which runs inside a mapped step."""
+"""A cheap audit that runs inside a mapped step."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ _SMALL = 2**16
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """What every device saw, known to all of them. A pytree, so a step can return it."""
+    """The result of `check`. Every device holds the same one. It is a pytree, so a step can return it."""
 
     table: jax.Array
     """`[devices, leaves, 2]`: each leaf's fingerprint, and whether it is non-finite."""
@@ -36,7 +36,7 @@ class Check:
         return ((fingerprints == fingerprints[..., :1, :]) & (nonfinite == 0)).all(axis=(-2, -1))
 
     def report(self) -> AuditReport:
-        """Names the leaves and replicas, on the host. Of a stack of checks, it takes the first bad one."""
+        """Names the faulty leaves and replicas, on the host. Of stacked checks, the first bad one is used."""
         # Every buffer is read: along mesh axes that were not checked, devices hold different tables.
         buffers = (
             [s.data for s in self.table.addressable_shards]
@@ -55,12 +55,31 @@ class Check:
 
 
 def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
-    """Audits from inside `pmap` or `shard_map`, with one collective and no transfer to the host.
+    """Audits replicas from inside `pmap` or `shard_map`, with one collective and no transfer to the host.
+
+    Replicas are compared by a 32-bit fingerprint of each leaf, so the result names leaves and replicas but
+    not elements. For those, call `audit`.
 
     Args:
-        replicated: a pytree that must be finite, and the same on every device.
-        axis_name: the mapped axis, or a tuple of mesh axes.
-        finite: a pytree that must be finite but may differ between devices, such as local gradients.
+        replicated: A pytree that must be finite, and the same on every device.
+        axis_name: The mapped axis, or a tuple of mesh axes.
+        finite: A pytree that must be finite but may differ between devices, such as local gradients.
+
+    Returns:
+        A pytree that the step can return. Its `ok` is a boolean array that is the same on every device. On
+        the host, its `report()` gives a report like that of `audit`.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> def step(params, grads):
+        ...     return js.check({"params": params}, "i", finite={"grads": grads})
+        >>> result = jax.pmap(step, "i")(jnp.ones(4), jnp.ones(4).at[3].set(jnp.nan))
+        >>> print(result.ok)
+        [False False False False]
+        >>> print(result.report().leaves[0])
+        ['grads']: not finite on replica 3
     """
     return checks(axis_name, (replicated, finite))[0]
 
@@ -74,7 +93,7 @@ def checks(axis_name: Hashable, *pairs: tuple[Any, Any]) -> list[Check]:
             others = {f"finite{path}": leaf for path, leaf in others.items()}
         rows += [_summarize(others, compare=False), _summarize(same, compare=True)]
         labels.append(((*others, *same), len(same)))
-    # A psum of rows in their places, because shard_map does not count an all_gather as replicated.
+    # This psum acts as an all_gather, whose result shard_map would not accept as replicated.
     mine = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
     table = lax.psum(jnp.where(mine[:, None, None], jnp.concatenate(rows), jnp.uint32(0)), axis_name)
     tables = lax.split(table, [len(paths) for paths, _ in labels], axis=1)
@@ -101,7 +120,7 @@ def _summarize(leaves: dict[str, Any], compare: bool) -> jax.Array:
 
 
 def _finding(path: str, fingerprints: list[int], nonfinite: list[int]) -> LeafFinding | None:
-    unsound = tuple(replica for replica, flag in enumerate(nonfinite) if flag)
-    if outvoted := dissenters(fingerprints):
-        return LeafFinding(path, "diverged", tuple(outvoted), unsound, majority(fingerprints) is not None)
-    return LeafFinding(path, "nonfinite", unsound, unsound) if unsound else None
+    flagged = tuple(replica for replica, flag in enumerate(nonfinite) if flag)
+    if minority := dissenters(fingerprints):
+        return LeafFinding(path, "diverged", tuple(minority), flagged, majority(fingerprints) is not None)
+    return LeafFinding(path, "nonfinite", flagged, flagged) if flagged else None

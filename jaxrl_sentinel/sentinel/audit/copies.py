@@ -1,6 +1,6 @@
 """Finds the copies that an array has on its devices, and reads each from its own buffer.
 
-`np.asarray` will not do: on an array that is declared replicated it reads the first device alone.
+`np.asarray` is not enough, because it reads only the first device of an array that is declared replicated.
 """
 
 from collections import defaultdict

@@ -18,30 +18,86 @@ class ReplicationError(AssertionError):
 
 
 class DivergedError(ReplicationError):
-    """Replicas differ."""
+    """Raised by `assert_is_replicated` when replicas differ. It is an `AssertionError`.
+
+    Args:
+        *args: The message, which is the text of the audit's report.
+
+    Attributes:
+        report: The audit's report, as `audit` returns it.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> weights = jax.pmap(lambda x: x)(jnp.array([1.0, 1.0, 2.0, 1.0]))
+        >>> try:
+        ...     js.assert_is_replicated(weights)
+        ... except js.DivergedError as error:
+        ...     print(error.report.leaves[0].replicas)
+        (2,)
+    """
 
 
 class NonFiniteError(ReplicationError):
-    """Replicas agree, but hold a NaN or an infinity."""
+    """Raised by `assert_is_replicated` when replicas agree but are not finite. It is an `AssertionError`.
+
+    Args:
+        *args: The message, which is the text of the audit's report.
+
+    Attributes:
+        report: The audit's report, as `audit` returns it.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> weights = jax.pmap(jnp.log)(jnp.zeros(4))
+        >>> try:
+        ...     js.assert_is_replicated(weights)
+        ... except js.NonFiniteError as error:
+        ...     print(error.report.leaves[0].first_values)
+        ('-inf',)
+    """
 
 
 def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
-    """Checks that every copy of every leaf is finite and has the same bits. Any NaN equals any NaN.
+    """Checks that every device's copy of every leaf is finite, and that all copies have the same bits.
+
+    Any NaN counts as equal to any other. If a leaf spans several processes, each of them must make this call,
+    and each gets the whole report.
 
     Args:
-        tree: any pytree. Leaves that are not numbers are passed over.
-        stacked: whether the leading axis of each leaf counts replicas. By default it does for the
-            outputs of `jax.pmap`, and other arrays are compared wherever their sharding repeats a block.
+        tree: Any pytree. Leaves that are not numbers are skipped.
+        stacked: Whether the leading axis of each leaf indexes replicas. By default, it does for the outputs
+            of `jax.pmap`. Other arrays are compared wherever their sharding repeats a block.
 
-    If a leaf spans several processes, each of them must make this call, and each gets the whole report.
+    Returns:
+        A report to print, or to read with `to_dict()`. Its `verdict` is `"healthy"`, `"nonfinite"` or
+        `"diverged"`, and `leaves` describes each unhealthy leaf.
+
+    Raises:
+        TypeError: A leaf is a tracer. Inside `pmap` or `shard_map`, use `check`.
+        ValueError: A leaf has been deleted or donated.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> params = jax.pmap(lambda x: x)({"w": jnp.ones((4, 3)).at[2, 1].set(1.5)})
+        >>> print(js.audit(params))
+        Diverged: replicas differ in 1 of 1 leaves. Compared 4 copies of 1 of 1 leaves.
+          ['w']: differs on replica 2 (...); 1 element, first at [1]: 1.5 against 1.0; largest difference 0.5
     """
     findings, counts = [], []
     leaves = [(jax.tree_util.keystr(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
     for path, leaf in leaves:
         _require_readable(path, leaf)
-    sound = iter(remote.sound_copies([leaf for _, leaf in leaves if remote.spans_processes(leaf)], stacked))
+    remote_counts = iter(
+        remote.sound_copies([leaf for _, leaf in leaves if remote.spans_processes(leaf)], stacked)
+    )
     for path, leaf in leaves:
-        count = next(sound) if remote.spans_processes(leaf) else on_device.sound_copies(leaf, stacked)
+        count = next(remote_counts) if remote.spans_processes(leaf) else on_device.sound_copies(leaf, stacked)
         if count is not None:
             counts.append(count)
         elif copies.is_numeric(leaf):
@@ -59,11 +115,34 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
 
 
 def assert_is_replicated(tree: Any, debug: Any = None) -> None:
-    """Stands in for `brax.training.pmap.assert_is_replicated`, and says what is wrong.
+    """Replaces `brax.training.pmap.assert_is_replicated`, and names the leaf and the device that are wrong.
+
+    It warns if some leaves could not be compared.
+
+    Args:
+        tree: Any pytree. As in Brax, the leading axis is taken for the device axis if every array has one
+            that fits.
+        debug: Printed at the start of the error's message.
+
+    Returns:
+        None, if all replicas are finite and identical.
 
     Raises:
-        DivergedError: replicas differ.
-        NonFiniteError: they agree, but hold a NaN or an infinity.
+        DivergedError: The replicas differ.
+        NonFiniteError: The replicas agree, but hold a NaN or an infinity.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> replicate = jax.pmap(lambda x: x)
+        >>> js.assert_is_replicated({"w": replicate(jnp.ones(4))})
+        >>> try:
+        ...     js.assert_is_replicated({"w": replicate(jnp.ones(4).at[1].set(0))}, "step 7")
+        ... except js.DivergedError as error:
+        ...     print(error)
+        step 7: Diverged: replicas differ in 1 of 1 leaves. ...
+          ['w']: differs on replica 1 ...
     """
     arrays = [leaf for leaf in jax.tree.leaves(tree) if copies.is_numeric(leaf) and np.ndim(leaf)]
     stacked = _has_device_axis(arrays)
@@ -98,36 +177,36 @@ def _require_readable(path: str, leaf: Any) -> None:
 
 
 def _examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
-    """Differences are measured against the majority, or against the first copy when there is none."""
-    outvoted: list[Copy] = []
-    unsound: list[Copy] = []
+    """Compares a leaf's copies with the majority, or with the first copy if there is no majority."""
+    minority: list[Copy] = []
+    nonfinite_copies: list[Copy] = []
     differences: list[tuple[np.ndarray, list[Copy]]] = []
     nonfinite: list[tuple[np.ndarray, list[Copy]]] = []
-    decided = True
+    has_majority = True
     for group in groups:
         votes = _votes(group)
         if any(votes):
             winner = majority(votes)
-            decided &= winner is not None
+            has_majority &= winner is not None
             reference = group[winner or 0]
-            outvoted += [group[i] for i in dissenters(votes)]
+            minority += [group[i] for i in dissenters(votes)]
             differences += [(_differs(c.values, reference.values), [c, reference]) for c in group]
         masks = {vote: ~finite(group[vote].values) for vote in set(votes)}
         for copy, vote in zip(group, votes, strict=True):
             if masks[vote].any():
-                unsound.append(copy)
+                nonfinite_copies.append(copy)
                 nonfinite.append((masks[vote], [copy]))
-    if not (culprits := outvoted or unsound):
+    if not (culprits := minority or nonfinite_copies):
         return None
     evidence = [(mask, sides) for mask, sides in differences or nonfinite if mask.any()]
     first_index, first_values = min((_first(mask, sides) for mask, sides in evidence), key=lambda f: f[0])
     gaps = [_gaps(a.values[mask], b.values[mask]) for mask, (a, b) in differences]
     return LeafFinding(
         path=path,
-        verdict="diverged" if outvoted else "nonfinite",
+        verdict="diverged" if minority else "nonfinite",
         replicas=tuple(sorted({copy.replica for copy in culprits})),
-        nonfinite_replicas=tuple(sorted({copy.replica for copy in unsound})),
-        majority=decided,
+        nonfinite_replicas=tuple(sorted({copy.replica for copy in nonfinite_copies})),
+        majority=has_majority,
         devices=tuple(dict.fromkeys(c.device for c in sorted(culprits, key=lambda c: c.replica) if c.device)),
         processes=tuple(sorted({copy.process for copy in culprits if copy.process is not None})),
         count=_count(evidence),

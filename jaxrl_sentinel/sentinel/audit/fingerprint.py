@@ -1,4 +1,4 @@
-"""Scalars that summarise an array on its device: a hash of its bits, and a trace of what is not finite."""
+"""Scalars that summarise an array on its device: a hash of its bits, and a sum of its non-finite values."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def fingerprint(tree: Any) -> jax.Array:
 def nonfinite_sum(tree: Any) -> Any:
     """One float32 for each leaf: zero if the leaf is finite, else infinity or NaN.
 
-    Unlike a boolean flag, this sum descends from the fault, so `locate` can follow it back.
+    Unlike a boolean flag, this sum is computed from the faulty values, so `locate` can follow it back.
     """
     return jax.tree.map(_nonfinite_sum, tree)
 
@@ -36,7 +36,7 @@ def _nonfinite_sum(leaf: Any) -> jax.Array:
         return jnp.float32(0)
     if jnp.iscomplexobj(leaf):
         return _nonfinite_sum(jnp.real(leaf)) + _nonfinite_sum(jnp.imag(leaf))
-    # Of magnitudes, so that opposite infinities do not make a NaN of their own here.
+    # Absolute values are summed, so that opposite infinities do not make a new NaN here.
     return jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), jnp.abs(leaf)).astype(jnp.float32).sum()
 
 

@@ -1,4 +1,4 @@
-"""Proves a large leaf healthy where it lies, so that only a verdict travels to the host."""
+"""Compares the copies of a large leaf on their devices, so that a healthy one is never sent to the host."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ _TYPES = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64", "c
 
 
 def sound_copies(leaf: Any, stacked: bool | None) -> int | None:
-    """The leaf's number of copies if all are finite and have the same bits. None leaves it to the host."""
+    """The leaf's number of copies if all are finite and identical. None means that the host must check."""
     if not _is_suitable(leaf):
         return None
     stacked = copies.is_stacked(leaf, stacked)
@@ -51,24 +51,24 @@ def _is_suitable(leaf: Any) -> bool:
 
 
 def _agree(shards: list[jax.Shard], stacked: bool) -> bool:
-    """A piece at a time, which bounds the memory that comparing takes."""
+    """Whether the shards are finite and identical. They are compared in pieces, to limit memory."""
     block = [jax.device_put(shard.data, shard.device) for shard in shards]  # off any mesh, without a copy
     rows = len(block[0]) if stacked else 1
     for start in range(0, block[0].size // rows, _PIECE):
         reference, *others = (_piece(copy, start, rows) for copy in block)
         pieces = (jax.device_put(other, reference.sharding) for other in others)
-        if not all(_is_sound(reference, piece) for piece in itertools.chain([reference], pieces)):
+        if not all(_is_finite_and_equal(reference, piece) for piece in itertools.chain([reference], pieces)):
             return False
     return True
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _piece(copy: jax.Array, start: int, rows: int) -> jax.Array:
-    """`[rows, columns]`. The last piece reaches back, so as to be as wide as the others."""
+    """`[rows, columns]`. The last piece overlaps the one before, so that all have the same shape."""
     table = copy.reshape(rows, -1)
     return jax.lax.dynamic_slice_in_dim(table, start, min(_PIECE, table.shape[1]), axis=1)
 
 
 @jax.jit
-def _is_sound(reference: jax.Array, piece: jax.Array) -> jax.Array:
+def _is_finite_and_equal(reference: jax.Array, piece: jax.Array) -> jax.Array:
     return (words(piece) == words(reference[:1])).all() & jnp.isfinite(piece).all()

@@ -1,4 +1,4 @@
-"""The copies that other processes hold. Every process must make the same calls."""
+"""Gets the copies that other processes hold. Every process must make the same calls."""
 
 import base64
 import hashlib

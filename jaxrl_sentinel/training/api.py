@@ -3,7 +3,8 @@
 `python docs/generate.py` writes the keywords of `train` from the config classes, with their descriptions.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.suites.base import Suite
@@ -23,6 +24,56 @@ def train(
     library: str | type[Suite] | None = None,
     out: PathLike | None = None,
     config: PathLike | None = None,
+    devices: int | None = None,
+    steps: int | float | str | None = None,
+    seed: int | None = None,
+    episode_length: int | None = None,
+    lanes: bool | None = None,
+    stall_timeout: float | None = None,
+    num_evals: int | None = None,
+    num_eval_envs: int | None = None,
+    checkpoint_every: int | float | str | None = None,
+    on_fault: Literal["halt", "skip"] | None = None,
+    max_consecutive_skips: int | None = None,
+    max_quarantine_rate: float | None = None,
+    debug_nans: bool | None = None,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    detect_cluster: bool | None = None,
+    solver_iterations: int | None = None,
+    randomization_fn: object = None,
+    backend: str | None = None,
+    env_batch_size: int | None = None,
+    subprocesses: bool | None = None,
+    num_envs: int | None = None,
+    learning_rate: float | None = None,
+    decay_steps: int | float | str | None = None,
+    discounting: float | None = None,
+    reward_scaling: float | None = None,
+    max_grad_norm: float | None = None,
+    normalize_observations: bool | None = None,
+    policy_hidden_sizes: Sequence[int] | int | str | None = None,
+    value_hidden_sizes: Sequence[int] | int | str | None = None,
+    network: object = None,
+    optimizer: object = None,
+    unroll_length: int | None = None,
+    batch_size: int | None = None,
+    entropy_cost: float | None = None,
+    vf_coefficient: float | None = None,
+    bfloat16: bool | None = None,
+    num_minibatches: int | None = None,
+    num_updates_per_batch: int | None = None,
+    gae_lambda: float | None = None,
+    clipping_epsilon: float | None = None,
+    horizon_length: int | None = None,
+    action_noise: float | None = None,
+    terminal_value: bool | None = None,
+    max_dropped_share: float | None = None,
+    float64: bool | None = None,
+    vtrace_lambda: float | None = None,
+    max_rho: float | None = None,
+    queue_size: int | None = None,
     **own_settings: object,
 ) -> Result:
     """Trains a policy, and audits every update.
@@ -41,6 +92,56 @@ def train(
             or "gymnasium"; or a subclass of `js.Suite`. For an environment of your own, leave it out.
         out: the run folder. By default a new one under `runs/`.
         config: a TOML file of settings, such as another run's `config.toml`.
+        devices: How many devices each process uses. By default all.
+        steps: Environment steps, rounded up to whole updates.
+        seed: Fixes every random choice.
+        episode_length: The time limit of an episode. By default the task's own, or else 1,000 steps.
+        lanes: Batch the physics with the environment axis last. By default where faster.
+        stall_timeout: Stop after this many seconds without progress.
+        num_evals: Evaluations, evenly spaced from the start to the end.
+        num_eval_envs: Episodes in an evaluation.
+        checkpoint_every: Steps between checkpoints. By default a tenth of the run.
+        on_fault: What to do about a non-finite update.
+        max_consecutive_skips: Stop once this many updates in a row were skipped.
+        max_quarantine_rate: Stop once a larger share of recent episodes went non-finite.
+        debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
+        coordinator: HOST:PORT at which process 0 listens, and nowhere else.
+        num_processes: How many processes take part.
+        process_id: This process's number, from 0.
+        detect_cluster: Ask SLURM or a TPU pod for the coordinator, the count and the id.
+        solver_iterations: (brax, playground) Iterations of MJX's constraint solver. APG needs 1.
+        randomization_fn: (brax, playground) Randomises the physics. Playground has a default.
+        backend: (brax) Brax's physics: generalized, mjx, positional or spring.
+        env_batch_size: (envpool) Makes EnvPool asynchronous: act on this many at a time.
+        subprocesses: (gymnasium) Give each Gymnasium environment a process of its own.
+        num_envs: Environments stepped side by side.
+        learning_rate: The optimiser's step size.
+        decay_steps: Steps over which the rate falls to a tenth.
+        discounting: The discount, γ.
+        reward_scaling: Multiplies rewards in the loss, not in reports.
+        max_grad_norm: Clips the norm of the gradient.
+        normalize_observations: Standardise observations with running statistics.
+        policy_hidden_sizes: The policy's layers, as in 64,64.
+        value_hidden_sizes: The value function's layers.
+        network: By default, by observation shape.
+        optimizer: RMSProp has IMPALA's constants.
+        unroll_length: (ppo, vtrace) Steps in a trajectory.
+        batch_size: (ppo, vtrace) Trajectories in one step of the optimiser.
+        entropy_cost: (ppo, vtrace) The weight of the entropy bonus.
+        vf_coefficient: (ppo, vtrace) The weight of half the squared value error.
+        bfloat16: (ppo, vtrace) Compute the network in bfloat16. Its weights stay float32.
+        num_minibatches: (ppo) Minibatches collected for each update.
+        num_updates_per_batch: (ppo) Epochs: passes over the minibatches of an update.
+        gae_lambda: (ppo) The λ of advantage estimation.
+        clipping_epsilon: (ppo) How far the probability ratio may move from 1.
+        horizon_length: (apg) Steps that the gradient goes back through.
+        action_noise: (apg) Multiplies the learned spread of the actions.
+        terminal_value: (apg) Learn the value of what lies beyond the horizon.
+        max_dropped_share: (apg) Reject an update if more of its environments' gradients are not finite.
+        float64: (apg) Simulate and learn in double precision.
+        vtrace_lambda: (vtrace) The λ that shortens V-trace's traces.
+        max_rho: (vtrace) Clips the importance ratio ρ.
+        queue_size: (vtrace) Batches that the actor may run ahead of the learner.
         **own_settings: the fields of your own algorithm's or suite's `Config`.
 
     Returns:
@@ -69,6 +170,19 @@ def resume(
     *,
     sinks: Sinks | None = None,
     algo: str | type[Algorithm] | None = None,
+    steps: int | float | str | None = None,
+    devices: int | None = None,
+    checkpoint_every: int | float | str | None = None,
+    on_fault: Literal["halt", "skip"] | None = None,
+    max_consecutive_skips: int | None = None,
+    max_quarantine_rate: float | None = None,
+    debug_nans: bool | None = None,
+    stall_timeout: float | None = None,
+    lanes: bool | None = None,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    detect_cluster: bool | None = None,
     **own_settings: object,
 ) -> Result:
     """Continues a run from its newest intact checkpoint, exactly as if it had never stopped.
@@ -81,6 +195,19 @@ def resume(
         progress_fn: as for `js.train`.
         sinks: as for `js.train`. They get the rows from the checkpoint on.
         algo: the run's algorithm, if it was a class in a script or notebook, or its file has moved.
+        steps: Environment steps, rounded up to whole updates.
+        devices: How many devices each process uses. By default all.
+        checkpoint_every: Steps between checkpoints. By default a tenth of the run.
+        on_fault: What to do about a non-finite update.
+        max_consecutive_skips: Stop once this many updates in a row were skipped.
+        max_quarantine_rate: Stop once a larger share of recent episodes went non-finite.
+        debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
+        stall_timeout: Stop after this many seconds without progress.
+        lanes: Batch the physics with the environment axis last. By default where faster.
+        coordinator: HOST:PORT at which process 0 listens, and nowhere else.
+        num_processes: How many processes take part.
+        process_id: This process's number, from 0.
+        detect_cluster: Ask SLURM or a TPU pod for the coordinator, the count and the id.
         **own_settings: any other setting that held code of your own, such as `network`, likewise.
 
     Returns:
@@ -103,6 +230,5 @@ def resume(
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     others = ("run_dir", "env", "progress_fn", "sinks", "own_settings")
-    return {name: value for name, value in arguments.items() if name not in others} | arguments[
-        "own_settings"
-    ]
+    named = {name: value for name, value in arguments.items() if name not in others}
+    return named | arguments["own_settings"]

@@ -117,3 +117,25 @@ class Keypad(Aim):
 
 class Unbounded(Aim):
     action_space = spaces.Box(-np.inf, np.inf, (1,))
+
+
+class Clock(gymnasium.Env):
+    """As `user_algorithms.Clock`."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.length, self.said = 0, self.np_random.integers(3, 7), 0.0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        right, self.said = abs(action[0] - self.time / 10) < 1e-3, action[0]
+        self.time += 1
+        return np.float32([self.time]), float(right), self.time == self.length, False, {}
+
+    def render(self):
+        return np.full((2, 2, 3), round(self.said * 100), np.uint8)

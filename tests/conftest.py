@@ -19,7 +19,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 
 @pytest.fixture(scope="module")
 def quick_compiles():
-    """Toy programs take longer to optimise than to run. The commands that tests start stay optimised."""
+    """Toy programs take longer to optimise than to run. This does not reach the commands that tests start."""
     import jax
 
     jax.config.update("jax_disable_most_optimizations", True)

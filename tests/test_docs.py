@@ -5,7 +5,6 @@ import inspect
 import re
 import runpy
 import shlex
-import sys
 import types
 from pathlib import Path
 
@@ -55,22 +54,22 @@ def folder_with_a_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_a_docstrings_example_runs(name, folder_with_a_run, monkeypatch):
-    monkeypatch.chdir(folder_with_a_run)
+def test_a_docstrings_example_runs(name, request, tmp_path, monkeypatch):
+    reads_a_run = "runs/fast" in PUBLIC[name].__doc__
+    monkeypatch.chdir(request.getfixturevalue("folder_with_a_run") if reads_a_run else tmp_path)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     results = [runner.run(example) for example in doctest.DocTestFinder().find(PUBLIC[name], name, globs={})]
     assert sum(r.attempted for r in results) and not sum(r.failed for r in results)
 
 
 @pages_with("python")
-def test_a_pages_python_runs(page, pytester, monkeypatch, capsys):
+def test_a_pages_python_runs(page, pytester, capsys):
     """The blocks of a page make one program. It must print the diagnoses that the page shows."""
     program = pytester.makepyfile(**{"test_page": "\n\n".join(blocks(page, "python"))})
     if tests := program.read_text().count("def test_"):
         for flags in (["--numerics-update"], []):
             pytester.runpytest_inprocess(program, *flags).assert_outcomes(passed=tests)
         return
-    monkeypatch.setattr(sys, "argv", [str(program)])
     runpy.run_path(str(program), run_name="__main__")
     if "print(" in program.read_text():
         shown = re.findall(r"^located: \w+ made \S+", "".join(blocks(page, "text")), re.M)

@@ -24,14 +24,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         words = sys.argv[1:] if arguments is None else arguments
         try:
             from jaxrl_sentinel.cli import commands, parser
+
+            command, options = parser.parse(words)  # which imports the algorithms, for their flags
         except Exception as error:
-            if "doctor" not in words[:1]:
+            if "doctor" not in words[:1] or isinstance(error, UsageError):
                 raise
             from jaxrl_sentinel.doctor import packages
 
             print(packages.versions(), packages.unimportable(error), sep="\n")
             return FAULT
-        command, options = parser.parse(words)
         return FINISHED if commands.COMMANDS[command](**options) else FAULT
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -18,6 +18,13 @@ COMMAND = [sys.executable, "-m", "jaxrl_sentinel"]
 TOTAL = 600 * STEPS
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_commands():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+        yield
+
+
 def call(*arguments, **options):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options

@@ -11,6 +11,7 @@ from jax import lax
 import jaxrl_sentinel as js
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.envs.lanes import rules
+from jaxrl_sentinel.suites.brax import adapter
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -228,4 +229,4 @@ def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
 )
 def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations, expected):
     model = types.SimpleNamespace(solver_iterations=iterations, qd_size=lambda: freedoms)
-    assert brax._gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected
+    assert adapter._gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected

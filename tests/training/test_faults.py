@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.algorithms import ppo
+from jaxrl_sentinel.algorithms import ppo, rollout
 from jaxrl_sentinel.algorithms.ppo import step as ppo_step
 from jaxrl_sentinel.algorithms.shared import descent
 from jaxrl_sentinel.training import runs
@@ -84,14 +84,15 @@ def missing_pmean(patch, number):
 
 
 def nan_reward(patch, number, updates=(3,)):
-    learn = ppo.PPO.learn
+    collect = rollout.collect
 
-    def spoiled(self, learner, batch, keys):
+    def spoiled(*arguments):
+        local, experience = collect(*arguments)
         now = jnp.isin(number, jnp.array(updates, jnp.uint32)) & on_replica(2)
-        poison = jnp.log(jnp.where(now, -1.0, 1.0))
-        return learn(self, learner, batch._replace(reward=batch.reward + poison), keys)
+        poison, batch = jnp.log(jnp.where(now, -1.0, 1.0)), experience.batch
+        return local, experience._replace(batch=batch._replace(reward=batch.reward + poison))
 
-    patch.setattr(ppo.PPO, "learn", spoiled)
+    patch.setattr(rollout, "collect", spoiled)
 
 
 def infinite_update(patch, number):

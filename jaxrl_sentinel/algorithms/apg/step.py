@@ -56,9 +56,9 @@ class APG(Algorithm):
     def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
         if config is not None and config.float64 and not jax.config.values["jax_enable_x64"]:
             raise UsageError("float64 needs jax.enable_x64, from before the environment is made.")
-        super().__init__(env, config, episode_length)
-        if self.spec.discrete:
+        if getattr(getattr(env, "spec", env), "discrete", False):
             raise UsageError("APG needs continuous actions: a discrete choice has no derivative. Use PPO.")
+        super().__init__(env, config, episode_length)
         self.agent = self.config.agent(self.spec)
         # A short memory, as in Xu et al., so that one large gradient is soon forgotten.
         self.optimizer = self.config.make_optimizer(b1=0.7, b2=0.95)

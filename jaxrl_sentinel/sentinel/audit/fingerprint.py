@@ -17,10 +17,15 @@ def fingerprint(tree: Any) -> jax.Array:
     """
     total = jnp.uint32(0)
     for leaf in jax.tree.leaves(tree):
-        bits = words(jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)).ravel()
-        salt = lax.iota(jnp.uint32, bits.size) * jnp.uint32(0x9E3779B9)
-        total = _mix(total) + _mix(bits + salt).sum(dtype=jnp.uint32)
+        total = _hash_into(total, jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf))
     return total
+
+
+@jax.jit  # so that leaves of one shape are traced once
+def _hash_into(total: jax.Array, leaf: jax.Array) -> jax.Array:
+    bits = words(leaf).ravel()
+    salt = lax.iota(jnp.uint32, bits.size) * jnp.uint32(0x9E3779B9)
+    return _mix(total) + _mix(bits + salt).sum(dtype=jnp.uint32)
 
 
 def nonfinite_sum(tree: Any) -> Any:

@@ -1,7 +1,10 @@
 """What a Python caller hears of a run. The command line has a display in its place."""
 
+import itertools
+import sys
 import warnings
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 from jaxrl_sentinel.training.sinks.base import Row, Sink
@@ -20,4 +23,9 @@ class Caller(Sink):
             self._progress_fn(env_steps, row)
 
     def warning(self, topic: str, message: str) -> None:
-        warnings.warn(message, stacklevel=2)
+        """It points at the caller's own line, which is the first frame outside the package."""
+        ours = (
+            frame.f_globals.get("__name__", "").startswith("jaxrl_sentinel.")
+            for frame, _ in walk_stack(sys._getframe())
+        )
+        warnings.warn(message, stacklevel=1 + sum(itertools.takewhile(bool, ours)))

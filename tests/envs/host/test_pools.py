@@ -2,6 +2,7 @@
 
 import contextlib
 
+import jax
 import numpy as np
 import pytest
 
@@ -81,7 +82,7 @@ def test_atari_learns_from_clipped_lives_and_reports_whole_unclipped_games():
             assembler.arrived(arrival)
             pool.send(arrival.env_id, rng.integers(6, size=1), np.zeros(1, bool))
             batches += [assembler.take()] if assembler.ready else []
-    whole = {name: np.concatenate([getattr(b, name) for b in batches])[:, 0] for name in batches[0]._fields}
+    whole = jax.tree.map(lambda *parts: np.concatenate(parts)[:, 0], *batches)._asdict()
     game = slice(whole["length"].argmax() + 1)
     points, hits = whole["score"].max(), whole["reward"][game].sum()
     assert whole["obs"].dtype == np.uint8 and whole["terminated"][game].sum() == 3

@@ -49,14 +49,14 @@ def joined(batches):
 
 
 def experience_of(batch):
-    return on_devices(lambda given: host_batch.screen(given)[:2], 1, (BATCH,), (BATCH, REPLICATED))(batch)
+    return on_devices(lambda given: host_batch.quarantine(given)[:2], 1, (BATCH,), (BATCH, REPLICATED))(batch)
 
 
 def test_the_order_of_arrival_changes_no_trajectory_and_no_advantage():
     learner = ppo.PPO(SPEC, ppo.Config(policy_hidden_sizes=(4,), value_hidden_sizes=(4,)))
     weights = learner.agent.init(jax.random.key(0))
     samples = on_devices(
-        lambda b: learner.samples(*weights, host_batch.screen(b).batch), 1, (BATCH,), REPLICATED
+        lambda b: learner.samples(*weights, host_batch.quarantine(b).batch), 1, (BATCH,), REPLICATED
     )
 
     def first_three_of_each(order):

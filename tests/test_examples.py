@@ -1,0 +1,48 @@
+"""The programs in `examples/`, shortened."""
+
+import ast
+import functools
+import runpy
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+import jaxrl_sentinel as js
+from tests.user_algorithms import Target
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+BRIEF = {"devices": 2, "num_evals": 1, "checkpoint_every": "1M"}
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_runs_on_the_public_interface_alone(path, tmp_path, monkeypatch, capsys):
+    imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+    assert not [node.module for node in imports if node.module.startswith("jaxrl_sentinel")]
+
+    def briefly(train, env, **settings):
+        return train("fast" if isinstance(env, str) else env, **settings | BRIEF | {"steps": 2048})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(js, "train", functools.partial(briefly, js.train), raising=False)
+    runpy.run_path(str(path), run_name="__main__")
+    assert "return " in capsys.readouterr().out
+
+
+def test_a2c_learns_and_fits_in_80_lines(tmp_path):
+    assert len((EXAMPLES / "a2c.py").read_text().splitlines()) < 80
+    result = js.train(
+        Target(), algo=f"{EXAMPLES}/a2c.py:A2C", out=tmp_path, steps="200k", discounting=0.5, **BRIEF
+    )
+    assert result.policy(jnp.zeros(1)) == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_nan_planted_in_an_examples_loss_is_traced_to_its_line(tmp_path):
+    sound, planted = "0.5 * advantage**2", "jnp.sqrt(advantage)"
+    source = (EXAMPLES / "a2c.py").read_text()
+    (tmp_path / "a2c.py").write_text(source.replace(sound, planted))
+    line = source[: source.index(sound)].count("\n") + 1
+    with pytest.raises(js.TrainingFault, match=rf"sqrt made nan at \S*a2c.py:{line}\b"):
+        js.train(Target(), algo=f"{tmp_path}/a2c.py:A2C", out=tmp_path / "run", **BRIEF)

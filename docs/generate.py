@@ -21,6 +21,7 @@ from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.schema import Setting, settings_of
 from jaxrl_sentinel.sentinel.locate import locate_progress
 from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.tables import Table
 from jaxrl_sentinel.testing.numerics import Numerics
 from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.settings import catalogue
@@ -163,6 +164,8 @@ def _kind_in_words(described: Setting) -> str:
         return ", ".join([*(described.choices or ["a name"]), "or your own code"])
     if typing.get_origin(described.kind) is Literal:
         return " or ".join(typing.get_args(described.kind))
+    if described.kind in (Table, tuple[str, ...]):
+        return "table" if described.kind is Table else "names"
     return "integers" if typing.get_origin(described.kind) is tuple else described.kind.__name__
 
 
@@ -195,6 +198,8 @@ def _annotation(described: Setting) -> str:
         return "object"
     if typing.get_origin(kind) is Literal:
         return "Literal[" + ", ".join(f'"{choice}"' for choice in typing.get_args(kind)) + "] | None"
+    if kind in (Table, tuple[str, ...]):
+        return "Mapping[str, Any] | None" if kind is Table else "Sequence[str] | None"
     if typing.get_origin(kind) is tuple:
         return "Sequence[int] | int | str | None"
     return "int | float | str | None" if kind is int and described.high > 2**32 else f"{kind.__name__} | None"

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import jax
 import numpy as np
 
-from jaxrl_sentinel import user_code
+from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.errors import UsageError, unknown
 
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
@@ -64,7 +64,7 @@ class Setting(NamedTuple):
 
     name: str
     kind: Any
-    """`int`, `float`, `bool`, `str`, a `Literal`, a tuple of numbers, or `object` for any other type."""
+    """`int`, `float`, `bool`, `str`, a `Literal`, a tuple of numbers or names, a `Table`, or else `object`."""
     default: Any
     doc: str = ""
     low: float = -math.inf
@@ -101,6 +101,8 @@ class Schema:
                 values[name] = user_code.absolute(value)
             elif described.kind is object and value is not described.default:
                 values[name] = user_code.stand_in(value)
+            elif described.kind is tables.Table and value is not None:
+                values[name] = tables.nested(value)
             elif described.kind is not object and value is not None:
                 values[name] = value
         return values
@@ -149,9 +151,9 @@ def _kind(annotation: Any) -> Any:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union) and len(others := set(arguments) - {types.NoneType}) == 1:
         return _kind(others.pop())
-    if origin in (tuple, list) and set(arguments) - {...} in ({int}, {float}):
+    if origin in (tuple, list) and set(arguments) - {...} in ({int}, {float}, {str}):
         return types.GenericAlias(tuple, (arguments[0], ...))
-    return annotation if origin is Literal or annotation in (int, float, bool, str) else object
+    return annotation if origin is Literal or annotation in (int, float, bool, str, tables.Table) else object
 
 
 def _parse(described: Setting, value: Any) -> Any:
@@ -166,6 +168,11 @@ def _parse(described: Setting, value: Any) -> Any:
         return value
     if kind in (int, float):
         return _number(described, kind, value)
+    if kind is tables.Table:
+        return tables.parse(name, value)
+    if kind == tuple[str, ...]:
+        words = np.ravel(np.array(list(value) if isinstance(value, set) else value, object))
+        return tuple(_parse(described._replace(kind=str), word) for word in words)
     if typing.get_origin(kind) is tuple:
         items = (
             value.strip("[]()").replace(",", " ").split()

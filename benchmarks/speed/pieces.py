@@ -57,14 +57,16 @@ def one_after_another(report: Report, settings: dict[str, Any], updates: int) ->
         job.prepare(state)
         batch = job.feed(state)
         job.close()
-        pool = job.env.open(count, 0, training=True)
+        pool = job.loaded.env.open(count, 0, training=True)
         infer = Inference(job.algorithm, state.learner, devices.spare(job.mesh), count, jax.random.key(0))
         weights, arrival, random = infer.weights(state.learner), pool.receive(), np.random.default_rng(0)
         calls = job.algorithm.steps_per_update // count
 
         def step() -> None:
             pool.send(
-                arrival.env_id, random.integers(job.env.spec.action_size, size=count), np.zeros(count, bool)
+                arrival.env_id,
+                random.integers(job.loaded.env.spec.action_size, size=count),
+                np.zeros(count, bool),
             )
             pool.receive()
 

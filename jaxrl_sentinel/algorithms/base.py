@@ -207,7 +207,7 @@ class Algorithm(abc.ABC):
             experience = host_batch.quarantine(batch)
             metrics, stages = host_batch.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
         else:
-            length, metrics, stages = self.steps_per_update // self.config.num_envs, {}, OrderedDict()
+            length, metrics, stages = self.config.steps_per_update // self.config.num_envs, {}, OrderedDict()
             local, experience = rollout.collect(self.envs, self.policy(state.learner), local, length)
         learner, found = audited.learned(self.learn(state.learner, experience.batch, learn_keys))
         stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
@@ -218,8 +218,8 @@ class Algorithm(abc.ABC):
 
     @property
     def steps_per_update(self) -> int:
-        """The environment steps in one update, over all devices."""
-        return self.config.steps_per_update
+        """The environment steps in one update, over all devices. A repeated action counts each time."""
+        return self.config.steps_per_update * (self.envs.env.rules.action_repeat if self.envs else 1)
 
     def _whole_state(self, key: PRNGKeyArray) -> State:
         learner_key, env_key = jax.random.split(key)

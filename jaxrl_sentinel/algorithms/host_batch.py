@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxrl_sentinel.algorithms.rollout import Batch, Experience, in_broken_episode
 from jaxrl_sentinel.algorithms.state import AXIS, Tally
-from jaxrl_sentinel.envs.batch import keep_rows
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
+from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 

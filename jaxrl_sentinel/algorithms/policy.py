@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrl_sentinel.envs.batch import select_rows
+from jaxrl_sentinel.envs.rows import select_rows
 
 
 class Policy(abc.ABC):

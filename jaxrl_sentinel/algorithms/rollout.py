@@ -1,6 +1,7 @@
 """Collects experience from on-device environments, and quarantines what went non-finite."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
 from jaxrl_sentinel.algorithms.state import Local, Tally
-from jaxrl_sentinel.envs.batch import EnvBatch, Outcome, keep_rows
+from jaxrl_sentinel.envs.base import is_per_step
+from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
+from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
@@ -99,10 +102,10 @@ def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[
         return after, Steps(obs, sample, log_prob, local.carry, outcome)
 
     local, steps = lax.scan(advance, local, split_each(local.keys, length))
-    return local, quarantine(steps, envs.episode_length)
+    return local, quarantine(steps, envs.env.metric_names)
 
 
-def quarantine(steps: Steps, episode_length: int) -> Experience:
+def quarantine(steps: Steps, metric_names: Sequence[str]) -> Experience:
     """Zeroes the episodes that broke, and counts those that ended."""
     obs, sample, log_prob, carry, outcome = steps
     valid = ~in_broken_episode(outcome.broken, outcome.ended)
@@ -111,7 +114,7 @@ def quarantine(steps: Steps, episode_length: int) -> Experience:
     given = OrderedDict(
         obs=obs, next_obs=outcome.obs, reward=outcome.reward, total_reward=outcome.total_reward
     )
-    return Experience(keep_rows(valid, batch), _tally(outcome, episode_length), nonfinite_sum(given))
+    return Experience(keep_rows(valid, batch), _tally(outcome, metric_names), nonfinite_sum(given))
 
 
 def in_broken_episode(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> Bool[Array, "T B"]:
@@ -125,9 +128,8 @@ def in_broken_episode(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> 
     return lax.scan(look_back, jnp.zeros_like(broken[0]), (broken, ended), reverse=True)[1]
 
 
-def _tally(outcome: Outcome, episode_length: int) -> Tally:
-    """Episodes that staggering cut short say nothing about the return, so they have not finished."""
-    finished = (outcome.terminated | (outcome.length == episode_length)) & ~outcome.broken
+def _tally(outcome: Outcome, metric_names: Sequence[str]) -> Tally:
+    finished = outcome.finished
     tally = Tally(
         ended=outcome.ended.sum(dtype=jnp.uint32),
         finished=finished.sum(dtype=jnp.uint32),
@@ -135,4 +137,8 @@ def _tally(outcome: Outcome, episode_length: int) -> Tally:
         total_reward=jnp.where(finished, outcome.total_reward, 0).sum(),
         total_length=jnp.where(finished, outcome.length, 0).sum(dtype=jnp.float32),
     )
+    if (sums := outcome.metric_sums) is not None:
+        counted, per_step = finished[..., None] & sums.known, jnp.array(list(map(is_per_step, metric_names)))
+        values = jnp.where(counted, sums.total / jnp.where(per_step, outcome.length[..., None], 1), 0)
+        tally = tally._replace(metrics=jnp.stack([values, counted.astype(values.dtype)]).sum((1, 2)))
     return lax.psum(tally, AXIS)

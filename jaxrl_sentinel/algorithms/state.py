@@ -73,6 +73,8 @@ class Tally(NamedTuple):
     total_reward: Float[Array, ""]
     total_length: Float[Array, ""]
     dropped: UInt32[Array, ""] | None = None
+    metrics: Float[Array, "2 M"] | None = None
+    """For each of the environment's own metrics: its sum over those episodes, and how many had a value."""
 
 
 class Diagnostics(NamedTuple):

@@ -4,9 +4,11 @@ import json as jsonlib
 from collections.abc import Callable
 from typing import Any
 
+import tomli_w
 from rich.console import Console
 from rich.table import Table
 
+from jaxrl_sentinel import tables
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.doctor.checks import examine
 from jaxrl_sentinel.suites import registry as suites
@@ -20,7 +22,11 @@ from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 
-def train(env: str, json: bool, **settings: Any) -> bool:
+def train(env: str, json: bool, dry_run: bool, **settings: Any) -> bool:
+    if dry_run:
+        resolved = runs.dry_run(env, settings, Display())
+        _print(tables.as_json(resolved) if json else tomli_w.dumps(resolved).rstrip())
+        return True
     return _follow(lambda display: runs.start(env, settings, Broadcast(display)), json)
 
 

@@ -13,6 +13,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.schema import Setting, settings_of
 from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.tables import Table
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.settings import catalogue, config_file
@@ -45,6 +46,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             _positional("env", "ENV", settings["env"].doc),
             _option("out", "DIR", "The run folder. By default a new one under runs/."),
             _option("config", "FILE", "A TOML file of settings, such as a run's config.toml."),
+            _switch("dry_run", "Print the settings as TOML, and train nothing."),
             _option(
                 "algo",
                 _choices(*algorithms.ALGORITHMS, "FILE:NAME"),
@@ -88,7 +90,13 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         "doctor": _command("Test this machine's packages, arithmetic, devices and simulators.", as_json),
     }
     chosen = tyro.extras.subcommand_cli_from_dict(commands, prog="jaxrl-sentinel", args=arguments)
-    return next(name for name, kind in commands.items() if isinstance(chosen, kind)), vars(chosen)
+    options = {name: _joined(x) if isinstance(x, list) else x for name, x in vars(chosen).items()}
+    return next(name for name, kind in commands.items() if isinstance(chosen, kind)), options
+
+
+def _joined(groups: list[list[str]]) -> list[str] | None:
+    """The words after each use of a flag that may be repeated."""
+    return [word for group in groups for word in group] or None
 
 
 def _own_classes(arguments: Sequence[str]) -> list[Any]:
@@ -117,6 +125,8 @@ def _flag(described: Setting) -> Argument:
         return _switch(name, doc)
     if kind is object:
         return _option(name, _choices(*described.choices or (), "FILE:NAME"), doc)
+    if kind in (Table, tuple[str, ...]):
+        return _repeatable(name, "KEY=VALUE" if kind is Table else "KEY", doc)
     literal = typing.get_origin(kind) is Literal
     return _option(name, _choices(*typing.get_args(kind)) if literal else _METAVARS[kind], doc)
 
@@ -132,6 +142,12 @@ def _positional(name: str, metavar: str, doc: str) -> Argument:
 def _option(name: str, metavar: str, doc: str) -> Argument:
     described = tyro.conf.arg(metavar=metavar, help=doc, help_behavior_hint="")
     return name, Annotated[str | None, tyro.conf.DisallowNone, described], None
+
+
+def _repeatable(name: str, metavar: str, doc: str) -> Argument:
+    described = tyro.conf.arg(metavar=f"{metavar} [...]", help=doc, help_behavior_hint="")
+    kind = Annotated[list[list[str]], tyro.conf.UseAppendAction, described]
+    return name, kind, dataclasses.field(default_factory=list)
 
 
 def _switch(name: str, doc: str) -> Argument:

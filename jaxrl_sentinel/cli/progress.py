@@ -54,6 +54,8 @@ class Display(Sink):
         self.say(
             f"{run.description}, in {run.run_dir}" + f", from step {run.env_steps:,}" * bool(run.env_steps)
         )
+        for note in run.notes:
+            self.say(f"note: {note}")
 
     def phase(self, name: str) -> None:
         if name == "training" and self._began is None:
@@ -105,7 +107,7 @@ class Display(Sink):
 def describe_evaluation(row: dict[str, Any]) -> str:
     good, broken = row["eval/episodes"], row["eval/nonfinite_episodes"]
     if not good:
-        return f"no return: all {broken} episodes went non-finite"
+        return f"no return: all {broken} episodes went non-finite" if broken else "not evaluated"
     mean, spread = _amount(row["eval/episode_reward"]), _amount(row["eval/episode_reward_std"])
     return f"return {mean} ± {spread} over {good} episodes" + (
         f"; {broken} more went non-finite" * bool(broken)

@@ -14,6 +14,11 @@ def is_privileged(key: str) -> bool:
     return key.startswith("privileged")
 
 
+def is_per_step(metric: str) -> bool:
+    """Whether this metric is averaged over its episode, as in Brax, where the others are summed."""
+    return metric.endswith("per_step")
+
+
 class Spec(NamedTuple):
     """The shapes of an environment's observations and actions.
 
@@ -94,7 +99,8 @@ class TimeStep(NamedTuple):
         obs: the observation, with the shape that the `Spec` declares.
         reward: the reward for the step. That of `reset` is ignored.
         terminated: whether the episode has ended by itself. Leave time limits to the trainer.
-        metrics: more scalars by name. Evaluation sums each over the episode, as `eval/episode_NAME`.
+        metrics: more scalars by name. Each is summed over the episode, or averaged if its name ends in
+            "per_step", and logged as `episode/NAME` in training and `eval/episode_NAME` in evaluation.
 
     Example:
         >>> import jax.numpy as jnp

@@ -1,6 +1,5 @@
 """Many environments side by side, with a time limit, automatic resets and quarantine."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +9,26 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_sentinel.envs.base import Env
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rows import finite_rows, keep_rows, select_rows
+from jaxrl_sentinel.envs.starts import Spare, Start, reset_rows
 from jaxrl_sentinel.sentinel.probe import probe
 
 
+class MetricSums(NamedTuple):
+    """The environment's own `M` metrics, each summed over an episode."""
+
+    total: Float[Array, "*B M"]
+    known: Bool[Array, "*B M"]
+    """False once a term was not finite. The total is then zero, so that the state stays finite."""
+
+    def add(self, terms: Float[Array, "*B M"]) -> "MetricSums":
+        known = self.known & jnp.isfinite(total := self.total + terms)
+        return MetricSums(jnp.where(known, total, 0), known)
+
+
 class Episodes(NamedTuple):
-    """The episodes under way."""
+    """The episodes under way. Lengths count the simulator's steps, so a repeated action counts each time."""
 
     state: Any
     obs: Float[Array, "B *observation"]
@@ -22,6 +36,8 @@ class Episodes(NamedTuple):
     total_reward: Float[Array, "B"]
     limit: Int[Array, "B"]
     """The length at which the episode is truncated."""
+    metric_sums: MetricSums | None = None
+    spare: Spare | None = None
 
 
 class Outcome(NamedTuple):
@@ -33,27 +49,31 @@ class Outcome(NamedTuple):
     truncated: Bool[Array, "B"]
     broken: Bool[Array, "B"]
     """An observation or the reward was not finite."""
+    finished: Bool[Array, "B"]
+    """The episode ran its full course. One that the trainer cut short says nothing about the return."""
     length: Int[Array, "B"]
     total_reward: Float[Array, "B"]
+    metric_sums: MetricSums | None
 
     @property
     def ended(self) -> Bool[Array, "B"]:
         return self.terminated | self.truncated | self.broken
 
 
-@dataclasses.dataclass(frozen=True)
 class EnvBatch:
-    env: Env
-    episode_length: int
+    def __init__(self, env: Env, episode_length: int) -> None:
+        self.env, self.episode_length = CheckedEnv.of(env), episode_length
 
     def mapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, which is the environment's `reset` or `step`, for many at once."""
-        return getattr(self.env, "vmap", jax.vmap)(fn)
+        return self.env.vmap(fn)
 
     def reset(self, keys: PRNGKeyArray) -> Episodes:
-        state, first = self.mapped(self.env.reset)(keys)
-        zeros = jnp.zeros(len(keys), jnp.int32)
-        return Episodes(state, first.obs, zeros, jnp.zeros_like(first.reward), zeros + self.episode_length)
+        start, resets = self._draw(keys), self.env.rules.resets
+        spare = Spare(start, jnp.full(len(keys), resets == "ahead"), keys, jnp.zeros(len(keys), jnp.int32))
+        if resets == "ahead":  # the first start is in use, so the next comes from other keys
+            spare = spare._replace(keys=jax.vmap(lambda key: jax.random.fold_in(key, 2**31))(keys))
+        return self._begin(start)._replace(spare=None if resets == "fresh" else spare)
 
     def stagger(self, episodes: Episodes) -> Episodes:
         """Cuts these episodes short at evenly spread times, so that later ones do not run in lockstep.
@@ -67,39 +87,69 @@ class EnvBatch:
         return episodes._replace(limit=limits.astype(jnp.int32))
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:
-        """Steps every environment. Those whose episode ends start afresh, in all their state, from `keys`."""
+        """Steps every environment. Those whose episode ends begin another, with `keys` for any reset."""
         state, step = self.mapped(self.env.step)(episodes.state, actions)
         obs, reward = probe((step.obs, step.reward), "simulator")
-        after = Episodes(state, obs, episodes.length + 1, episodes.total_reward + reward, episodes.limit)
+        after = self._advanced(episodes._replace(state=state, obs=obs), reward, step.metrics)
+        timed_out = step.terminated & jax.vmap(self.env.timed_out, axis_size=len(obs))(state)
+        terminated = step.terminated & ~timed_out
+        broken = ~(finite_rows(episodes.obs) & finite_rows(obs) & finite_rows(after.total_reward))
         outcome = Outcome(
             obs=obs,
             reward=reward,
-            terminated=step.terminated,
-            truncated=(after.length >= after.limit) & ~step.terminated,
-            broken=~(finite_rows(episodes.obs) & finite_rows(obs) & finite_rows(after.total_reward)),
+            terminated=terminated,
+            truncated=((after.length >= after.limit) | timed_out | self._is_due(after)) & ~terminated,
+            broken=broken,
+            finished=(step.terminated | (after.length >= self.episode_length)) & ~broken,
             length=after.length,
             total_reward=after.total_reward,
+            metric_sums=after.metric_sums,
         )
-        # A reset can cost as much as a step, so it is skipped unless some episode has ended.
-        ended = outcome.ended
         return lax.cond(
-            ended.any(), lambda: select_rows(ended, self.reset(keys), after), lambda: after
+            outcome.ended.any(), lambda: self._restart(after, outcome, keys), lambda: after
         ), outcome
 
+    def _draw(self, keys: PRNGKeyArray) -> Start:
+        state, first = self.mapped(self.env.reset)(keys)
+        return state, first.obs
 
-def finite_rows(x: Array) -> Bool[Array, "B"]:
-    return jnp.isfinite(x).all(range(1, x.ndim))
+    def _begin(self, start: Start) -> Episodes:
+        count, dtype, names = len(start[1]), self.env.dtype, self.env.metric_names
+        zeros, shape = jnp.zeros(count, jnp.int32), (count, len(names))
+        sums = MetricSums(jnp.zeros(shape, dtype), jnp.ones(shape, bool)) if names else None
+        return Episodes(*start, zeros, jnp.zeros(count, dtype), zeros + self.episode_length, sums)
 
+    def _advanced(self, episodes: Episodes, reward: Array, metrics: dict[str, Array]) -> Episodes:
+        sums, spare, steps = episodes.metric_sums, episodes.spare, self.env.rules.action_repeat
+        terms = [lax.stop_gradient(metrics[name]) for name in self.env.metric_names]
+        return episodes._replace(
+            length=episodes.length + steps,
+            total_reward=episodes.total_reward + reward,
+            metric_sums=sums and sums.add(jnp.stack(terms, axis=-1)),
+            spare=spare and spare._replace(age=spare.age + steps),
+        )
 
-def select_rows(mask: Bool[Array, "*B"], chosen: Any, others: Any) -> Any:
-    """`where` over the leading axes of two pytrees. Multiplying by the mask instead would keep a NaN."""
+    def _is_due(self, episodes: Episodes) -> Bool[Array, "B"]:
+        """Whether it is time to replace every cached start."""
+        if episodes.spare is None or self.env.rules.reset_every is None:
+            return jnp.zeros(len(episodes.length), bool)
+        return episodes.spare.age >= self.env.rules.reset_every
 
-    def select(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(mask, range(mask.ndim, a.ndim)), a, b)
-
-    return jax.tree.map(select, chosen, others)
-
-
-def keep_rows(mask: Bool[Array, "*B"], tree: Any) -> Any:
-    """`tree` with zeros in the rows where `mask` is false."""
-    return select_rows(mask, tree, jax.tree.map(jnp.zeros_like, tree))
+    def _restart(self, after: Episodes, outcome: Outcome, keys: PRNGKeyArray) -> Episodes:
+        ended, due, spare = outcome.ended, self._is_due(after), after.spare
+        cached = self.env.rules.resets == "cached"
+        anew = outcome.broken | due if cached else ended
+        if spare is None:
+            start = reset_rows(
+                self._draw, ended, keys, jax.tree.map(jnp.zeros_like, (after.state, after.obs))
+            )
+        else:
+            spare = (spare.expired(anew, keys) if cached else spare).ready_for(ended, self._draw)
+            start = spare.start
+            spare = (spare if cached else spare.expired(ended, keys))._replace(age=keep_rows(~due, spare.age))
+        # No gradient passes from one episode to the next.
+        state = jax.vmap(self.env.restart)(lax.stop_gradient(after.state), start[0], ~anew, outcome.broken)
+        begun, left = self._begin((state, start[1])), after.limit - after.length
+        # An episode that was cut short by `reset_every` hands on its time limit, so they stay staggered.
+        begun = begun._replace(limit=jnp.where(due & (left > 0), left, begun.limit))
+        return select_rows(ended, begun, after._replace(spare=None))._replace(spare=spare)

@@ -8,21 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs.base import Env, Spec, TimeStep, is_privileged
+from jaxrl_sentinel.envs.rules import Rules, repeated
 from jaxrl_sentinel.errors import UsageError
 
 
 class CheckedEnv:
     """An `Env` whose state keeps its types from step to step, and whose time steps hold only arrays."""
 
+    rules = Rules()
+
     def __init__(self, env: Env, dtype: str = "float32", name: str | None = None) -> None:
         self.unwrapped: Any = env
-        self._env, self._dtype, self._name = env, dtype, name or type(env).__name__
+        self._env, self.dtype, self._name = env, dtype, name or type(env).__name__
         self.spec, self.vmap = (
-            _normal_form(getattr(env, "spec", None), self._name),
+            normal_form(getattr(env, "spec", None), self._name),
             getattr(env, "vmap", jax.vmap),
         )
         # Under jit, the programs on one mesh share a trace of the simulator.
@@ -41,7 +44,7 @@ class CheckedEnv:
                 state, step = self.traced_step.out_info
                 if [leaf.dtype for leaf in jax.tree.leaves(state)] == self._types:
                     break
-        self._metrics = tuple(step.metrics)
+        self.metric_names = tuple(step.metrics)
 
     @classmethod
     def of(cls, env: Env, dtype: str = "float32") -> "CheckedEnv":
@@ -52,16 +55,35 @@ class CheckedEnv:
         env.vmap = vmap
         return env
 
+    def under(self, rules: Rules) -> "CheckedEnv":
+        env = copy.copy(self)
+        env.rules = rules
+        return env
+
     def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         state, first = self._reset(key)
         leaves, structure = jax.tree.flatten(state)
-        metrics = {name: first.metrics.get(name, jnp.zeros((), self._dtype)) for name in self._metrics}
+        metrics = {name: first.metrics.get(name, jnp.zeros((), self.dtype)) for name in self.metric_names}
         return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types)), first._replace(
             metrics=metrics
         )
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
-        return self._step(state, action)
+        if self.rules.action_repeat == 1:
+            return self._step(state, action)
+        return repeated(self._step, self.rules.action_repeat, state, action, self.traced_step.out_info[1])
+
+    def timed_out(self, state: Any) -> Bool[Array, ""]:
+        """Whether an episode that has terminated in `state` only met a time limit of the environment's own."""
+        return jnp.array(False)
+
+    def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
+        """The first state of the episode after the one that ended in `previous`.
+
+        `start` is from `reset`; it is `cached` if the last episode began there too. That episode is `broken`
+        if it was quarantined.
+        """
+        return start
 
     def _checked_reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         return self._checked(self._env.reset(key), "reset")
@@ -92,14 +114,14 @@ class CheckedEnv:
         if jnp.issubdtype(jnp.result_type(terminated), jnp.floating):
             reward = jnp.where(jnp.isfinite(terminated), reward, terminated)
         return state, TimeStep(
-            obs.astype("uint8" if self.spec.observation_dtype == "uint8" else self._dtype),
-            jnp.asarray(reward, self._dtype),
+            obs.astype("uint8" if self.spec.observation_dtype == "uint8" else self.dtype),
+            jnp.asarray(reward, self.dtype),
             jnp.asarray(terminated) != 0,
-            {name: jnp.asarray(value, self._dtype) for name, value in metrics.items()},
+            {name: jnp.asarray(value, self.dtype) for name, value in metrics.items()},
         )
 
 
-def _normal_form(spec: Any, name: str) -> Spec:
+def normal_form(spec: Any, name: str) -> Spec:
     """The spec in plain Python values, as a run folder stores it, with a dictionary's shapes in `parts`."""
     if not isinstance(spec, Spec):
         raise UsageError(f"{name} needs a `spec` attribute that is a js.Spec, beside `reset` and `step`.")

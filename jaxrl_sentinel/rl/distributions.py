@@ -12,6 +12,28 @@ _MIN_SCALE = 1e-3
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(8)
 
 
+class Gaussian(NamedTuple):
+    """A diagonal Gaussian, whose samples are the actions."""
+
+    loc: Float[Array, "*B A"]
+    scale: Float[Array, "*B A"]
+
+    def sample(self, key: PRNGKeyArray) -> Float[Array, "*B A"]:
+        return self.loc + self.scale * jax.random.normal(key, self.loc.shape, self.loc.dtype)
+
+    def mode(self) -> Float[Array, "*B A"]:
+        return self.loc
+
+    def action(self, sample: Float[Array, "*B A"]) -> Float[Array, "*B A"]:
+        return sample
+
+    def log_prob(self, sample: Float[Array, "*B A"]) -> Float[Array, "*B"]:
+        return jax.scipy.stats.norm.logpdf(sample, self.loc, self.scale).sum(-1)
+
+    def entropy(self) -> Float[Array, "*B"]:
+        return (0.5 * math.log(2 * math.pi * math.e) + jnp.log(self.scale)).sum(-1)
+
+
 class TanhGaussian(NamedTuple):
     """A diagonal Gaussian squashed into [-1, 1].
 
@@ -71,7 +93,7 @@ class Categorical(NamedTuple):
         return -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
 
 
-Distribution = TanhGaussian | Categorical
+Distribution = Gaussian | TanhGaussian | Categorical
 
 
 def _log_tanh_slope(x: Array) -> Array:

@@ -37,6 +37,22 @@ class Request(NamedTuple):
     num_envs: int = 1
     dtype: str = "float32"
     processes: int = 1
+    algo: str = ""
+    differentiable: bool = False
+    preset: str | None = None
+    resets: str = "fresh"
+
+
+class Loaded(NamedTuple):
+    """What `Suite.load` may return in place of the bare environment."""
+
+    env: Any
+    config: dict[str, Any] | None = None
+    """The environment's whole config, for the run to record."""
+    settings: Preset = {}  # noqa: RUF012
+    """Its own `episode_length` and `action_repeat`, for where the preset has None."""
+    notes: tuple[str, ...] = ()
+    """For the user, at the start of training: where the run departs from the library's own trainer."""
 
 
 class Suite(abc.ABC):
@@ -80,15 +96,17 @@ class Suite(abc.ABC):
         self.config = self.Config() if config is None else config
 
     @abc.abstractmethod
-    def load(self, env: Any, request: Request) -> Env | Task:
+    def load(self, env: Any, request: Request) -> Env | Task | Loaded:
         """Makes an environment.
 
         Args:
             env: what the user gave: a name, `file.py:Name`, `module:Name`, or a Python object.
-            request: has the run's `episode_length`, `num_envs`, `dtype` and number of `processes`.
+            request: has the run's `episode_length`, `num_envs`, `dtype`, number of `processes`, `preset` and
+                `resets`; the `algo`'s name, and whether that needs a `differentiable` environment.
 
         Returns:
-            A `js.Env` or, if the suite is `on_host`, a `Task` from `jaxrl_sentinel.envs.host.pool`.
+            A `js.Env` or, if the suite is `on_host`, a `Task` from `jaxrl_sentinel.envs.host.pool`. To have
+            its config recorded too, put it in a `Loaded` from `jaxrl_sentinel.suites.base`.
         """
 
     def names(self) -> Sequence[str]:
@@ -139,7 +157,8 @@ class Suite(abc.ABC):
         """Draws one episode. By default as a GIF, from the environment's `render(state)` or a pool's frames.
 
         Args:
-            env: what `load` returned.
+            env: on the host, the `Task` from `load`. Otherwise a `js.Env` that steps as the run does, and
+                whose `unwrapped` is the environment from `load`.
             policy: the policy to act with.
             path: the file to write. It ends in `render_suffix`.
             seed: fixes the start of the episode.
@@ -158,15 +177,6 @@ def is_name(env: Any) -> bool:
 def is_factory(env: Any) -> bool:
     """True for a class too."""
     return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
-
-
-def instantiate(env: Any) -> Any:
-    """An environment from an instance, a class or a factory, or from a reference to any of those."""
-    found = user_code.obtain("env", env)
-    if is_factory(found):
-        with user_code.blamed(f"Making {user_code.label(env)}"):
-            return found()
-    return found
 
 
 def inherits(kind: type, module: str, name: str) -> bool:

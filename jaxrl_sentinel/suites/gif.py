@@ -17,11 +17,12 @@ _MILLISECONDS_A_FRAME = 40
 
 
 def frames_on_device(env: Any, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
+    checked, env = CheckedEnv.of(env), CheckedEnv.of(env).unwrapped
     if not hasattr(env, "render"):
         raise UsageError(
             f"To be drawn, {type(env).__name__} needs a method render(state) that gives an image."
         )
-    checked, act, carry = CheckedEnv.of(env), jax.jit(policy.act), policy.initial_carry()
+    act, carry = jax.jit(policy.act), policy.initial_carry()
     state, step = checked.reset(jax.random.key(np.uint32(seed)))
     for _ in range(steps):
         yield env.render(state)

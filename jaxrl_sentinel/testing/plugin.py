@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -38,12 +39,18 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def numerics(request: pytest.FixtureRequest) -> "Numerics":
-    """Golden files for pytrees, and assertions about finiteness, replicas and devices."""
+def numerics(request: pytest.FixtureRequest) -> Iterator["Numerics"]:
+    """Golden files for pytrees, and assertions about finiteness, replicas and devices.
+
+    The test multiplies matrices at the highest precision, so that a golden from a CPU holds on a GPU or TPU.
+    """
+    import jax
+
     from jaxrl_sentinel.testing.numerics import Numerics
 
     test = ".".join(
         node.name for node in request.node.listchain() if isinstance(node, pytest.Class | pytest.Item)
     )
     folder = request.path.parent / "goldens" / request.path.stem
-    return Numerics(folder, test, update=request.config.getoption("numerics_update"))
+    with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "highest"):
+        yield Numerics(folder, test, update=request.config.getoption("numerics_update"))

@@ -1,4 +1,4 @@
-"""Measures a policy: one episode in each of several environments, always taking the likeliest action."""
+"""Measures a policy: one episode in each of several environments."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries
-from jaxrl_sentinel.envs.batch import EnvBatch, finite_rows, select_rows
+from jaxrl_sentinel.envs.base import is_per_step
+from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.envs.rows import finite_rows, select_rows
 
 
 class Scores(NamedTuple):
@@ -20,18 +22,19 @@ class Scores(NamedTuple):
     broken: Bool[Array, "B"]
 
 
-def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray) -> Scores:
-    """Stops as soon as every episode has ended."""
+def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool = True) -> Scores:
+    """Stops as soon as every episode has ended. A `deterministic` policy takes the likeliest action."""
     state, first = envs.mapped(envs.env.reset)(keys)
     totals = {name: jnp.zeros_like(first.reward) for name in ["reward", *first.metrics]}
     broken = ~finite_rows(first.obs)
 
     def advance(before: tuple[Any, Any, Array, Scores]) -> tuple[Any, Any, Array, Scores]:
         state, carry, obs, scores = before
-        carry, action = jax.vmap(policy.act)(carry, obs, None)
+        action_keys = None if deterministic else jax.vmap(jax.random.fold_in)(keys, scores.length + 2**16)
+        carry, action = jax.vmap(policy.act)(carry, obs, action_keys)
         state, step = envs.mapped(envs.env.step)(state, action)
         totals = jax.tree.map(jnp.add, scores.totals, step.metrics | {"reward": step.reward})
-        length = scores.length + 1
+        length = scores.length + envs.env.rules.action_repeat
         broken = ~(finite_rows(step.obs) & finite_rows(totals["reward"]))
         running = ~(step.terminated | broken) & (length < envs.episode_length)
         return (
@@ -54,9 +57,12 @@ def summarize(scores: Scores) -> dict[str, float]:
         "eval/nonfinite_episodes": int((~good).sum()),
     }
     if good.any():
-        metrics["eval/avg_episode_length"] = float(np.mean(scores.length[good]))
+        lengths = np.asarray(scores.length[good])
+        metrics["eval/avg_episode_length"] = float(lengths.mean())
+        metrics["eval/std_episode_length"] = float(lengths.std())
         for name, totals in scores.totals.items():
-            if np.isfinite(values := np.asarray(totals[good], np.float64)).all():
+            values = np.asarray(totals[good], np.float64) / (lengths if is_per_step(name) else 1)
+            if np.isfinite(values).all():
                 metrics[f"eval/episode_{name}"] = float(values.mean())
                 metrics[f"eval/episode_{name}_std"] = float(values.std())
     return metrics

@@ -15,8 +15,11 @@ from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs import lanes
+from jaxrl_sentinel.envs.base import Env
+from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
+from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.processes.single import Processes
@@ -25,13 +28,17 @@ from jaxrl_sentinel.training.settings.run import Settings
 
 
 class Job(abc.ABC):
-    """`env` is what the suite loaded."""
-
     looks_ahead = True
     """Whether the loop starts an update before it has read the result of the last."""
+    warm_start: Callable[[Any], Any] | None = None
+    """Makes the learner that a new run begins with, from a newly initialised one."""
 
-    def __init__(self, settings: Settings, env: Any, algorithm: Algorithm, processes: Processes) -> None:
-        self.settings, self.env, self.algorithm, self.processes = settings, env, algorithm, processes
+    def __init__(
+        self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes
+    ) -> None:
+        self.settings, self.loaded, self.algorithm, self.processes = settings, loaded, algorithm, processes
+        self.shown = loaded.env
+        """What the suite is given to render."""
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
         self.watchdog = processes.watchdog(settings.run.stall_timeout)
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
@@ -91,7 +98,11 @@ class Job(abc.ABC):
         self._programs.compile("step", "init")
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         leaves = self._programs["init"](_key(self.settings.run.seed, stream=0))
-        return jax.tree.unflatten(jax.tree.structure(self.template), leaves)
+        state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
+        if self.warm_start is None:
+            return state
+        learner = self.warm_start(jax.device_get(state.learner))
+        return state._replace(learner=jax.tree.map(_placed_as, learner, self.template.learner))
 
     def trace(self) -> Any:
         """The traced step. Raises `UsageError` if the algorithm cannot work with this environment."""
@@ -156,17 +167,26 @@ class Job(abc.ABC):
 class DeviceJob(Job):
     """The environments are part of the step."""
 
+    def __init__(
+        self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes, evaluated: Env
+    ) -> None:
+        super().__init__(settings, loaded, algorithm, processes)
+        self.shown, self._evaluated = evaluated, EnvBatch(evaluated, algorithm.envs.episode_length)
+
     @property
     def uses_lanes(self) -> bool:
         return self.algorithm.envs.env.vmap is lanes.vmap
 
     def trace(self) -> Any:
         step = super().trace()
-        self._programs.traced("play")
+        if self.settings.run.run_evals:
+            self._programs.traced("play")
         return step
 
     def begin(self) -> State:
-        if self.settings.run.num_evals > 1:  # the first is of the untrained policy
+        if (
+            self.settings.run.run_evals and self.settings.run.num_evals > 1
+        ):  # the first is of the untrained policy
             self._programs.compile("step", "play", "init")
         return super().begin()
 
@@ -181,9 +201,8 @@ class DeviceJob(Job):
 
     def _tracers(self) -> dict[str, Callable[[], Any]]:
         def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
-            return evaluation.play(
-                self.algorithm.envs, self.algorithm.policy(learner), jax.random.wrap_key_data(keys)
-            )
+            policy, deterministic = self.algorithm.policy(learner), self.settings.run.deterministic_eval
+            return evaluation.play(self._evaluated, policy, jax.random.wrap_key_data(keys), deterministic)
 
         mapped = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
         return super()._tracers() | {
@@ -205,6 +224,10 @@ def blaming(algorithm: type[Algorithm]) -> Iterator[None]:
     ours = algorithm in registry.shipped().values()
     with contextlib.nullcontext() if ours else user_code.blamed(f"The algorithm {algorithm.__name__}"):
         yield
+
+
+def _placed_as(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return devices.place(np.asarray(values, like.dtype), like.sharding)
 
 
 def _key(seed: int, stream: int) -> jax.Array:

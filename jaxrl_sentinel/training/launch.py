@@ -12,8 +12,9 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import RolloutConfig
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rules import Rules
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.suites.base import Request
+from jaxrl_sentinel.suites.base import Loaded, Request
 from jaxrl_sentinel.training import devices, programs
 from jaxrl_sentinel.training.host.job import HostJob
 from jaxrl_sentinel.training.job import DeviceJob, Job, blaming
@@ -23,18 +24,36 @@ from jaxrl_sentinel.training.settings import memory
 from jaxrl_sentinel.training.settings.run import Settings
 from jaxrl_sentinel.training.sinks.base import Sink
 
+_ON_DEVICE_ONLY = {
+    "lanes": False,
+    "action_repeat": 1,
+    "resets": "fresh",
+    "reset_every": None,
+    "eval_env": None,
+    "deterministic_eval": True,
+}
+"""Settings that environments on the host do not have, with the value that holds for them."""
+
 
 @contextlib.contextmanager
 def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> Iterator[Job]:
     """`env` is a Python object to use in place of the one that the settings name, or else a name or None."""
     if env is None or isinstance(env, str):
-        env = settings.run.env
-        if env.startswith("<"):
-            user_code.obtain("env", env)  # which says why it cannot
+        env = _by_name("env", settings.run.env)
     sink.phase("loading the environment")
     devices.enable_compilation_cache()
+    if settings.algorithm.dtype == "float64" and jax.default_backend() == "tpu":
+        raise UsageError(
+            "float64 cannot be used on a TPU, which has no double precision. Use a GPU or a CPU."
+        )
+    matmuls = settings.run.matmul_precision or jax.config.values["jax_default_matmul_precision"]
     # With JAX's own checks left on, a quarantined NaN would raise before the loop could see it.
-    with settings.algorithm.precision(), jax.debug_nans(False), jax.debug_infs(False):
+    with (
+        settings.algorithm.precision(),
+        jax.default_matmul_precision(matmuls),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         with programs.collector_paused():
             job = (_on_host if settings.suite.on_host else _on_device)(settings, env, processes, sink)
             memory.require_room(job)
@@ -43,6 +62,7 @@ def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> It
 
 def settings_again(values: Mapping[str, Any], env: Any) -> Settings:
     """An earlier run's settings, with its devices chosen. A name for `env` replaces the stored one."""
+    values = {"action_repeat": 1, **values}  # format 1 may lack it, and then it was not the task's own
     settings = Settings.parse({**values, "env": user_code.absolute(env)} if isinstance(env, str) else values)
     devices.choose(settings.run.devices, settings.suite.on_host)  # before the environment's code starts JAX
     return settings
@@ -55,32 +75,65 @@ def reopen(values: Mapping[str, Any], env: Any, sink: Sink) -> contextlib.Abstra
 
 
 def _on_device(settings: Settings, env: Any, processes: Processes, sink: Sink) -> Job:
-    loaded = _load(settings, env, processes)
-    checked = _with_lanes(CheckedEnv.of(loaded, settings.algorithm.dtype), settings.run.lanes, sink)
-    return DeviceJob(settings, loaded, _algorithm(settings, checked), processes)
+    loaded, run = _load(settings, env, processes), settings.run
+    own = {"episode_length": 1000, "action_repeat": 1} | loaded.settings
+    settings = settings.with_run(**{name: x for name, x in own.items() if getattr(run, name) is None})
+    if run.reset_every is not None and run.resets != "cached":
+        raise UsageError("reset_every says when cached starts are replaced, so it needs resets to be cached.")
+    rules = Rules(settings.run.action_repeat or 1, run.resets or "fresh", run.reset_every)
+
+    def prepared(one: Loaded) -> CheckedEnv:
+        return _with_lanes(CheckedEnv.of(one.env, settings.algorithm.dtype), run.lanes, sink).under(rules)
+
+    for_training = for_evaluation = prepared(loaded)
+    if run.eval_env is not None:
+        for_evaluation = prepared(_load(settings, _by_name("eval_env", run.eval_env), processes))
+        if for_evaluation.spec != for_training.spec:
+            raise UsageError(
+                f"eval_env has {for_evaluation.spec}, but the environment has {for_training.spec}."
+            )
+    return DeviceJob(settings, loaded, _algorithm(settings, for_training), processes, for_evaluation)
 
 
 def _on_host(settings: Settings, env: Any, processes: Processes, sink: Sink) -> Job:
     config = settings.algorithm
     if not isinstance(config, RolloutConfig):
         raise UsageError(f"To run on the host, {settings.algorithm_class.__name__} needs an unroll_length.")
-    if settings.run.lanes:
-        raise UsageError("lanes is a setting of environments that run in JAX, and these run on the host.")
+    for name, holds in _ON_DEVICE_ONLY.items():
+        if getattr(settings.run, name) not in (None, holds):
+            raise UsageError(
+                f"{name} is a setting of environments that run in JAX, and these run on the host."
+            )
     if config.num_envs % processes.count:
         raise UsageError(
             f"num_envs ({config.num_envs}) must be divisible by the {processes.count} processes."
         )
     load = functools.partial(_load, settings, env, processes)
-    task = watchdog.watched(load, settings.run.stall_timeout, "the actor", watchdog.STARTING)
-    return HostJob(settings, task, _algorithm(settings, task.spec), processes)
+    loaded = watchdog.watched(load, settings.run.stall_timeout, "the actor", watchdog.STARTING)
+    return HostJob(settings, loaded, _algorithm(settings, loaded.env.spec), processes)
 
 
-def _load(settings: Settings, env: Any, processes: Processes) -> Any:
-    config = settings.algorithm
+def _by_name(setting: str, env: Any) -> Any:
+    if isinstance(env, str) and env.startswith("<"):
+        user_code.obtain(setting, env)  # which says why it cannot
+    return env
+
+
+def _load(settings: Settings, env: Any, processes: Processes) -> Loaded:
+    run, config, algorithm = settings.run, settings.algorithm, settings.algorithm_class
+    request = Request(
+        episode_length=run.episode_length,
+        num_envs=config.num_envs,
+        dtype=config.dtype,
+        processes=processes.count,
+        algo=algorithm.name,
+        differentiable=algorithm.differentiates_env,
+        preset=run.preset,
+        resets=run.resets or "fresh",
+    )
     with user_code.blamed(f"Making {user_code.label(env)}"):
-        return settings.suite.load(
-            env, Request(settings.run.episode_length, config.num_envs, config.dtype, processes.count)
-        )
+        loaded = settings.suite.load(env, request)
+    return loaded if isinstance(loaded, Loaded) else Loaded(loaded)
 
 
 def _algorithm(settings: Settings, env: Any) -> Algorithm:

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import jax
+
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.training.attempts import Attempts
@@ -44,7 +46,7 @@ class _Loop:
         self.schedule = Schedule.of(job.settings)
         self.history = History(folder.rows_up_to(int(state.counters.env_steps) if state else 0))
         walltime = self.history.latest("training/walltime").get("training/walltime", 0.0)
-        self.meter = Meter(job.algorithm.steps_per_update, walltime)
+        self.meter = Meter(job.algorithm, walltime)
         self.recorder = Recorder(job, folder, self.history, sink)
         self.stopper = job.processes.stopper(job.mesh, job.watchdog)
         self.attempts, self.recovery = Attempts(job, self.stopper), Recovery(job, self.recorder, sink)
@@ -77,6 +79,8 @@ class _Loop:
                 self.job.prepare(self.state)
         if self.schedule.evaluates(self.done) and not self.evaluated:
             self.report()
+        elif not self.done:
+            self.offer_policy()
 
     def train_until(self, pause: int) -> None:
         self.sink.phase("training")
@@ -108,6 +112,10 @@ class _Loop:
             return
         row: Row = counted(self.state.counters) | self.meter.take() | self.job.measurements()
         if self.schedule.evaluates(self.done):
+            self.offer_policy()
+        if self.schedule.evaluates(self.done) and not self.job.settings.run.run_evals:
+            row |= {"eval/episodes": 0, "eval/nonfinite_episodes": 0}
+        elif self.schedule.evaluates(self.done):
             self.sink.phase("evaluating")
             try:
                 row |= self.job.evaluate(self.state, self.abandon_on_a_signal)
@@ -119,6 +127,10 @@ class _Loop:
             self.sink.write(row["env_steps"], row)
         except UsageError as error:
             self.stopper.cannot_write(error)
+
+    def offer_policy(self) -> None:
+        policy = self.job.algorithm.policy(jax.device_get(self.state.learner))
+        self.sink.policy(int(self.state.counters.env_steps), policy)
 
     def abandon_on_a_signal(self) -> None:
         if self.stopper.abandons_evaluation:

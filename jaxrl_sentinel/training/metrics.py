@@ -3,6 +3,9 @@
 import math
 import time
 
+import numpy as np
+
+from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Counters, Update
 from jaxrl_sentinel.training.sinks.base import Row
 
@@ -18,9 +21,11 @@ def counted(counters: Counters) -> Row:
 class Meter:
     """Accumulates the updates between two rows. Its clock runs only while training does."""
 
-    def __init__(self, steps_per_update: int, walltime: float) -> None:
-        self._steps_per_update, self._walltime = steps_per_update, walltime
+    def __init__(self, algorithm: Algorithm, walltime: float) -> None:
+        self._steps_per_update, self._walltime = algorithm.steps_per_update, walltime
+        self._names = algorithm.envs.env.metric_names if algorithm.envs else ()
         self._latest: Row
+        self._own: np.ndarray
         self._clear()
         self.start_clock()
 
@@ -34,6 +39,8 @@ class Meter:
         self._episodes += int(update.tally.finished)
         self._reward += float(update.tally.total_reward)
         self._length += float(update.tally.total_length)
+        if update.tally.metrics is not None:
+            self._own += update.tally.metrics
         if update.applied:
             self._latest = {f"training/{name}": float(value) for name, value in update.metrics.items()}
 
@@ -42,6 +49,9 @@ class Meter:
         row = self._latest | {"training/walltime": self._walltime}
         if self._updates:
             row["training/sps"] = self._updates * self._steps_per_update / self._seconds
+        for name, total, count in zip(self._names, *self._own.tolist(), strict=True):
+            if count and name != "reward":
+                row[f"episode/{name}"] = total / count
         if self._episodes:
             row["episode/sum_reward"] = self._reward / self._episodes
             row["episode/length"] = self._length / self._episodes
@@ -51,7 +61,7 @@ class Meter:
     def _clear(self) -> None:
         self._updates = self._episodes = 0
         self._seconds = self._reward = self._length = 0.0
-        self._latest = {}
+        self._latest, self._own = {}, np.zeros((2, len(self._names)))
 
 
 class History:

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxrl_sentinel import user_code
+from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
@@ -39,20 +39,19 @@ class Result:
     run_dir: Path
 
 
-def start(env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
-    values = {name: value for name, value in given.items() if value is not None}
-    if (config := values.pop("config", None)) is not None:
-        values = config_file.read(Path(config).expanduser()) | values
+def start(
+    env: Any,
+    given: Mapping[str, Any],
+    sinks: Broadcast,
+    warm_start: Callable[[Any], Any] | None = None,
+) -> Result:
+    """`warm_start` makes the first learner from a newly initialised one."""
+    values = config_file.beneath(given)
     out, membership = values.pop("out", None), Membership.take_from(values)
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
-    values["env"] = env if isinstance(env, str) else user_code.stand_in(env)
     with _joining(membership, values, sinks):
-        found, env = library.detect(env, values)
-        if found != values.get("library", found):
-            name = values["env"].strip("<>")
-            sinks.warning("library", f"{name} is not from {values['library']}, so the library is {found}.")
-        settings = presets.resolve(values | {"library": found})
+        settings, env = _resolve(env, values, sinks)
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
         processes.require_same(settings.to_dict() | versions.installed())
@@ -61,9 +60,29 @@ def start(env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
             job = stack.enter_context(launch.create(settings, env, processes, sinks))
             sinks.phase("compiling")
             job.trace()
+            job.warm_start = warm_start
         processes.lead(lambda: stack.enter_context(folder.claimed()))
         processes.lead(folder.require_empty)
         return train_in(folder, job, None, sinks)
+
+
+def dry_run(env: Any, given: Mapping[str, Any], sink: Sink) -> dict[str, Any]:
+    """The settings that `start` would use. A named environment is not loaded."""
+    values = config_file.beneath(given)
+    values.pop("out", None)
+    Membership.take_from(values)
+    return _resolve(env, values, sink)[0].to_dict()
+
+
+def _resolve(env: Any, values: Mapping[str, Any], sink: Sink) -> tuple[Settings, Any]:
+    """A new run's settings, and what its suite should load."""
+    name = env if isinstance(env, str) else user_code.stand_in(env)
+    found, env = library.detect(env, {**values, "env": name})
+    if found != values.get("library", found):
+        sink.warning(
+            "library", f"{name.strip('<>')} is not from {values['library']}, so the library is {found}."
+        )
+    return presets.resolve({**values, "env": name, "library": found}), env
 
 
 def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
@@ -97,7 +116,8 @@ def newest(
 ) -> Iterator[tuple[Job, State]]:
     """A run's job, and the replicated state of its newest intact checkpoint."""
     folder = RunFolder.existing(run_dir)
-    with launch.reopen(folder.read_settings(changes, may_change=FOR_EVALUATION), env, sink) as job:
+    values = folder.read_settings(changes, may_change=FOR_EVALUATION) | {"run_evals": True}
+    with launch.reopen(values, env, sink) as job:
         leaves = folder.checkpoints.require_newest(sink)
         yield job, store.rebuild(job.template._replace(local=None), leaves)
 
@@ -106,6 +126,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     """Trains in a claimed folder, from `state` or from the start, and explains a fault before raising it."""
     settings, processes = job.settings, job.processes
     facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes}
+    facts["env_config"] = tables.as_json(job.loaded.config or {})
     processes.lead(folder.writing()(lambda: folder.begin(settings.to_dict(), facts)))
     processes.connect(job.mesh)
     run = RunInfo(
@@ -115,6 +136,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
         settings=settings.to_dict(),
         env_steps=int(state.counters.env_steps) if state else 0,
         total_steps=settings.total_updates * job.algorithm.steps_per_update,
+        notes=job.loaded.notes,
     )
     with contextlib.closing(sinks):
         with processes.together():

@@ -54,5 +54,5 @@ def draw(job: Job, state: State, path: Path) -> None:
     run, policy = job.settings.run, job.algorithm.policy(jax.device_get(state.learner))
     with user_code.blamed("Rendering"):
         job.settings.suite.render(
-            job.env, policy, path, run.seed, min(run.episode_length or _MOST_FRAMES, _MOST_FRAMES)
+            job.shown, policy, path, run.seed, min(run.episode_length or _MOST_FRAMES, _MOST_FRAMES)
         )

@@ -11,6 +11,7 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import ppo, rollout
 from jaxrl_sentinel.algorithms.ppo import step as ppo_step
 from jaxrl_sentinel.algorithms.shared import descent
+from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.job import DeviceJob
 from jaxrl_sentinel.training.processes.single import Processes
@@ -43,7 +44,7 @@ def make_job(plant=None, **changes):
     settings = resolve(TINY | {"env": "<Point>", "devices": 4, "num_evals": 1} | changes)
     algorithm = Planted(Point(), settings.algorithm, settings.run.episode_length)
     algorithm.plant = plant
-    return DeviceJob(settings, Point(), algorithm, Processes())
+    return DeviceJob(settings, Loaded(Point()), algorithm, Processes(), algorithm.envs.env)
 
 
 def run(job, folder):

@@ -36,7 +36,9 @@ class Config(AgentConfig):
 
     def agent(self, spec: Spec) -> Agent:
         value_sizes = self.value_hidden_sizes if self.terminal_value else None
-        network: Any = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, value_sizes, self.dtype)
+        network: Any = ActorCritic(
+            spec.policy_outputs, self.policy_hidden_sizes, value_sizes, self.dtype, self.obs_keys(spec)
+        )
         if self.network in ("nature", "impala"):
             raise UsageError(
                 f"APG cannot use the {self.network} network, whose policy and value share a torso."

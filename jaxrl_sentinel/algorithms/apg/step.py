@@ -24,7 +24,7 @@ from jaxrl_sentinel.algorithms.shared import descent
 from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner
 from jaxrl_sentinel.algorithms.state import Diagnostics, Local, Proposal, State
 from jaxrl_sentinel.envs.base import Env, Spec
-from jaxrl_sentinel.envs.batch import finite_rows, keep_rows
+from jaxrl_sentinel.envs.rows import finite_rows, keep_rows
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.clipping import clip_by_global_norm
 from jaxrl_sentinel.rl.counter import Counter
@@ -61,7 +61,7 @@ class APG(Algorithm):
         super().__init__(env, config, episode_length)
         self.agent = self.config.agent(self.spec)
         # A short memory, as in Xu et al., so that one large gradient is soon forgotten.
-        self.optimizer = self.config.make_optimizer(b1=0.7, b2=0.95)
+        self.optimizer = self.config.make_optimizer(1, self.steps_per_update, b1=0.7, b2=0.95)
         self.value_optimizer = optax.adam(self.config.learning_rate)
 
     @classmethod
@@ -103,7 +103,7 @@ class APG(Algorithm):
         (local, steps, losses), gradients = self.gradients(
             state.learner, state.local._replace(keys=rollout_keys)
         )
-        experience, outcome = rollout.quarantine(steps, self.envs.episode_length), steps.outcome
+        experience, outcome = rollout.quarantine(steps, self.envs.env.metric_names), steps.outcome
 
         # A quarantined environment's gradient is left out, but it is not the gradient that was at fault.
         sound = ~outcome.broken.any(0)

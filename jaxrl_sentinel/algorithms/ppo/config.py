@@ -15,6 +15,8 @@ class Config(ModelFreeConfig):
     num_updates_per_batch: int = setting(4, "Epochs: passes over the minibatches of an update.")
     gae_lambda: float = setting(0.95, "The λ of advantage estimation.", high=1, zero=True)
     clipping_epsilon: float = setting(0.3, "How far the probability ratio may move from 1.")
+    clipping_epsilon_value: float | None = setting(None, "How far the value may move in one update.")
+    normalize_advantage: bool = setting(True, "Standardise the advantages of each update.")
 
     @property
     def minibatches(self) -> int:

@@ -23,6 +23,8 @@ class Samples(NamedTuple):
     value_target: Float[Array, "N"]
     weight: Float[Array, "N"]
     """Zero for transitions that are left out. The mean over the whole batch is one."""
+    value: Float[Array, "N"] | None = None
+    """From before the update, if the value is clipped."""
 
 
 def loss(
@@ -35,7 +37,11 @@ def loss(
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - config.clipping_epsilon, 1 + config.clipping_epsilon)
     policy_loss = -mean(jnp.minimum(ratio * samples.advantage, clipped * samples.advantage))
-    v_loss = config.vf_coefficient * mean(0.5 * jnp.square(value - samples.value_target))
+    error = jnp.square(value - samples.value_target)
+    if samples.value is not None and (limit := config.clipping_epsilon_value) is not None:
+        held = jnp.clip(value, samples.value - limit, samples.value + limit)
+        error = jnp.maximum(error, jnp.square(held - samples.value_target))
+    v_loss = config.vf_coefficient * mean(0.5 * error)
     entropy = mean(distribution.entropy())
     entropy_loss = -config.entropy_cost * entropy
     return probe(policy_loss + v_loss + entropy_loss, "loss"), {

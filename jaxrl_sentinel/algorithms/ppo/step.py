@@ -92,13 +92,15 @@ class PPO(ModelFree):
             rewards, values, next_values, batch.terminated, cut, config.discounting, config.gae_lambda
         )
         spread = moments(advantages, batch.valid, AXIS)
+        standardized = (advantages - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8)
         total = batch.valid.size * lax.axis_size(AXIS)
         samples = Samples(
             obs=batch.obs,
             sample=batch.sample,
             log_prob=batch.log_prob,
-            advantage=(advantages - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8),
+            advantage=standardized if config.normalize_advantage else advantages,
             value_target=advantages + values,
             weight=batch.valid * (total / jnp.maximum(spread.size, 1)),
+            value=None if config.clipping_epsilon_value is None else values,
         )
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), samples)

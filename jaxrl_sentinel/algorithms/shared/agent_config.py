@@ -12,7 +12,7 @@ from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.algorithms.shared import own_parts
 from jaxrl_sentinel.algorithms.shared.agent import Agent
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.schema import part, setting
 
 
@@ -22,15 +22,26 @@ class AgentConfig(AlgorithmConfig):
     decay_steps: int | None = setting(None, "Steps over which the rate falls to a tenth.", high=2**63 - 1)
     discounting: float = setting(0.99, "The discount, γ.", high=1, zero=True)
     reward_scaling: float = setting(1.0, "Multiplies rewards in the loss, not in reports.", high=3e38)
-    max_grad_norm: float = setting(1.0, "Clips the norm of the gradient.", high=3e38)
+    max_grad_norm: float = setting(
+        1.0, "Clips the norm of the gradient. With inf, nothing does.", high=math.inf
+    )
     normalize_observations: bool = setting(True, "Standardise observations with running statistics.")
     policy_hidden_sizes: tuple[int, ...] = setting((64, 64), "The policy's layers, as in 64,64.")
     value_hidden_sizes: tuple[int, ...] = setting((128, 128), "The value function's layers.")
+    policy_obs_key: str | None = setting(None, "The one entry of a dictionary observation for the policy.")
+    value_obs_key: str | None = setting(None, "Likewise, for the value function. By default it reads all.")
     network: object = part("auto", "By default, by observation shape.", "auto", "mlp", "nature", "impala")
     optimizer: object = part("adam", "RMSProp has IMPALA's constants.", "adam", "rmsprop", training_only=True)
 
     @abc.abstractmethod
     def agent(self, spec: Spec) -> Agent: ...
+
+    def obs_keys(self, spec: Spec) -> tuple[str | None, str | None]:
+        """As in Brax, the keys mean nothing if the observation is an array."""
+        for name, key in (("policy_obs_key", self.policy_obs_key), ("value_obs_key", self.value_obs_key)):
+            if spec.parts and key is not None and key not in spec.parts:
+                raise unknown(name, key, spec.parts)
+        return (self.policy_obs_key, self.value_obs_key) if spec.parts else (None, None)
 
     def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
         if own_parts.is_ready_made(self.optimizer) and {"learning_rate", "decay_steps"} & set(fixed):
@@ -39,17 +50,18 @@ class AgentConfig(AlgorithmConfig):
             )
         return super().fit(devices, fixed, on_host)
 
-    def make_optimizer(self, descents_per_update: int = 1, **adam: Any) -> optax.GradientTransformation:
-        rate = self.schedule(descents_per_update)
+    def make_optimizer(self, descents: int, steps: int, **adam: Any) -> optax.GradientTransformation:
+        """For an update that takes `descents` steps of the optimiser, and `steps` of the environments."""
+        rate = self.schedule(descents, steps)
         if self.optimizer == "adam":
             return optax.adam(rate, **adam)
         if self.optimizer == "rmsprop":
             return optax.rmsprop(rate, decay=0.99, eps=0.01, initial_scale=1.0)
         return own_parts.optimizer(self.optimizer, rate)
 
-    def schedule(self, descents_per_update: int = 1) -> optax.ScalarOrSchedule:
+    def schedule(self, descents: int, steps: int | None = None) -> optax.ScalarOrSchedule:
         """The learning rate. Decay stops short of zero, so that a run which is extended still learns."""
         if self.decay_steps is None:
             return self.learning_rate
-        descents = math.ceil(self.decay_steps / self.steps_per_update * descents_per_update)
-        return optax.linear_schedule(self.learning_rate, self.learning_rate / 10, min(descents, 2**31 - 1))
+        total = math.ceil(self.decay_steps / (steps or self.steps_per_update) * descents)
+        return optax.linear_schedule(self.learning_rate, self.learning_rate / 10, min(total, 2**31 - 1))

@@ -27,7 +27,7 @@ class ModelFree(Algorithm):
     def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
         super().__init__(env, config, episode_length)
         self.agent = self.config.agent(self.spec)
-        self.optimizer = self.config.make_optimizer(self.config.descents_per_update)
+        self.optimizer = self.config.make_optimizer(self.config.descents_per_update, self.steps_per_update)
 
     @abc.abstractmethod
     def improve(

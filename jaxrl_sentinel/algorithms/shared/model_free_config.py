@@ -50,7 +50,8 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
             return Agent(spec, own_parts.network(self.network, spec), normalize, bfloat16=self.bfloat16)
         kind, normalize = self._network_for(spec), self.normalize_observations
         if kind == "mlp":
-            network: Any = ActorCritic(spec.policy_outputs, self.policy_hidden_sizes, self.value_hidden_sizes)
+            sizes = self.policy_hidden_sizes, self.value_hidden_sizes
+            network: Any = ActorCritic(spec.policy_outputs, *sizes, obs_keys=self.obs_keys(spec))
         else:
             network = SharedTorso(NatureCNN if kind == "nature" else ImpalaResNet, spec.policy_outputs)
             normalize &= spec.observation_dtype != "uint8"

@@ -66,7 +66,7 @@ class VTrace(ModelFree):
             return self.loss(params, normalizer, batch)
 
         end, found = descend_once(objective, self.optimizer, self.config.max_grad_norm, start, batch)
-        metrics = found.metrics | {"total_loss": found.metrics["total_loss"] / self.steps_per_update}
+        metrics = found.metrics | {"total_loss": found.metrics["total_loss"] / self.config.steps_per_update}
         return end, found._replace(metrics=average(metrics))
 
 

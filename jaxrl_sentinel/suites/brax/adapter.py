@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.brax import restarts
 from jaxrl_sentinel.suites.brax.physics import Remodelled
 
 _MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
@@ -19,16 +21,32 @@ _MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
 class BraxEnv(CheckedEnv):
     """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
 
-    def __init__(self, env: Any, dtype: str = "float32") -> None:
-        super().__init__(_Translated(env), dtype, type(env).__name__)
-        self.unwrapped = env
+    def __init__(self, env: Any, options: "Options") -> None:
+        super().__init__(_Translated(env, options.wrapped), options.dtype, type(env).__name__)
+        self.unwrapped, self._options = env, options
         self.vmap = lanes.vmap if _gains_from_lanes(env) else jax.vmap
+        self._kept = restarts.keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
+
+    @property
+    def frame_seconds(self) -> float:
+        return self.unwrapped.dt * self.rules.action_repeat
+
+    def timed_out(self, state: Any) -> Bool[Array, ""]:
+        return jnp.asarray(state.info.get("time_out", 0) if self._options.bootstrap_on_timeout else 0) > 0
+
+    def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
+        start = restarts.with_kept_info(previous, start, self._kept, broken)
+        return restarts.as_wrapped(previous, start, cached) if self._options.wrapped else start
 
 
 class Options(NamedTuple):
     solver_iterations: int | None = None
     randomization_fn: Any = None
     dtype: str = "float32"
+    keep_info: tuple[str, ...] = ()
+    bootstrap_on_timeout: bool = True
+    wrapped: bool = False
+    """Whether `info` is treated as in the training wrappers of Brax and Playground."""
 
     def adapt(self, env: Any, model: str) -> BraxEnv:
         """`model` is the attribute that holds the environment's physics."""
@@ -37,23 +55,25 @@ class Options(NamedTuple):
                 raise UsageError(f"{type(env).__name__} has no `{model}`, so its physics cannot be changed.")
             randomize = user_code.obtain("randomization_fn", self.randomization_fn)
             env = Remodelled(env, model, self.solver_iterations, randomize)
-        return BraxEnv(env, self.dtype)
+        return BraxEnv(env, self)
 
 
 class _Translated:
     """Brax's one `State` as a state and a `TimeStep`."""
 
-    def __init__(self, env: Any) -> None:
-        self._env, self._reset = env, jax.jit(env.reset)
+    def __init__(self, env: Any, counts: bool) -> None:
+        self._env, self._reset, self._counts = env, jax.jit(env.reset), counts
         with user_code.blamed(f"{type(env).__name__}.reset"):
             self.spec = _spec(env, jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), "uint32")))
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         # Brax environments are written for raw keys, and many keep one in their state.
-        return _with_time_step(self._reset(jax.random.key_data(key)))
+        state = self._reset(jax.random.key_data(key))
+        return _with_time_step(restarts.with_counters(state) if self._counts else state)
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
-        return _with_time_step(self._env.step(state, action))
+        state = self._env.step(state, action)
+        return _with_time_step(restarts.counted(state) if self._counts else state)
 
 
 def _with_time_step(state: Any) -> tuple[Any, TimeStep]:

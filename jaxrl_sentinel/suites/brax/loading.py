@@ -8,8 +8,11 @@ from typing import Any
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.suites.base import Loaded, is_factory
 from jaxrl_sentinel.suites.brax import setup
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
+from jaxrl_sentinel.suites.construction import construct
+from jaxrl_sentinel.tables import Table
 
 BACKENDS = ("generalized", "mjx", "positional", "spring")
 
@@ -46,6 +49,12 @@ def load(env: Any, backend: str | None = None, options: Options | None = None) -
         >>> brax.load("fast").spec.observation_shape
         (2,)
     """
+    return configured(env, backend, options or Options(), None).env
+
+
+def configured(env: Any, backend: str | None, options: Options, env_config: Table | None) -> Loaded:
+    if backend is not None and "backend" in (env_config or ()):
+        raise UsageError(f"The backend is {backend}. To change it, set backend itself, and not env_config's.")
     named = isinstance(env, str) and not user_code.is_reference(env)
     if named and re.search(r"-v\d+$", env):
         raise UsageError(f"{env} is not one of Brax's environments. Set the library to envpool or gymnasium.")
@@ -56,22 +65,23 @@ def load(env: Any, backend: str | None = None, options: Options | None = None) -
     if isinstance(env, str):
         env = _registered(envs, env, backend) if named else user_code.load(env)
     with setup.quiet(), user_code.blamed(f"Making {label}"):
-        if callable(env) and not isinstance(env, envs.Env):
-            env = env(**_backend_argument(env, backend, label))
-        elif backend not in (None, getattr(env, "backend", None)):
+        if not is_factory(env) and backend not in (None, getattr(env, "backend", None)):
             raise UsageError(f"{label} is already made, so its backend cannot be changed to {backend}.")
+        loaded = construct(
+            env, env_config, **_backend_argument(env, backend, label) if is_factory(env) else {}
+        )
+        env = loaded.env
         if not isinstance(env, envs.Env):
             raise UsageError(
                 f"{label} gives a {type(env).__name__}, not a brax.envs.Env. An environment of your own can "
                 "also be a js.Env, a Playground MjxEnv or a gymnasium.Env."
             )
         _refuse_training_wrappers(envs, env)
-        options = options or Options()
         if options.solver_iterations is not None and env.backend != "mjx":
             raise UsageError("solver_iterations is a setting of the mjx backend.")
         if options.randomization_fn == "default":
             raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
-        return options.adapt(env, model="sys")
+        return loaded._replace(env=options.adapt(env, model="sys"))
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:

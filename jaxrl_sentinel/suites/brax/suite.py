@@ -9,18 +9,32 @@ from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import part, setting
-from jaxrl_sentinel.suites.base import Request, Suite, SuiteConfig, inherits
+from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits
 from jaxrl_sentinel.suites.brax import loading, presets, viewer
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
+from jaxrl_sentinel.suites.construction import Configurable
 
 
 @dataclasses.dataclass(frozen=True)
-class PhysicsConfig(SuiteConfig):
+class PhysicsConfig(Configurable):
     solver_iterations: int | None = setting(None, "Iterations of MJX's constraint solver. APG needs 1.")
     randomization_fn: object = part(None, "Randomises the physics. Playground has a default.", "default")
+    keep_info: tuple[str, ...] | None = setting(None, "Entries of `info` that outlive their episode.")
+    bootstrap_on_timeout: bool = setting(
+        True, "Take an episode that ends with info['time_out'] as truncated."
+    )
 
     def options(self, request: Request) -> Options:
-        return Options(self.solver_iterations, self.randomization_fn, request.dtype)
+        kept = self.keep_info or ()
+        wrapped = request.resets == "cached"
+        return Options(
+            self.solver_iterations,
+            self.randomization_fn,
+            request.dtype,
+            kept,
+            self.bootstrap_on_timeout,
+            wrapped,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +64,13 @@ class Brax(Suite):
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         return presets.lookup(env, algo, accelerator)
 
-    def load(self, env: Any, request: Request) -> BraxEnv:
-        return loading.load(env, self.config.backend, self.config.options(request))
+    def load(self, env: Any, request: Request) -> Loaded:
+        return loading.configured(
+            env, self.config.backend, self.config.options(request), self.config.env_config
+        )
 
     def render(self, env: BraxEnv, policy: Policy, path: Path, seed: int, steps: int) -> None:
         if not hasattr(env.unwrapped, "sys"):
             raise UsageError("This environment has no physics, so there is nothing to draw.")
         poses = viewer.play(env, policy, seed, steps, lambda state: state.pipeline_state.x)
-        viewer.save(env.unwrapped.sys, env.unwrapped.dt, poses, path)
+        viewer.save(env.unwrapped.sys, env.frame_seconds, poses, path)

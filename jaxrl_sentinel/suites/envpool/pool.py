@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_sentinel import tables
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
 from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
+from jaxrl_sentinel.tables import Table
+
+_THE_TRAINERS = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players"}
 
 
 def library() -> ModuleType:
@@ -21,10 +25,10 @@ def library() -> ModuleType:
     return envpool
 
 
-def _describe(name: str) -> Any:
+def _describe(name: str, **options: Any) -> Any:
     if name not in (names := library().list_all_envs()):
         raise unknown("EnvPool task", name, names)
-    return library().make_spec(name)
+    return library().make_spec(name, **options)
 
 
 def is_atari(name: str) -> bool:
@@ -32,21 +36,28 @@ def is_atari(name: str) -> bool:
 
 
 class EnvPoolTask:
-    def __init__(self, name: str, episode_length: int | None, batch_size: int | None) -> None:
+    def __init__(
+        self, name: str, episode_length: int | None, batch_size: int | None, env_config: Table | None = None
+    ) -> None:
         """With a `batch_size` below the pool's size, training takes whichever environments answer first."""
-        described = _describe(name)
+        if taken := sorted(_THE_TRAINERS & set(env_config or ())):
+            raise UsageError(f"env_config cannot set {taken[0]}, because the trainer does.")
+        defaults = {k: x for k, x in _describe(name).config._asdict().items() if k not in _THE_TRAINERS}
+        self._options = tables.checked("env_config", env_config or {}, defaults, closed=True)
+        self._options |= {} if episode_length is None else {"max_episode_steps": episode_length}
+        self.config, described = defaults | self._options, _describe(name, **self._options)
         if described.config.max_num_players > 1:
             raise UsageError(f"{name} has several players, and only one is supported.")
         self.spec = spec_of(name, described.observation_space, described.action_space)
         self._name, self.batch_size = name, batch_size
-        self._limit = {} if episode_length is None else {"max_episode_steps": episode_length}
 
     def open(self, size: int, seed: int, training: bool, **options: Any) -> "NativePool":
-        options |= {"num_envs": size, "seed": seed, **self._limit}
+        options |= {"num_envs": size, "seed": seed, **self._options}
         if training:
             options["batch_size"] = self.batch_size or size
         if atari := is_atari(self._name):
             options |= {"episodic_life": training, "reward_clip": training}
+            options |= self._options if training else {}
         return NativePool(
             library().make_gymnasium(self._name, **options), ActionCheck(self.spec, size), atari
         )

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_sentinel.algorithms.config import Preset
-from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import setting
-from jaxrl_sentinel.suites.base import Request, Suite, SuiteConfig
+from jaxrl_sentinel.suites.base import Loaded, Request, Suite
+from jaxrl_sentinel.suites.construction import Configurable
 from jaxrl_sentinel.suites.envpool import pool, presets
 
 
 @dataclasses.dataclass(frozen=True)
-class EnvPoolConfig(SuiteConfig):
+class EnvPoolConfig(Configurable):
     env_batch_size: int | None = setting(None, "Makes EnvPool asynchronous: act on this many at a time.")
 
     def speed_advice(self) -> dict[str, str]:
@@ -35,7 +35,7 @@ class EnvPool(Suite):
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         return presets.for_atari(algo, accelerator) if pool.is_atari(env) else presets.lookup(env, algo)
 
-    def load(self, env: Any, request: Request) -> Task:
+    def load(self, env: Any, request: Request) -> Loaded:
         size = self.config.env_batch_size or 0
         if size > request.num_envs:
             raise UsageError(f"env_batch_size ({size}) cannot be above num_envs ({request.num_envs}).")
@@ -43,4 +43,7 @@ class EnvPool(Suite):
             raise UsageError(
                 f"env_batch_size ({size}) must be divisible by the {request.processes} processes."
             )
-        return pool.EnvPoolTask(env, request.episode_length, size // request.processes or None)
+        task = pool.EnvPoolTask(
+            env, request.episode_length, size // request.processes or None, self.config.env_config
+        )
+        return Loaded(task, task.config)

@@ -7,15 +7,15 @@ from types import ModuleType
 from typing import Any
 
 from jaxrl_sentinel.algorithms.config import Preset
-from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.errors import missing_extra
 from jaxrl_sentinel.schema import setting
-from jaxrl_sentinel.suites.base import Request, Suite, SuiteConfig, inherits
+from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits
+from jaxrl_sentinel.suites.construction import Configurable
 from jaxrl_sentinel.suites.gymnasium import presets
 
 
 @dataclasses.dataclass(frozen=True)
-class GymnasiumConfig(SuiteConfig):
+class GymnasiumConfig(Configurable):
     subprocesses: bool | None = setting(None, "Give each Gymnasium environment a process of its own.")
 
     def speed_advice(self) -> dict[str, str]:
@@ -37,9 +37,12 @@ class Gymnasium(Suite):
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         return presets.lookup(env, algo)
 
-    def load(self, env: Any, request: Request) -> Task:
+    def load(self, env: Any, request: Request) -> Loaded:
         pool = _import("jaxrl_sentinel.suites.gymnasium.pool")
-        return pool.GymnasiumTask(env, request.episode_length, bool(self.config.subprocesses))
+        task = pool.GymnasiumTask(
+            env, request.episode_length, bool(self.config.subprocesses), self.config.env_config
+        )
+        return Loaded(task, task.config)
 
 
 def _import(module: str) -> ModuleType:

@@ -1,9 +1,34 @@
-"""What Playground's environments change in the algorithms' general presets."""
+"""PPO's settings for each of Playground's tasks: the ones that Playground publishes, or those scaled down."""
+
+import importlib
+import math
+from typing import Any
 
 from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
 
-# Playground's own settings for its control suite.
-_PPO_ON_ACCELERATOR: Preset = {
+_FAMILIES = ("dm_control_suite", "locomotion", "manipulation")
+
+# What Brax's trainer does where Playground says nothing.
+_BRAX_DEFAULTS: Preset = {
+    "num_eval_envs": 128,
+    "max_grad_norm": math.inf,
+    "clipping_epsilon": 0.3,
+    "gae_lambda": 0.95,
+    "vf_coefficient": 0.5,
+    "policy_hidden_sizes": (32,) * 4,
+    "value_hidden_sizes": (256,) * 5,
+}
+_RENAMED = {
+    "num_timesteps": "steps",
+    "policy_hidden_layer_sizes": "policy_hidden_sizes",
+    "value_hidden_layer_sizes": "value_hidden_sizes",
+}
+
+_CPU_STEPS, _CPU_EPOCHS, _CPU_WIDTH = 3_000_000, 4, 128
+_CPU_BATCH: Preset = {"num_envs": 128, "batch_size": 16, "num_minibatches": 8, "num_eval_envs": 16}
+
+# For a task that Playground has no settings for.
+_GENERAL_ON_ACCELERATOR: Preset = {
     "steps": 60_000_000,
     "unroll_length": 30,
     "num_updates_per_batch": 16,
@@ -12,9 +37,8 @@ _PPO_ON_ACCELERATOR: Preset = {
     "entropy_cost": 1e-2,
     "reward_scaling": 10,
 }
-
-_PPO_ON_CPU: Preset = {
-    "steps": 3_000_000,
+_GENERAL_ON_CPU: Preset = {
+    "steps": _CPU_STEPS,
     "decay_steps": WHOLE_RUN,
     "num_envs": 128,
     "unroll_length": 32,
@@ -25,5 +49,43 @@ _PPO_ON_CPU: Preset = {
 }
 
 
-def lookup(algo: str, accelerator: bool) -> Preset:
-    return {} if algo != "ppo" else _PPO_ON_ACCELERATOR if accelerator else _PPO_ON_CPU
+def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
+    if published is None:
+        return _GENERAL_ON_ACCELERATOR if accelerator else _GENERAL_ON_CPU
+    given = dict(published)
+    given |= given.pop("network_factory", {})
+    resets = given.pop("num_resets_per_eval", 0)
+    preset = _BRAX_DEFAULTS | {_RENAMED.get(name, name): value for name, value in given.items()}
+    if not accelerator:
+        preset = _scaled_down(preset, "network_factory" in published)
+    return preset | ({"reset_every": _steps_between_resets(preset, resets)} if resets else {})
+
+
+def published_for(task: str) -> dict[str, Any] | None:
+    """Playground's arguments for Brax's PPO. Reading them loads no robot."""
+    for family in _FAMILIES:
+        if task in importlib.import_module(f"mujoco_playground._src.{family}").ALL_ENVS:
+            module = importlib.import_module(f"mujoco_playground.config.{family}_params")
+            try:
+                return module.brax_ppo_config(task).to_dict()
+            except ValueError:  # a task that the user registered
+                return None
+    return None
+
+
+def _scaled_down(preset: Preset, networks_are_the_tasks_own: bool) -> Preset:
+    """Fewer environments, steps and epochs. What describes the task, such as its discount, stays."""
+    smaller = preset | _CPU_BATCH | {"steps": min(preset["steps"], _CPU_STEPS), "decay_steps": WHOLE_RUN}
+    smaller |= {"num_updates_per_batch": min(preset["num_updates_per_batch"], _CPU_EPOCHS), "num_evals": 6}
+    if not networks_are_the_tasks_own:
+        smaller["value_hidden_sizes"] = (_CPU_WIDTH,) * 2
+    return smaller
+
+
+def _steps_between_resets(preset: Preset, resets_per_eval: int) -> int:
+    """Of one environment. Brax resets all of them after a whole number of updates."""
+    update = (
+        preset["batch_size"] * preset["num_minibatches"] * preset["unroll_length"] * preset["action_repeat"]
+    )
+    updates = math.ceil(preset["steps"] / (max(preset["num_evals"] - 1, 1) * resets_per_eval * update))
+    return updates * update // preset["num_envs"]

@@ -1,7 +1,6 @@
 """MuJoCo Playground as a suite. Its environments follow Brax's protocol, so they share its adapter."""
 
 import contextlib
-import importlib
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +9,17 @@ from typing import Any
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.policy import Policy
-from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
-from jaxrl_sentinel.suites.base import Request, Suite, inherits, instantiate, is_name
+from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits, is_name
 from jaxrl_sentinel.suites.brax import setup, viewer
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv
 from jaxrl_sentinel.suites.brax.suite import PhysicsConfig
-from jaxrl_sentinel.suites.playground import presets
+from jaxrl_sentinel.suites.playground import loading, presets
+
+_SCALED_DOWN = (
+    "These are Playground's settings scaled down for a CPU, with fewer environments, steps and epochs. "
+    "--preset accelerator has the published ones, and --dry-run prints either."
+)
 
 
 class Playground(Suite):
@@ -27,28 +31,36 @@ class Playground(Suite):
         return inherits(kind, "mujoco_playground", "MjxEnv")
 
     def names(self) -> Sequence[str]:
-        return _library().registry.ALL_ENVS
+        library = loading.library()  # its own ALL_ENVS leaves out the tasks that a user has registered
+        return [
+            *library.dm_control_suite.ALL_ENVS,
+            *library.locomotion.ALL_ENVS,
+            *library.manipulation.ALL_ENVS,
+        ]
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        own = _library().registry.get_default_config(env) if env in self.names() else {}
-        return {"episode_length": own.get("episode_length", 1000)} | presets.lookup(algo, accelerator)
-
-    def load(self, env: Any, request: Request) -> BraxEnv:
-        library, label, options = _library(), user_code.label(env), self.config.options(request)
-        if is_name(env) and env not in self.names():
+        if not is_name(env) or env.startswith("<"):  # its own config decides these, once it has been made
+            own: Preset = {"episode_length": None, "action_repeat": None}
+            return own | (presets.for_ppo(None, accelerator) if algo == "ppo" else {})
+        if env not in self.names():
             raise unknown("Playground environment", env, self.names())
+        config = loading.library().registry.get_default_config(env)
+        changes = loading.overrides(config, self.config.env_config or {})
+        names = ("episode_length", "action_repeat")
+        preset = {"resets": "cached"} | {name: config[name] for name in names if name in config}
+        if algo == "ppo":
+            preset |= presets.for_ppo(presets.published_for(env), accelerator)
+        return preset | {name: changes[name] for name in names if name in changes}
+
+    def load(self, env: Any, request: Request) -> Loaded:
+        options = self.config.options(request)
         if options.randomization_fn == "default":
-            options = options._replace(randomization_fn=_own_randomizer(library, label))
-        with setup.quiet(), user_code.blamed(f"Making {label}"):
-            # Warp, the default, sizes its contact buffers for a whole batch, and has no derivative.
-            env = (
-                library.registry.load(env, config_overrides={"impl": "jax"})
-                if is_name(env)
-                else instantiate(env)
-            )
-            if not isinstance(env, library.MjxEnv):
-                raise UsageError(f"{label} gives a {type(env).__name__}, not a mujoco_playground.MjxEnv.")
-            return options.adapt(env, model="_mjx_model")
+            options = options._replace(randomization_fn=_own_randomizer(user_code.label(env)))
+        loaded = loading.load(env, self.config.env_config, request)
+        if is_name(env) and request.preset == "cpu" and request.algo == "ppo" and presets.published_for(env):
+            loaded = loaded._replace(notes=(*loaded.notes, _SCALED_DOWN))
+        with setup.quiet():
+            return loaded._replace(env=options.adapt(loaded.env, model="_mjx_model"))
 
     def render(self, env: BraxEnv, policy: Policy, path: Path, seed: int, steps: int) -> None:
         from brax.base import Transform
@@ -59,20 +71,12 @@ class Playground(Suite):
 
         with setup.quiet():
             system = mjcf.load_model(env.unwrapped.mj_model)
-        viewer.save(system, env.unwrapped.dt, viewer.play(env, policy, seed, steps, pose_of), path)
+        viewer.save(system, env.frame_seconds, viewer.play(env, policy, seed, steps, pose_of), path)
 
 
-def _library() -> Any:
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), setup.quiet():
-            return importlib.import_module("mujoco_playground")
-    except ImportError as error:
-        raise missing_extra("playground", error) from error
-
-
-def _own_randomizer(library: Any, name: str) -> Any:
+def _own_randomizer(name: str) -> Any:
     with contextlib.redirect_stdout(io.StringIO()):
-        found = library.registry.get_domain_randomizer(name)
+        found = loading.library().registry.get_domain_randomizer(name)
     if found is None:
         raise UsageError(f"Playground has no randomiser for {name}. Give your own, as file.py:name.")
     return found

@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import initial_carries, reset_carries
-from jaxrl_sentinel.envs.batch import finite_rows, select_rows
+from jaxrl_sentinel.envs.rows import finite_rows, select_rows
 from jaxrl_sentinel.errors import UsageError
 
 

@@ -14,6 +14,7 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs.host.pool import Task, pool_seed
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
+from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.host import inference
 from jaxrl_sentinel.training.host.actor import Actor
@@ -28,9 +29,12 @@ from jaxrl_sentinel.training.settings.run import Settings
 class HostJob(Job):
     looks_ahead = False  # the actor keeps the devices fed, and needs each update's result to go on with
 
-    def __init__(self, settings: Settings, task: Task, algorithm: Algorithm, processes: Processes) -> None:
-        super().__init__(settings, task, algorithm, processes)
-        self._task, self._config, self._timing = task, algorithm.config, Timing()
+    def __init__(
+        self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes
+    ) -> None:
+        super().__init__(settings, loaded, algorithm, processes)
+        self._task: Task = loaded.env
+        self._config, self._timing = algorithm.config, Timing()
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
 

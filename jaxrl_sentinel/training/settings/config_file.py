@@ -2,12 +2,24 @@
 
 import codecs
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrl_sentinel import tables
 from jaxrl_sentinel.errors import UsageError
 
 _LARGEST = 2**16
+_TABLE = "env_config"
+
+
+def beneath(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` settings that are not None, over those in the file that their `config` names."""
+    values = {name: value for name, value in given.items() if value is not None}
+    stored = read(Path(values.pop("config")).expanduser()) if "config" in values else {}
+    if _TABLE in stored and _TABLE in values:
+        values[_TABLE] = tables.parse(_TABLE, stored[_TABLE]) | tables.parse(_TABLE, values[_TABLE])
+    return stored | values
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -35,9 +47,10 @@ def read(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} nests its values too deeply to be a config file.") from error
     settings: dict[str, Any] = {}
     for key, value in table.items():
-        if isinstance(value, dict):
+        name = key.replace("-", "_")
+        if isinstance(value, dict) and name != _TABLE:
             raise UsageError(f"{path} has a section [{key}]. Put every setting at the top level.")
-        if (name := key.replace("-", "_")) in settings:
+        if name in settings:
             raise UsageError(f"{path} sets {name} twice.")
         settings[name] = value
     return settings

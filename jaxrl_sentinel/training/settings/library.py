@@ -9,7 +9,9 @@ import jax
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.suites import registry as suites
-from jaxrl_sentinel.suites.base import instantiate, is_factory, is_name
+from jaxrl_sentinel.suites.base import is_factory, is_name
+from jaxrl_sentinel.suites.construction import Configurable, construct, parameters
+from jaxrl_sentinel.tables import Table, nested
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings.run import RunConfig, libraries_with
 
@@ -26,23 +28,25 @@ def detect(env: Any, given: Mapping[str, Any]) -> tuple[Any, Any]:
         found = user_code.obtain("env", env)
         if not is_factory(found) or isinstance(found, type):
             return suites.recognize(found if isinstance(found, type) else type(found)) or run.library, env
-        if _takes_arguments(found, given):
+        env_config, own = Configurable.pick(given).env_config or {}, parameters(found)[0]
+        passed = Table({key: value for key, value in env_config.items() if key.partition(".")[0] in own})
+        if _takes_other_arguments(found, passed, given):
             return run.library, env
         with algorithms.find(run.algo).Config.pick(given).precision(), jax.debug_nans(False):
-            made = instantiate(env)
+            made = construct(env, passed).env
     if (library := suites.recognize(type(made))) is None:
         return run.library, env
     if not suites.find(library).on_host:
-        return library, made
+        return library, env if env_config else made
     with user_code.blamed(f"Closing {user_code.label(env)}"):
         getattr(made, "close", lambda: None)()
     return library, env
 
 
-def _takes_arguments(factory: Any, given: Mapping[str, Any]) -> bool:
-    """Whether the factory needs an argument, or may be given one of the default library's own settings."""
+def _takes_other_arguments(factory: Any, passed: Table, given: Mapping[str, Any]) -> bool:
+    """Whether the factory needs more than is `passed`, or may be given a setting of the default library."""
     try:
-        inspect.signature(factory).bind()
+        inspect.signature(factory).bind(**nested(passed))
     except (TypeError, ValueError):
         return True
     return any(libraries_with(name) == [suites.DEFAULT] for name in given)

@@ -15,8 +15,9 @@ from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings.run import Settings, algorithms_with
 
 _CHECKPOINTS_BY_DEFAULT = 10
-_ON_HOST: Preset = {"stall_timeout": 300}
-_ON_DEVICE: Preset = {"episode_length": 1000}
+_ON_HOST: Preset = {"stall_timeout": 300, "matmul_precision": "default"}
+_ON_DEVICE: Preset = {"episode_length": 1000, "action_repeat": 1, "matmul_precision": "highest"}
+_JAX_PRECISIONS = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
 
 
 def resolve(given: Mapping[str, Any]) -> Settings:
@@ -24,7 +25,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     given = {name: value for name, value in given.items() if value is not None}
     asked = Settings.parse(given)
     chosen = devices.choose(asked.run.devices, asked.suite.on_host)
-    settings = apply(given, accelerator=chosen[0].platform != "cpu")
+    preset = asked.run.preset or ("cpu" if chosen[0].platform == "cpu" else "accelerator")
+    if (precision := jax.config.values["jax_default_matmul_precision"]) is not None:
+        given = {"matmul_precision": _JAX_PRECISIONS.get(precision, precision)} | given
+    settings = apply(given | {"preset": preset}, accelerator=preset == "accelerator")
     run = dataclasses.replace(
         settings.run,
         env=user_code.absolute(settings.run.env),
@@ -39,6 +43,8 @@ def apply(given: Mapping[str, Any], accelerator: bool) -> Settings:
     """The given settings on top of the preset for this kind of hardware."""
     asked = Settings.parse(given)
     preset = _lookup(asked, accelerator)
+    if asked.run.resets not in (None, "cached"):
+        preset.pop("reset_every", None)
     steps = given.get("steps", preset.get("steps", asked.run.steps))
     return Settings.parse({name: steps if x is WHOLE_RUN else x for name, x in preset.items()} | dict(given))
 
@@ -52,8 +58,10 @@ def _lookup(asked: Settings, accelerator: bool) -> Preset:
     foreign = {
         name for name in adjusted if name not in settings_of(algorithm.Config) and algorithms_with(name)
     }
+    # An algorithm that differentiates would store the spare starts again at every step.
+    resets = "ahead" if accelerator and not algorithm.differentiates_env else "fresh"
     return (
-        (_ON_HOST if suite.on_host else _ON_DEVICE)
+        (_ON_HOST if suite.on_host else _ON_DEVICE | {"resets": resets})
         | _without(general, _declared_since(algorithm, "preset"))
         | _without(adjusted, _declared_since(algorithm, "name") | foreign)
     )

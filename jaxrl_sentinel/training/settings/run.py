@@ -8,6 +8,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
+from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.schema import Schema, part, setting, settings_of
 from jaxrl_sentinel.suites import registry as suites
@@ -23,11 +24,27 @@ class RunConfig(Schema):
     library: object = part(suites.DEFAULT, "Where the environment comes from.")
     env: str = setting("humanoidstandup", "A name, module:attr or file.py:attr.")
     algo: object = part(algorithms.DEFAULT, "The algorithm.")
+    preset: Literal["cpu", "accelerator"] | None = setting(
+        None, "Whose defaults to use. By default the hardware's."
+    )
     devices: int | None = setting(None, "How many devices each process uses. By default all.", high=4096)
     steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
     seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
     episode_length: int | None = setting(
         None, "The time limit of an episode. By default the task's own, or else 1,000 steps."
+    )
+    action_repeat: int | None = setting(
+        None, "Steps for which each action is held. By default the task's own."
+    )
+    resets: Resets | None = setting(
+        None, "Where an episode starts: from a fresh reset, from one made ahead, or from a cached one."
+    )
+    reset_every: int | None = setting(
+        None, "Steps of one environment after which the cached starts are replaced."
+    )
+    matmul_precision: Literal["default", "high", "highest"] | None = setting(
+        None,
+        "Of float32 matrix products on a GPU or TPU. By default highest, unless environments are on the host.",
     )
     lanes: bool | None = setting(
         None, "Batch the physics with the environment axis last. By default where faster."
@@ -35,6 +52,9 @@ class RunConfig(Schema):
     stall_timeout: float | None = setting(None, "Stop after this many seconds without progress.")
     num_evals: int = setting(6, "Evaluations, evenly spaced from the start to the end.")
     num_eval_envs: int = setting(16, "Episodes in an evaluation.")
+    eval_env: object = part(None, "An environment for evaluation, from the same library.")
+    deterministic_eval: bool = setting(True, "Evaluate the likeliest action, and not a sampled one.")
+    run_evals: bool = setting(True, "Whether evaluations play any episodes.")
     checkpoint_every: int | None = setting(
         None, "Steps between checkpoints. By default a tenth of the run.", high=2**63 - 1
     )
@@ -56,13 +76,14 @@ RESUMABLE = (
     "debug_nans",
     "stall_timeout",
     "lanes",
+    "matmul_precision",
 )
 """The settings that may change when a run is resumed."""
 
-LAUNCH = ("out", "config", "json", "sinks", "progress_fn", *settings_of(Membership))
+LAUNCH = ("out", "config", "dry_run", "json", "sinks", "progress_fn", *settings_of(Membership))
 """Arguments that belong to one launch, and are not kept with the run's settings."""
 
-FOR_EVALUATION = ("num_eval_envs", "episode_length", "seed", "devices")
+FOR_EVALUATION = ("num_eval_envs", "episode_length", "seed", "devices", "deterministic_eval")
 """The settings that may change for an evaluation or a rendering."""
 
 
@@ -102,9 +123,16 @@ class Settings:
         }
         return named | self.run.to_dict() | named | self.suite.config.to_dict() | self.algorithm.to_dict()
 
+    def with_run(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes))
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.algorithm.steps_per_update * (self.run.action_repeat or 1)
+
     @property
     def total_updates(self) -> int:
-        return -(-self.run.steps // self.algorithm.steps_per_update)
+        return -(-self.run.steps // self.steps_per_update)
 
 
 def algorithms_with(name: str) -> list[str]:

@@ -17,7 +17,7 @@ class Schedule:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        run, steps_per_update = settings.run, settings.algorithm.steps_per_update
+        run, steps_per_update = settings.run, settings.steps_per_update
         return cls(settings.total_updates, steps_per_update, run.checkpoint_every or run.steps, run.num_evals)
 
     def logs(self, done: int) -> bool:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl_sentinel.algorithms.policy import Policy
+
 Row = dict[str, Any]
 """Numbers by name. One that does not exist, or is not finite, has no entry."""
 
@@ -17,6 +19,8 @@ class RunInfo(NamedTuple):
     env_steps: int
     """Where training starts from. It is 0 unless the run is being resumed."""
     total_steps: int
+    notes: tuple[str, ...] = ()
+    """Where the run departs from what the library's own trainer would do."""
 
 
 class Sink:
@@ -52,6 +56,14 @@ class Sink:
         Args:
             env_steps: the environment steps so far.
             row: Python numbers by name. One that is not finite has no entry.
+        """
+
+    def policy(self, env_steps: int, policy: Policy) -> None:
+        """Called with the untrained policy, and then before each evaluation.
+
+        Args:
+            env_steps: the environment steps so far.
+            policy: a `js.Policy` with the parameters of that moment.
         """
 
     def incident(self, path: Path, report: dict[str, Any]) -> None:

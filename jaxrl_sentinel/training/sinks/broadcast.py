@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 from jaxrl_sentinel.training.sinks.jsonl import JsonLines
@@ -37,6 +38,9 @@ class Broadcast(Sink):
     def write(self, env_steps: int, row: Row) -> None:
         self._tell_all("write", env_steps, row)
 
+    def policy(self, env_steps: int, policy: Policy) -> None:
+        self._tell_all("policy", env_steps, policy)
+
     def incident(self, path: Path, report: dict[str, Any]) -> None:
         self._tell_all("incident", path, report)
 
@@ -56,7 +60,7 @@ class Broadcast(Sink):
 
     def _call(self, sink: Sink, event: str, *arguments: Any) -> None:
         try:
-            getattr(sink, event)(*copy.deepcopy(arguments))
+            getattr(sink, event)(*(copy.deepcopy(x) if not isinstance(x, Policy) else x for x in arguments))
         except Exception as error:
             if not any(sink is own for own in self._own):
                 raise

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from traceback import walk_stack
 from typing import Any
 
-from jaxrl_sentinel.training.sinks.base import Row, Sink
+from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 
 ProgressFn = Callable[[int, Row], Any]
 
@@ -17,6 +17,10 @@ class Caller(Sink):
 
     def __init__(self, progress_fn: ProgressFn | None = None) -> None:
         self._progress_fn = progress_fn
+
+    def start(self, run: RunInfo) -> None:
+        for note in run.notes:
+            print(f"jaxrl-sentinel: {note}", file=sys.stderr)
 
     def write(self, env_steps: int, row: Row) -> None:
         if self._progress_fn is not None and "eval/episodes" in row:

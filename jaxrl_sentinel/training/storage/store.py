@@ -28,6 +28,8 @@ Leaves = dict[str, np.ndarray]
 _MANIFEST, _ARRAYS = "manifest.json", "arrays"
 _RENAMED = {".obs_residue": ".obs_nonfinite"}
 """Paths in a stored batch that earlier releases wrote under another name."""
+_ADDED = ".local.episodes.metric_sums."
+"""Format 1 may lack these leaves. As zeros, they say that the sums of the episodes under way are not known."""
 
 
 class DamagedError(Exception):
@@ -99,7 +101,7 @@ def rebuild(template: Any, leaves: Leaves) -> Any:
         path = jax.tree_util.keystr(keys)
         typed_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
         raw = jax.eval_shape(jax.random.key_data, wanted) if typed_key else wanted
-        values = leaves.get(path)
+        values = leaves.get(path, np.zeros(raw.shape, raw.dtype) if path.startswith(_ADDED) else None)
         if values is None or (values.shape, values.dtype) != (raw.shape, raw.dtype):
             stored = "nothing" if values is None else f"{values.dtype}{list(values.shape)}"
             raise UsageError(

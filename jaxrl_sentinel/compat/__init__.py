@@ -1,0 +1,1 @@
+"""Other trainers' interfaces, over this one."""

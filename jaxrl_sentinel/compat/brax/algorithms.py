@@ -1,0 +1,142 @@
+"""Our PPO and APG on Brax's own networks and normaliser, so that Brax can use the parameters as they are."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from brax.training import distribution as distributions
+from brax.training.acme import running_statistics
+from brax.training.agents.apg.networks import make_apg_networks
+from brax.training.agents.ppo.networks import make_ppo_networks
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms.apg import APG
+from jaxrl_sentinel.algorithms.axis import AXIS
+from jaxrl_sentinel.algorithms.config import Preset
+from jaxrl_sentinel.algorithms.ppo import PPO
+from jaxrl_sentinel.algorithms.shared.agent import Agent
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.rl.distributions import Distribution, Gaussian, TanhGaussian
+from jaxrl_sentinel.schema import part, setting
+from jaxrl_sentinel.sentinel.probe import probe
+
+_DISTRIBUTIONS = {
+    distributions.NormalTanhDistribution: TanhGaussian,
+    distributions.NormalDistribution: Gaussian,
+}
+
+
+def observation_shapes(spec: Spec) -> Any:
+    return {key: tuple(shape) for key, shape in spec.parts.items()} if spec.parts else spec.observation_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class BraxAgent(Agent):
+    """`network` is what a `network_factory` returned, and the normaliser is a `RunningStatisticsState`."""
+
+    statistics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    until_count: int | None = None
+
+    @staticmethod
+    def networks(factory: Any, observation_size: Any, spec: Spec, normalize: bool) -> Any:
+        if spec.discrete:
+            raise UsageError("Brax's networks have continuous actions. For discrete ones, use js.train.")
+        preprocess = running_statistics.normalize if normalize else lambda obs, _: obs
+        with user_code.blamed("network_factory"):
+            made = factory(observation_size, spec.action_size, preprocess_observations_fn=preprocess)
+            kind = type(made.parametric_action_distribution)
+        if kind not in _DISTRIBUTIONS:
+            known = " and ".join(one.__name__ for one in _DISTRIBUTIONS)
+            raise UsageError(f"network_factory gives a {kind.__name__}, and only {known} are supported.")
+        return made
+
+    def init(self, key: PRNGKeyArray) -> tuple[Any, Any]:
+        parts = [name for name in ("policy", "value") if hasattr(self.network, f"{name}_network")]
+        keys = jax.random.key_data(jax.random.split(key, len(parts)))
+        params = {
+            name: getattr(self.network, f"{name}_network").init(key)
+            for name, key in zip(parts, keys, strict=True)
+        }
+        example = jax.tree.map(
+            lambda x: x[0], self.spec.unpacked(jnp.zeros((1, *self.spec.observation_shape)))
+        )
+        normalizer = running_statistics.init_state(example, **self.statistics)
+        return jax.tree.map(lambda x: x.astype(self.dtype), params), normalizer
+
+    def observe(self, normalizer: Any, obs: Array, valid: Array) -> Any:
+        obs, valid = self.spec.unpacked(lax.collapse(obs, 0, valid.ndim).astype(self.dtype)), valid.ravel()
+        # Brax's "ema" mode ignores the weights, so a quarantined step is made as harmless as it can be.
+        obs = jax.tree.map(lambda x, mean: jnp.where(valid, x.T, mean.T[..., None]).T, obs, normalizer.mean)
+        updated = running_statistics.update(
+            normalizer, obs, weights=valid.astype("int32"), pmap_axis_name=AXIS, until_count=self.until_count
+        )
+        seen = lax.psum(valid.sum(), AXIS) > 0
+        return jax.tree.map(lambda new, old: jnp.where(seen, new, old), updated, normalizer)
+
+    def apply(self, params: Any, normalizer: Any, obs: Array) -> tuple[Distribution, Array]:
+        shape, actions = self.spec.observation_shape, self.network.parametric_action_distribution
+        batch = obs.shape[: obs.ndim - len(shape)]
+        inputs = self.spec.unpacked(obs.astype(self.dtype).reshape(-1, *shape))
+        normal = actions.create_dist(self.network.policy_network.apply(normalizer, params["policy"], inputs))
+        value = jnp.zeros(math.prod(batch))
+        if "value" in params:
+            value = self.network.value_network.apply(normalizer, params["value"], inputs)
+        loc, scale = (x.reshape(*batch, -1) for x in jnp.broadcast_arrays(normal.loc, normal.scale))
+        loc, scale, value = probe((loc, scale, value.reshape(batch)), "policy")
+        return _DISTRIBUTIONS[type(actions)](loc, scale), value
+
+
+class BraxPPO(PPO):
+    @dataclasses.dataclass(frozen=True)
+    class Config(PPO.Config):  # type: ignore[name-defined,misc]
+        network_factory: object = part(None, "As for Brax's ppo.train.")
+        normalize_observations_std_eps: float = setting(0.0, "Added to the variance of each observation.")
+        normalize_observations_mode: Literal["welford", "ema"] = setting("welford", "Of the statistics.")
+        normalize_until_count: int | None = setting(None, "When the statistics freeze.", high=2**63 - 1)
+
+        def agent(self, spec: Spec) -> Agent:
+            factory, normalize = self.network_factory or make_ppo_networks, self.normalize_observations
+            networks = BraxAgent.networks(factory, observation_shapes(spec), spec, normalize)
+            statistics = {
+                "std_eps": self.normalize_observations_std_eps,
+                "mode": self.normalize_observations_mode,
+            }
+            return BraxAgent(
+                spec, networks, normalize, statistics=statistics, until_count=self.normalize_until_count
+            )
+
+    name, title = "brax_ppo", "PPO"
+
+    @classmethod
+    def preset(cls, accelerator: bool, on_host: bool) -> Preset:
+        return {}
+
+
+class BraxAPG(APG):
+    @dataclasses.dataclass(frozen=True)
+    class Config(APG.Config):  # type: ignore[name-defined,misc]
+        network_factory: object = part(None, "As for Brax's apg.train.")
+        adam_b: tuple[float, ...] = setting((0.7, 0.95), "Adam's two decay rates.", high=1, zero=True)
+        schedule_decay: float = setting(0.997, "Multiplies the learning rate after each update.")
+
+        def agent(self, spec: Spec) -> Agent:
+            factory, normalize = self.network_factory or make_apg_networks, self.normalize_observations
+            size = observation_shapes(spec) if spec.parts else spec.observation_shape[-1]
+            return BraxAgent(spec, BraxAgent.networks(factory, size, spec, normalize), normalize, self.dtype)
+
+        def make_optimizer(self, descents: int, steps: int, **adam: Any) -> optax.GradientTransformation:
+            rate = optax.exponential_decay(self.learning_rate, 1, self.schedule_decay)
+            return optax.chain(optax.clip(1.0), optax.adam(rate, *self.adam_b))
+
+    name, title = "brax_apg", "APG"
+
+    @classmethod
+    def preset(cls, accelerator: bool, on_host: bool) -> Preset:
+        return {}

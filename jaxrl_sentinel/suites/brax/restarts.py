@@ -1,0 +1,52 @@
+"""What a Brax or Playground environment takes with it from one episode to the next."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxrl_sentinel.errors import unknown
+
+PRESERVED, DONE_COUNT, STEPS = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count", "steps"
+"""The entries of `info` that Playground's and Brax's wrappers give a meaning."""
+
+
+def keys_to_keep(asked: Collection[str], info: Collection[str]) -> list[str]:
+    for key in asked:
+        if key not in info:
+            raise unknown("keep_info key", key, info)
+    return [key for key in info if key in (*asked, PRESERVED)]
+
+
+def with_kept_info(previous: Any, start: Any, keys: Collection[str], broken: Bool[Array, ""]) -> Any:
+    """`start` with some of `previous.info`. After a quarantine, what is not finite there is left behind."""
+
+    def kept(old: Array, new: Array) -> Array:
+        inexact = jnp.issubdtype(old.dtype, jnp.inexact)
+        return jnp.where(broken & ~jnp.isfinite(old), new, old) if inexact else old
+
+    info = {key: jax.tree.map(kept, previous.info[key], start.info[key]) for key in keys}
+    return start.replace(info=start.info | info)
+
+
+def as_wrapped(previous: Any, start: Any, cached: Bool[Array, ""]) -> Any:
+    """Where the start is a `cached` one, the libraries' wrappers keep all of `info` and `metrics`."""
+    info, metrics = jax.tree.map(
+        lambda old, new: jnp.where(cached, old, new),
+        (previous.info, previous.metrics),
+        (start.info, start.metrics),
+    )
+    info[STEPS] = jnp.zeros_like(info[STEPS])
+    info[DONE_COUNT] = previous.info[DONE_COUNT] + 1
+    return start.replace(info=info, metrics=metrics)
+
+
+def with_counters(state: Any) -> Any:
+    """A first state, with the counts that those wrappers keep for the environment to read."""
+    return state.replace(info=state.info | {STEPS: jnp.zeros(()), DONE_COUNT: jnp.zeros((), jnp.int32)})
+
+
+def counted(state: Any) -> Any:
+    return state.replace(info=state.info | {STEPS: state.info[STEPS] + 1})

@@ -20,32 +20,64 @@ REPLICATED, SPLIT = jax.P(), jax.P(AXIS)
 STATE: Any = State(learner=REPLICATED, counters=REPLICATED, local=SPLIT)  # type: ignore[arg-type]
 BATCH = jax.P(None, AXIS)
 """A batch from the host is `[T, B]`."""
+DETERMINISM_FLAG = "--xla_gpu_deterministic_ops=true"
 
 
 def choose(count: int | None, on_host: bool = False) -> list[Any]:
     """All accelerators or, with none, one CPU device for each core. `count` overrides a process's number.
 
-    Environments `on_host` need cores too, so there the default is one CPU device, which has many threads.
+    With environments `on_host`, the default leaves the actor a device of its own, if there are several.
     """
     # Processes must have equally many devices, even on hosts with different numbers of cores.
     found = _start(
         (count or 1) + on_host, exactly=jax.distributed.is_initialized() and bool(count or on_host)
     )
-    if count is None:
-        count = 1 if on_host and found[0].platform == "cpu" else len(found)
-    if count > len(found):
-        hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
-        platform = found[0].platform
-        raise UsageError(
-            f"devices is {count}, but JAX has {len(found)} ({platform}).{hint * (platform == 'cpu')}"
-        )
     each = [jax.local_devices(process) for process in range(jax.process_count())]
-    if len({len(theirs) for theirs in each}) > 1:
-        counts = ", ".join(str(len(theirs)) for theirs in each)
+    if count is None:
+        count = _for_the_learner(found) if on_host else len(found)
+        _require_alike(each)
+    if count > (fewest := min(map(len, each))):
+        hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
+        platform, where = found[0].platform, " in one of the processes" * (len(each) > 1)
         raise UsageError(
-            f"The processes have {counts} devices. Each must have as many; on CPUs, pass --devices."
+            f"devices is {count}, but JAX has {fewest} ({platform}){where}.{hint * (platform == 'cpu')}"
         )
     return [device for theirs in each for device in theirs[:count]]
+
+
+def _for_the_learner(found: Sequence[Any]) -> int:
+    """Environments on the host need cores too, so on a CPU it is one device, which has many threads.
+
+    Of several accelerators it is a divisor of their number, so a batch that fits them all fits these too.
+    """
+    if found[0].platform == "cpu":
+        return 1
+    return max((n for n in range(1, len(found)) if len(found) % n == 0), default=1)
+
+
+def _require_alike(each: Sequence[Sequence[Any]]) -> None:
+    if len(set(counts := [len(theirs) for theirs in each])) > 1:
+        raise UsageError(
+            f"The processes have between {min(counts)} and {max(counts)} devices, and each must use as many. "
+            f"Pass --devices {min(counts)}."
+        )
+
+
+def is_deterministic(device: Any) -> bool:
+    """Whether XLA promises the same bits on every run. On a GPU, scatters add in any order by default."""
+    given = re.findall(r"--xla_gpu_deterministic_ops(?:=(\S*))?", os.getenv("XLA_FLAGS", ""))
+    return device.platform != "gpu" or (bool(given) and given[-1].lower() in ("", "true", "1"))
+
+
+def started() -> bool:
+    """Whether JAX has started, and so has fixed its devices. Asking does not start it."""
+    configured = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", configured + 2)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", configured)
+    return False
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.settings import config_file, library, presets
-from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig
+from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig, Settings
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import store, versions
@@ -136,7 +136,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
         settings=settings.to_dict(),
         env_steps=int(state.counters.env_steps) if state else 0,
         total_steps=settings.total_updates * job.algorithm.steps_per_update,
-        notes=job.loaded.notes,
+        notes=(*job.loaded.notes, *processes.notes()),
     )
     with contextlib.closing(sinks):
         with processes.together():

@@ -86,8 +86,8 @@ def _shards(leaf: Any) -> list[Copy]:
         values = np.asarray(jax.random.key_data(shard.data) if is_key(leaf) else shard.data)
         offset = tuple(part.start or 0 for part in shard.index[: leaf.ndim])
         offset += (0,) * (values.ndim - leaf.ndim)
-        device = shard.device
-        shards.append(Copy(order.index(device), processes.name(device), device.process_index, offset, values))
+        device, process = shard.device, processes.number(shard.device.process_index)
+        shards.append(Copy(order.index(device), processes.name(device), process, offset, values))
     return shards
 
 

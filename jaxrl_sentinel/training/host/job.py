@@ -38,6 +38,10 @@ class HostJob(Job):
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
 
+    def __str__(self) -> str:
+        apart = self._acting_device.platform != "cpu" and self._acting_device not in self.mesh.devices
+        return super().__str__() + f", acting on {self._acting_device}" * apart
+
     @property
     def batch_template(self) -> Trajectories:
         config, sharding = self._config, jax.NamedSharding(self.mesh, devices.BATCH)

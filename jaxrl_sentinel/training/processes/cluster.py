@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
-from jaxrl_sentinel.sentinel.processes import share
+from jaxrl_sentinel.sentinel.processes import number, renumber, share
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes import watchdog
 from jaxrl_sentinel.training.processes.single import Processes
@@ -30,7 +31,12 @@ _CANNOT_WRITE = 1000
 
 class Cluster(Processes):
     def __init__(self) -> None:
-        self.count, self.index = jax.process_count(), jax.process_index()
+        self.count, self.index = jax.process_count(), number(jax.process_index())
+
+    def notes(self) -> list[str]:
+        hosts = share(socket.gethostname())
+        where = f"This is process {self.index}. Process 0, on {hosts[0]}, writes the run folder."
+        return super().notes() + [where] * (len(set(hosts)) > 1)
 
     def share(self, value: Any) -> list[Any]:
         return share(value)
@@ -58,10 +64,15 @@ class Cluster(Processes):
                 differences = (f"{name} is {theirs.get(name)} against {first.get(name)}" for name in names)
                 raise UsageError(f"Process {process} differs from process 0: {'; '.join(differences)}.")
 
-    def connect(self, mesh: jax.sharding.Mesh | None = None) -> None:
+    def take_number(self, own: int | None) -> None:
+        """The processes' first collective. Without numbers of their own, they have JAX's indices."""
+        with _stdout_muted(), self.watched():
+            renumber(own)
+        self.index = number(jax.process_index())
+
+    def connect(self, mesh: jax.sharding.Mesh) -> None:
         with _stdout_muted(), self.watched(), self.together():  # Gloo announces each new group of devices
-            if mesh is not None:
-                jax.block_until_ready(_largest(0, mesh))
+            jax.block_until_ready(_largest(0, mesh))
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -144,11 +155,11 @@ class _ClusterStopper(Stopper):
         self._watchdog.with_others(raise_any_error, "stopping")
 
 
-def _largest(number: int, mesh: jax.sharding.Mesh) -> Any:
+def _largest(own: int, mesh: jax.sharding.Mesh) -> Any:
     """The largest of the processes' numbers. It is computed on the devices, in turn with the steps."""
     split = jax.NamedSharding(mesh, devices.SPLIT)
     return _maximum(mesh)(
-        jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([number], np.int32))
+        jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([own], np.int32))
     )
 
 

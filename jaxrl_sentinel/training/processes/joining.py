@@ -1,4 +1,4 @@
-"""Starts `jax.distributed`, if the run has several processes."""
+"""Joins the other processes of a run: by starting `jax.distributed`, or as JAX already knows them."""
 
 import contextlib
 import dataclasses
@@ -12,9 +12,12 @@ import jax
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import Schema, setting
-from jaxrl_sentinel.training.processes import stopping
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.processes import slurm, stopping
 from jaxrl_sentinel.training.processes.cluster import STALL_TIMEOUT, Cluster
 from jaxrl_sentinel.training.processes.single import Processes
+
+_UNDETECTED = re.compile(r"(should|must) be defined")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +58,33 @@ class Membership(Schema):
         try:
             yield
         except UsageError as error:
-            if jax.distributed.is_initialized():
-                Cluster().share(str(error))
+            if jax.distributed.is_initialized() or devices.started():  # a TPU pod needs only the latter
+                self._meet(error)
             raise
-        current().connect()
+        self._meet(None)
+
+    def _meet(self, error: UsageError | None) -> None:
+        """Numbers the processes, and raises the first error of any."""
+        processes = current()
+        if isinstance(processes, Cluster):
+            processes.take_number(self.process_id)
+        with processes.watched(), processes.together():
+            if error is not None:
+                raise error
+            self._require_as_given(processes)
+
+    def _require_as_given(self, processes: Processes) -> None:
+        if self.num_processes not in (None, processes.count):
+            raise UsageError(
+                f"num_processes is {self.num_processes}, but JAX's {jax.default_backend().upper()} devices "
+                f"are in {processes.count}. A TPU pod, or an earlier call of jax.distributed.initialize, "
+                "fixes that number."
+            )
+        if self.process_id not in (None, processes.index):
+            raise UsageError(
+                f"process_id is {self.process_id}, but the processes do not have one each from 0 to "
+                f"{processes.count - 1}."
+            )
 
     def _initialize(self, stall_timeout: float | None) -> None:
         """The program may have started `jax.distributed` itself."""
@@ -66,7 +92,7 @@ class Membership(Schema):
             return
         if self.coordinator and self.process_id == 0:
             _require_free(self.coordinator)
-        timeout = math.ceil(stall_timeout or STALL_TIMEOUT)
+        timeout, gpus = math.ceil(stall_timeout or STALL_TIMEOUT), slurm.own_gpus()
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
         try:
             with stopping.immediate():
@@ -74,13 +100,19 @@ class Membership(Schema):
                     self.coordinator,
                     self.num_processes,
                     self.process_id,
+                    local_device_ids=gpus,
                     cluster_detection_method=None if self.detect_cluster else "deactivate",
                     coordinator_bind_address=self.coordinator,
                     initialization_timeout=max(timeout, 60),
                     heartbeat_timeout_seconds=max(timeout, 5),
                     shutdown_timeout_seconds=30,
                 )
-        except (RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:  # the first is from a pod's metadata server
+            if _UNDETECTED.search(str(error)):
+                raise UsageError(
+                    "detect_cluster found no cluster. Under SLURM, start the command with srun. "
+                    "Elsewhere, give coordinator, num_processes and process_id."
+                ) from error
             raise UsageError(f"Cannot join the other processes: {error}") from error
 
 

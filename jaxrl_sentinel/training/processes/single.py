@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxrl_sentinel.training.processes import slurm
 from jaxrl_sentinel.training.processes.stopping import Stopper
 from jaxrl_sentinel.training.processes.watchdog import Watchdog
 
@@ -20,6 +21,10 @@ class Processes:
     def leads(self) -> bool:
         """Process 0 alone writes to the run folder."""
         return self.index == 0
+
+    def notes(self) -> list[str]:
+        """What the user should know about how the processes were started."""
+        return slurm.notes()
 
     def share(self, value: Any) -> list[Any]:
         """Every process's value, which JSON must hold. It returns once all have given theirs."""
@@ -36,8 +41,8 @@ class Processes:
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raises `UsageError` if another process has other facts."""
 
-    def connect(self, mesh: jax.sharding.Mesh | None = None) -> None:
-        """Makes the first collective among the processes, or among the devices of `mesh`."""
+    def connect(self, mesh: jax.sharding.Mesh) -> None:
+        """Makes the first collective among the devices of `mesh`."""
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, the loss of another process raises `TrainingStalled`."""

@@ -29,7 +29,7 @@ _MANIFEST, _ARRAYS = "manifest.json", "arrays"
 _RENAMED = {".obs_residue": ".obs_nonfinite"}
 """Paths in a stored batch that earlier releases wrote under another name."""
 _ADDED = ".local.episodes.metric_sums."
-"""Format 1 may lack these leaves. As zeros, they say that the sums of the episodes under way are not known."""
+"""Format 1 may lack these leaves. As zeros, they mark the sums of the episodes under way as unknown."""
 
 
 class DamagedError(Exception):
@@ -63,7 +63,7 @@ def save(folder: Path, leaves: Leaves) -> None:
     draft.mkdir(parents=True)
     try:
         # Orbax refuses empty arrays; the manifest says all there is to say about those.
-        with _checkpointer() as orbax:
+        with _checkpointer(saving=True) as orbax:
             orbax.save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         load(draft)
@@ -115,16 +115,39 @@ def rebuild(template: Any, leaves: Leaves) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
-    with _orbax_quiet():
+def _checkpointer(saving: bool = False) -> Iterator[Any]:
+    with _orbax_quiet(), contextlib.ExitStack() as stack:
         import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
 
         # The arrays are whole and on the host by now, so the other processes need not take part.
         me = jax.process_index()
+        if saving and jax.process_count() > 1 and (me != 0 or not jax.distributed.is_initialized()):
+            stack.enter_context(_orbax_as_only_process())
+            me = 0
         alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
         yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@contextlib.contextmanager
+def _orbax_as_only_process() -> Iterator[None]:
+    """For a TPU pod, where Orbax's options for saving alone are not enough.
+
+    It writes NumPy arrays only in the process with JAX's index 0, which need not be ours. And its threads
+    signal to each other through `jax.distributed`, which a pod can do without.
+    """
+    from unittest import mock
+
+    from orbax.checkpoint._src.futures import signaling_client
+    from orbax.checkpoint._src.multihost import multihost
+
+    signals = signaling_client.ThreadSafeKeyValueSignalingClient()
+    with (
+        mock.patch.object(multihost, "process_index", lambda: 0),
+        mock.patch.object(signaling_client, "get_signaling_client", lambda: signals),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Tells a program that makes replicas part from a machine that did so once."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,54 +9,71 @@ import numpy as np
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.sentinel.audit.report import name_replicas
-from jaxrl_sentinel.sentinel.report import Report
 from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.faults import replays
 from jaxrl_sentinel.training.faults.incidents import replica_digests
+from jaxrl_sentinel.training.faults.replays import Replay
 from jaxrl_sentinel.training.job import Job
 
+_RESUME = (
+    "Resume the run. If the same device is named again, run `jaxrl-sentinel doctor` there, and stop using it."
+)
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Replay(Report):
-    recurs: bool
-    stage: str | None = None
-    """If it recurs: the first stage whose result differs between replicas."""
-    replicas: tuple[int, ...] = ()
-    """If it does not: the replicas that held something else than the replay gives."""
-    devices: tuple[str, ...] = ()
 
-    def __str__(self) -> str:
-        if self.recurs:
-            return (
-                "The divergence recurs on replay, so suspect the program. "
-                f"Replicas first part at: {self.stage}.\n"
-                "Look there for a value from one device that is used without a pmean or psum."
-            )
+def explain(job: Job, state: State, batch: Any, report: Mapping[str, Any]) -> tuple[Replay, str]:
+    """What the replay found, and the same as text. Every process must call this."""
+    replay, result = replays.run(job, state, batch, report)
+    if replay.recurs:
+        replay = dataclasses.replace(replay, stage=_parting_stage(job, state, batch))
+        return replay, f"{_of_the_program(replay)}\n{replay}"
+    changed = (report.get("recorded") or {}).get("changed_replicas")
+    replicas = tuple(changed or sorted(_unlike(result, report) or _outvoted(report)))
+    replay = dataclasses.replace(
+        replay,
+        suspect="machine" if changed else replay.suspect,
+        replicas=replicas,
+        devices=tuple(report["devices"][i] for i in replicas),
+    )
+    return replay, f"{_of_the_replicas(replay, bool(changed))}\n{replay}"
+
+
+def _of_the_program(replay: Replay) -> str:
+    kernel = "" if replay.repeats and replay.deterministic else ", or for a kernel that does not repeat"
+    return (
+        f"The divergence recurs on replay, so suspect the program. Replicas first part at: {replay.stage}.\n"
+        f"Look there for a value from one device that is used without a pmean or psum{kernel}."
+    )
+
+
+def _of_the_replicas(replay: Replay, changed: bool) -> str:
+    named = f"{name_replicas(replay.replicas)} ({', '.join(replay.devices)})"
+    if replay.suspect is None:
         return (
-            "The divergence does not recur on replay, so suspect the machine: "
-            f"{name_replicas(self.replicas)} ({', '.join(self.devices)}) held a wrong value.\n"
-            "Resume the run. If the same device is named again, "
-            "run `jaxrl-sentinel doctor` there, and stop using it."
+            "The divergence does not recur on replay, but that is no evidence against the machine.\n"
+            f"In training, {named} differed. Rounding that varies between runs can do that."
         )
+    reason = (
+        "The state changed after it was checked" if changed else "The divergence does not recur on replay"
+    )
+    return f"{reason}, so suspect the machine: {named} held a wrong value.\n{_RESUME}"
 
 
-def replay(job: Job, state: State, batch: Any, report: dict[str, Any]) -> Replay:
-    """Runs the very program that training ran, so a sound machine gives the same bits."""
-    result, update = job.step(state, batch)
-    if update.after.report().verdict == "diverged":
-        return Replay(recurs=True, stage=_parting_stage(job, state, batch))
+def _unlike(result: State, report: Mapping[str, Any]) -> set[int]:
+    """The replicas that held something else than the replay gives, where another held just that."""
     right = replica_digests(result.replicated, report["replica_digests"])
-    wrong = {
+    return {
         replica
         for path, digests in report["replica_digests"].items()
-        if right[path][0] in digests  # or else the kernels are not deterministic, and only the vote counts
+        if right[path][0] in digests
         for replica, digest in enumerate(digests)
         if digest != right[path][0]
     }
-    outvoted = {
+
+
+def _outvoted(report: Mapping[str, Any]) -> set[int]:
+    return {
         i for leaf in report["audit"]["leaves"] if leaf["verdict"] == "diverged" for i in leaf["replicas"]
     }
-    replicas = tuple(sorted(wrong or outvoted))
-    return Replay(recurs=False, replicas=replicas, devices=tuple(report["devices"][i] for i in replicas))
 
 
 def _parting_stage(job: Job, state: State, batch: Any) -> str:

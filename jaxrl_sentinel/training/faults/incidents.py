@@ -12,7 +12,9 @@ from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.sentinel.audit import remote
+from jaxrl_sentinel.training.faults import outcomes
 from jaxrl_sentinel.training.faults.detection import Fault
+from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.checkpoints import numbered
 from jaxrl_sentinel.training.storage.run_folder import RunFolder, read_json, write_json
@@ -84,17 +86,18 @@ class Incident:
             raise UsageError(f"{self.path / name} is damaged ({error}).") from error
 
 
-def describe(fault: Fault, mesh: jax.sharding.Mesh) -> dict[str, Any]:
-    """The contents of `report.json`."""
+def describe(fault: Fault, job: Job) -> dict[str, Any]:
+    """The contents of `report.json`. Every process must call this."""
     suspects = {leaf.path for leaf in fault.report.leaves if leaf.verdict == "diverged"}
     return {
         "kind": fault.kind,
         "update": fault.update,
         "halted": fault.halts,
-        "devices": [processes.name(device) for device in mesh.devices],
+        "devices": [processes.name(device) for device in job.mesh.devices],
         "message": str(fault),
         "audit": fault.report.to_dict(),
         "replica_digests": replica_digests(fault.suspect, suspects),
+        "recorded": outcomes.record(fault, job),
         "locate": None,
         "replay": None,
         "diagnosis": None,

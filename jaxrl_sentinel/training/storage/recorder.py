@@ -39,7 +39,7 @@ class Recorder:
         self._write(lambda: self._folder.update_summary(status, {}))
 
     def incident(self, fault: Fault) -> Incident:
-        report, trees = incidents.describe(fault, self._job.mesh), incidents.evidence(fault)
+        report, trees = incidents.describe(fault, self._job), incidents.evidence(fault)
         path = Path(self._write(lambda: str(Incident.record(self._folder, report, trees).path)))
         self._sink.incident(path, report)
         return Incident(path)

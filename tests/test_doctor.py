@@ -1,8 +1,10 @@
+import itertools
 import subprocess
 import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxrl_sentinel.cli.main import main
@@ -20,7 +22,8 @@ def test_a_sound_machine_passes(capsys, monkeypatch):
     monkeypatch.setattr(simulators, "_SECONDS", 600)
     status, checks = examine(capsys)
     assert status == 0, checks
-    assert {checks[name]["status"] for name in ("matmul", "collectives", "envpool", "gymnasium")} == {"ok"}
+    passed = ("matmul", "scatter", "collectives", "envpool", "gymnasium")
+    assert {checks[name]["status"] for name in passed} == {"ok"}
 
 
 def test_a_broken_install_is_reported_without_a_traceback(tmp_path):
@@ -62,6 +65,36 @@ def test_a_planted_wrong_result_fails_with_a_remedy(monkeypatch, capsys, module,
     status, checks = examine(capsys)
     assert status == 3 and [name for name in checks if checks[name]["status"] == "fail"] == [check]
     assert detail.format(devices=jax.devices()) in checks[check]["detail"] and checks[check]["remedy"]
+
+
+def add_in_any_order(values, slots, seeds=itertools.count()):  # noqa: B008
+    """As a GPU's atomic adds do."""
+
+    def add(values, slots):
+        order, sums = np.random.default_rng(next(seeds)).permutation(len(values)), np.zeros(256, np.float32)
+        np.add.at(sums, np.asarray(slots)[order], np.asarray(values)[order])
+        return sums
+
+    return jax.pure_callback(add, jax.ShapeDtypeStruct((256,), np.float32), values, slots)
+
+
+@pytest.mark.parametrize(
+    ("promised", "status", "remedy"),
+    [(False, "warn", "XLA_FLAGS=--xla_gpu_deterministic_ops=true"), (True, "fail", "Do not train")],
+)
+def test_a_scatter_that_varies_fails_only_where_it_must_not(monkeypatch, promised, status, remedy):
+    monkeypatch.setattr(arithmetic, "add_at", add_in_any_order)
+    monkeypatch.setattr(arithmetic, "is_deterministic", lambda _: promised)
+    verdict = arithmetic.scatter(jax.devices()[:1])
+    assert verdict[:2] == (status, f"the same scatter-add varies between repeats on {jax.devices()[0]}")
+    assert remedy in verdict[2]
+
+
+def test_a_scatter_that_loses_values_fails_even_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(arithmetic, "add_at", lambda values, slots: jnp.zeros(256).at[slots].set(values))
+    monkeypatch.setattr(arithmetic, "is_deterministic", lambda _: False)
+    status, detail, _ = arithmetic.scatter(jax.devices()[:1])
+    assert status == "fail" and "is off by" in detail
 
 
 def test_reduced_matmul_precision_is_measured(monkeypatch):

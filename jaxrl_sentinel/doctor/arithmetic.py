@@ -13,10 +13,12 @@ import numpy as np
 from jax import lax
 
 from jaxrl_sentinel.doctor.finding import Verdict
+from jaxrl_sentinel.training.devices import DETERMINISM_FLAG, is_deterministic
 
 _TOLERANCE = 1e-4
 """Of the largest error, relative to the typical result. Rounding gives a few parts in a million."""
 _REPEATS = 5
+_SLOTS = 256
 _SUSPECT = "Do not train on it. Reinstall JAX and the driver; if the fault stays, the hardware is at fault."
 
 
@@ -27,6 +29,10 @@ def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
     layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout, precision="highest")
+
+
+def add_at(values: jax.Array, slots: jax.Array) -> jax.Array:
+    return jnp.zeros(_SLOTS, values.dtype).at[slots].add(values)
 
 
 def matmul(devices: Sequence[Any]) -> Verdict:
@@ -60,7 +66,8 @@ def precision(devices: Sequence[Any]) -> Verdict:
         return "ok", "a default matmul keeps all 23 bits of float32", None
     kind = {10: " (TF32)", 7: " (bfloat16)"}.get(bits, "")
     remedy = (
-        "Networks tolerate this; simulators may not. For all 23, set JAX_DEFAULT_MATMUL_PRECISION=highest."
+        "Networks tolerate this; simulators may not, so they train with --matmul-precision highest. "
+        "For all 23 in your own programs, set JAX_DEFAULT_MATMUL_PRECISION=highest."
     )
     return "warn", f"a default matmul keeps {bits} of float32's 23 bits{kind}", remedy
 
@@ -72,21 +79,34 @@ def repeatability(devices: Sequence[Any]) -> Verdict:
             kernel
         )
 
-    inputs = _random((8, 32, 32, 16), (3, 3, 16, 32), (32, 64))
+    return _repeat(gradient, _random((8, 32, 32, 16), (3, 3, 16, 32), (32, 64)), "gradient", devices)
+
+
+def scatter(devices: Sequence[Any]) -> Verdict:
+    """Hundreds of values meet in each slot, so the order in which they are added shows in the last bits."""
+    (values,) = _random((2**16,))
+    slots = np.random.default_rng(1).integers(_SLOTS, size=len(values), dtype=np.int32)
+    verdict = _compare(add_at, (values, slots), np.bincount(slots, values, _SLOTS), devices)
+    return (
+        _repeat(jax.jit(add_at), (values, slots), "scatter-add", devices) if verdict[0] == "ok" else verdict
+    )
+
+
+def _repeat(fn: Callable[..., Any], inputs: Any, what: str, devices: Sequence[Any]) -> Verdict:
     results = [
-        {np.asarray(gradient(*jax.device_put(inputs, device))).tobytes() for _ in range(_REPEATS)}
+        {np.asarray(fn(*jax.device_put(inputs, device))).tobytes() for _ in range(_REPEATS)}
         for device in devices
     ]
     if varying := [str(device) for device, seen in zip(devices, results, strict=True) if len(seen) > 1]:
-        detail = f"the same gradient varies between repeats on {', '.join(varying)}"
+        detail = f"the same {what} varies between repeats on {', '.join(varying)}"
     elif len(set.union(*results)) > 1:
-        detail = "the devices give different bits for the same gradient"
+        detail = f"the devices give different bits for the same {what}"
     else:
         return "ok", f"the same bits in {_REPEATS} repeats on every device", None
-    if devices[0].platform == "gpu":  # whose kernels need not be deterministic
-        remedy = "Set XLA_FLAGS=--xla_gpu_deterministic_ops=true for exact resumes, and run this again."
-        return "warn", detail, remedy
-    return "fail", detail, _SUSPECT
+    if is_deterministic(devices[0]):
+        return "fail", detail, _SUSPECT
+    remedy = f"That is usual on a GPU. For exact replays and resumes, set XLA_FLAGS={DETERMINISM_FLAG}."
+    return "warn", detail, remedy
 
 
 def _random(*shapes: tuple[int, ...]) -> list[np.ndarray]:

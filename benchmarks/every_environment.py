@@ -1,39 +1,51 @@
-"""Trains every bundled Brax environment on each of its backends for two small updates.
+"""Trains every Brax environment on each of its backends, and every Playground task, for two small updates.
 
 This shows that each one compiles, steps, resets, evaluates and saves. It says nothing about learning.
+
+python benchmarks/every_environment.py
+python benchmarks/every_environment.py --only ant Go1JoystickFlatTerrain
 """
 
-import itertools
 import sys
 import tempfile
+import time
+from typing import Any
 
 import jax
 import tyro
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.envs.brax import BACKENDS, BUNDLED
+import robots
+from jaxrl_sentinel.envs.brax import BUNDLED
+from jaxrl_sentinel.suites.playground.suite import Playground
+from jaxrl_sentinel.training.settings import presets
 
-SMALL = {"num_envs": 4, "unroll_length": 4, "batch_size": 2, "num_minibatches": 2, "steps": 32, "devices": 2}
-BRIEF = {"episode_length": 5, "num_evals": 1, "num_eval_envs": 4}
+SMALL = {"num_envs": 4, "unroll_length": 4, "batch_size": 2, "num_minibatches": 2, "devices": 1}
+BRIEF = {"episode_length": 5, "num_evals": 1, "num_eval_envs": 4, "checkpoint_every": "1M"}
 
 
-def trains(env: str, backend: str | None) -> bool:
+def trains(settings: dict[str, Any]) -> bool:
+    settings, began, metrics = settings | SMALL | BRIEF, time.perf_counter(), {}
     with tempfile.TemporaryDirectory() as out:
         try:
-            metrics = js.train(env, backend=backend, out=out, **SMALL, **BRIEF).metrics
+            steps = 2 * presets.resolve(settings).steps_per_update
+            metrics = js.train(**settings, steps=steps, out=out).metrics
+            outcome = f"return {metrics.get('eval/episode_reward')}, {metrics['quarantined']} quarantined"
         except Exception as error:
-            print(f"{env:25} {backend!s:12} {type(error).__name__}: {error}", flush=True)
-            return False
+            outcome = f"FAILED {type(error).__name__}: {error}"
     jax.clear_caches()
-    outcome = f"return {metrics.get('eval/episode_reward')}, {metrics['quarantined']} quarantined"
-    print(f"{env:25} {backend!s:12} {outcome}", flush=True)
+    name = f"{settings['env']} {settings.get('backend') or ''}"
+    print(f"{name:40} {time.perf_counter() - began:4.0f} s  {outcome}", flush=True)
     return "eval/episode_reward" in metrics
 
 
-def main(envs: tuple[str, ...] = tuple(BUNDLED), backends: tuple[str, ...] = BACKENDS) -> None:
+def main(only: tuple[str, ...] = ()) -> None:
+    """`only` may name environments, backends and libraries."""
     jax.config.update("jax_disable_most_optimizations", True)  # the time goes into compiling
-    pairs = [pair for pair in itertools.product(envs, backends) if pair[1] in BUNDLED[pair[0]]]
-    results = [trains(*pair) for pair in [*pairs, *((env, None) for env in envs if not BUNDLED[env])]]
+    runs: list[dict[str, Any]] = [{"library": "playground", "env": env} for env in Playground().names()]
+    runs += [{"library": "brax", "env": env, "backend": x} for env in BUNDLED for x in BUNDLED[env] or [None]]
+    with robots.offline():
+        results = [trains(run) for run in runs if not only or set(only) & set(run.values())]
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     sys.exit(not all(results))
 

@@ -17,6 +17,7 @@ import docstring_parser
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.compat.brax import apg, ppo
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.schema import Setting, settings_of
 from jaxrl_sentinel.sentinel.locate import locate_progress
@@ -41,6 +42,8 @@ ELSEWHERE = {
     "jaxrl_sentinel.algorithms.state.State": State,
     "jaxrl_sentinel.envs.brax.load": brax.load,
     "jaxrl_sentinel.sentinel.locate.locate_progress": locate_progress,
+    "jaxrl_sentinel.compat.brax.ppo.train": ppo.train,
+    "jaxrl_sentinel.compat.brax.apg.train": apg.train,
     "numerics": Numerics,
 }
 

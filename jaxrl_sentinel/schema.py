@@ -64,7 +64,7 @@ class Setting(NamedTuple):
 
     name: str
     kind: Any
-    """`int`, `float`, `bool`, `str`, a `Literal`, a tuple of numbers or names, a `Table`, or else `object`."""
+    """`int`, `float`, `bool`, `str`, a `Literal`, a tuple of numbers or names, a `Table`, or `object`."""
     default: Any
     doc: str = ""
     low: float = -math.inf
@@ -94,7 +94,7 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as a config file holds them. A Python object is written as `<its name>`."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, described in settings_of(type(self)).items():
             value = getattr(self, name)
             if described.kind is object and isinstance(value, str):

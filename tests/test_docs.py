@@ -42,7 +42,13 @@ def test_a_public_name_documents_its_arguments_and_its_result(name):
     functions = REFERENCE.public_methods(member).values() if inspect.isclass(member) else [member]
     for function in functions:
         doc, signature = docstring_parser.parse(function.__doc__), inspect.signature(function)
-        assert {p.arg_name.lstrip("*") for p in doc.params} == set(signature.parameters) - {"self"}, function
+        described, arguments = (
+            {p.arg_name.lstrip("*") for p in doc.params},
+            set(signature.parameters) - {"self"},
+        )
+        assert described <= arguments if ".compat." in name else described == arguments, (
+            function
+        )  # Brax's own
         assert doc.returns or signature.return_annotation is None, function
 
 

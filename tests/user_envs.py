@@ -136,3 +136,24 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, obs):
         return nn.Dense(self.outputs, name="actor")(obs), nn.Dense(1, name="critic")(obs)[:, 0]
+
+
+class Levels(Reach):
+    """A curriculum: each step raises three counts in `info`. Episodes end after three steps."""
+
+    def __init__(self, rise=1.0, scales={"distance": 1.0, "effort": 0.0}):  # noqa: B006
+        self.rise, self.scales = rise, scales
+
+    def reset(self, rng):
+        state = super().reset(rng)
+        counts = dict.fromkeys(("level", "other", "AutoResetWrapper_preserve_info"), jnp.zeros(()))
+        return state.replace(pipeline_state=jnp.zeros(()), info=state.info | counts)
+
+    def step(self, state, action):
+        for key in ("level", "other", "AutoResetWrapper_preserve_info"):
+            state.info[key] += self.rise
+        time = state.pipeline_state + 1
+        return super().step(state, action).replace(pipeline_state=time, done=jnp.float32(time >= 3))
+
+    def reward(self, x, key):
+        return -self.scales["distance"] * jnp.abs(x) - self.scales["effort"]

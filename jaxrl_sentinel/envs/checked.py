@@ -74,7 +74,7 @@ class CheckedEnv:
         return repeated(self._step, self.rules.action_repeat, state, action, self.traced_step.out_info[1])
 
     def timed_out(self, state: Any) -> Bool[Array, ""]:
-        """Whether an episode that has terminated in `state` only met a time limit of the environment's own."""
+        """Whether an episode that terminated in `state` only met a time limit of the environment's own."""
         return jnp.array(False)
 
     def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:

@@ -3,7 +3,7 @@
 `python docs/generate.py` writes the keywords of `train` from the config classes, with their descriptions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from jaxrl_sentinel.algorithms.base import Algorithm
@@ -24,14 +24,22 @@ def train(
     library: str | type[Suite] | None = None,
     out: PathLike | None = None,
     config: PathLike | None = None,
+    preset: Literal["cpu", "accelerator"] | None = None,
     devices: int | None = None,
     steps: int | float | str | None = None,
     seed: int | None = None,
     episode_length: int | None = None,
+    action_repeat: int | None = None,
+    resets: Literal["fresh", "ahead", "cached"] | None = None,
+    reset_every: int | None = None,
+    matmul_precision: Literal["default", "high", "highest"] | None = None,
     lanes: bool | None = None,
     stall_timeout: float | None = None,
     num_evals: int | None = None,
     num_eval_envs: int | None = None,
+    eval_env: object = None,
+    deterministic_eval: bool | None = None,
+    run_evals: bool | None = None,
     checkpoint_every: int | float | str | None = None,
     on_fault: Literal["halt", "skip"] | None = None,
     max_consecutive_skips: int | None = None,
@@ -41,8 +49,11 @@ def train(
     num_processes: int | None = None,
     process_id: int | None = None,
     detect_cluster: bool | None = None,
+    env_config: Mapping[str, Any] | None = None,
     solver_iterations: int | None = None,
     randomization_fn: object = None,
+    keep_info: Sequence[str] | None = None,
+    bootstrap_on_timeout: bool | None = None,
     backend: str | None = None,
     env_batch_size: int | None = None,
     subprocesses: bool | None = None,
@@ -55,6 +66,8 @@ def train(
     normalize_observations: bool | None = None,
     policy_hidden_sizes: Sequence[int] | int | str | None = None,
     value_hidden_sizes: Sequence[int] | int | str | None = None,
+    policy_obs_key: str | None = None,
+    value_obs_key: str | None = None,
     network: object = None,
     optimizer: object = None,
     unroll_length: int | None = None,
@@ -66,6 +79,8 @@ def train(
     num_updates_per_batch: int | None = None,
     gae_lambda: float | None = None,
     clipping_epsilon: float | None = None,
+    clipping_epsilon_value: float | None = None,
+    normalize_advantage: bool | None = None,
     horizon_length: int | None = None,
     action_noise: float | None = None,
     terminal_value: bool | None = None,
@@ -92,14 +107,23 @@ def train(
             or "gymnasium"; or a subclass of `js.Suite`. For an environment of your own, leave it out.
         out: the run folder. By default a new one under `runs/`.
         config: a TOML file of settings, such as another run's `config.toml`.
+        preset: Whose defaults to use. By default the hardware's.
         devices: How many devices each process uses. By default all.
         steps: Environment steps, rounded up to whole updates.
         seed: Fixes every random choice.
         episode_length: The time limit of an episode. By default the task's own, or else 1,000 steps.
+        action_repeat: Steps for which each action is held. By default the task's own.
+        resets: Where an episode starts: from a fresh reset, from one made ahead, or from a cached one.
+        reset_every: Steps of one environment after which the cached starts are replaced.
+        matmul_precision: Of float32 matrix products on a GPU or TPU. By default highest for a simulator in
+            JAX.
         lanes: Batch the physics with the environment axis last. By default where faster.
         stall_timeout: Stop after this many seconds without progress.
         num_evals: Evaluations, evenly spaced from the start to the end.
         num_eval_envs: Episodes in an evaluation.
+        eval_env: An environment for evaluation, from the same library.
+        deterministic_eval: Evaluate the likeliest action, and not a sampled one.
+        run_evals: Whether evaluations play any episodes.
         checkpoint_every: Steps between checkpoints. By default a tenth of the run.
         on_fault: What to do about a non-finite update.
         max_consecutive_skips: Stop once this many updates in a row were skipped.
@@ -109,8 +133,11 @@ def train(
         num_processes: How many processes take part.
         process_id: This process's number, from 0.
         detect_cluster: Ask SLURM or a TPU pod for the coordinator, the count and the id.
+        env_config: Arguments for the environment's constructor. Join nested keys with dots.
         solver_iterations: (brax, playground) Iterations of MJX's constraint solver. APG needs 1.
         randomization_fn: (brax, playground) Randomises the physics. Playground has a default.
+        keep_info: (brax, playground) Entries of `info` that outlive their episode.
+        bootstrap_on_timeout: (brax, playground) Take an episode that ends with info['time_out'] as truncated.
         backend: (brax) Brax's physics: generalized, mjx, positional or spring.
         env_batch_size: (envpool) Makes EnvPool asynchronous: act on this many at a time.
         subprocesses: (gymnasium) Give each Gymnasium environment a process of its own.
@@ -119,10 +146,12 @@ def train(
         decay_steps: Steps over which the rate falls to a tenth.
         discounting: The discount, γ.
         reward_scaling: Multiplies rewards in the loss, not in reports.
-        max_grad_norm: Clips the norm of the gradient.
+        max_grad_norm: Clips the norm of the gradient. With inf, nothing does.
         normalize_observations: Standardise observations with running statistics.
         policy_hidden_sizes: The policy's layers, as in 64,64.
         value_hidden_sizes: The value function's layers.
+        policy_obs_key: The one entry of a dictionary observation for the policy.
+        value_obs_key: Likewise, for the value function. By default it reads all.
         network: By default, by observation shape.
         optimizer: RMSProp has IMPALA's constants.
         unroll_length: (ppo, vtrace) Steps in a trajectory.
@@ -134,6 +163,8 @@ def train(
         num_updates_per_batch: (ppo) Epochs: passes over the minibatches of an update.
         gae_lambda: (ppo) The λ of advantage estimation.
         clipping_epsilon: (ppo) How far the probability ratio may move from 1.
+        clipping_epsilon_value: (ppo) How far the value may move in one update.
+        normalize_advantage: (ppo) Standardise the advantages of each update.
         horizon_length: (apg) Steps that the gradient goes back through.
         action_noise: (apg) Multiplies the learned spread of the actions.
         terminal_value: (apg) Learn the value of what lies beyond the horizon.
@@ -179,6 +210,7 @@ def resume(
     debug_nans: bool | None = None,
     stall_timeout: float | None = None,
     lanes: bool | None = None,
+    matmul_precision: Literal["default", "high", "highest"] | None = None,
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
@@ -204,6 +236,8 @@ def resume(
         debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
         stall_timeout: Stop after this many seconds without progress.
         lanes: Batch the physics with the environment axis last. By default where faster.
+        matmul_precision: Of float32 matrix products on a GPU or TPU. By default highest for a simulator in
+            JAX.
         coordinator: HOST:PORT at which process 0 listens, and nowhere else.
         num_processes: How many processes take part.
         process_id: This process's number, from 0.

@@ -11,7 +11,6 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.suites import registry
-from jaxrl_sentinel.suites.playground.suite import Playground
 from jaxrl_sentinel.training.settings.library import detect
 from tests import host_envs, user_algorithms, user_envs
 from tests.runs import strict, summary
@@ -28,16 +27,6 @@ BRIEF = {"algo": Reinforce, "devices": 2, "steps": 1024, "episode_length": 10, "
 def test_the_library_is_worked_out_from_an_instance_a_class_a_factory_or_a_name(kind, library):
     for env in (kind(), kind, lambda: kind(), f"{kind.__module__}:{kind.__name__}"):
         assert detect(env, {})[0] == library
-
-
-@pytest.mark.slow
-def test_an_mjx_env_trains_without_naming_its_library(tmp_path):
-    Playground().names()  # which imports it quietly
-    from mujoco_playground import registry
-
-    env = registry.load("PendulumSwingup", config_overrides={"impl": "jax"})
-    assert js.train(env, out=tmp_path, **BRIEF).metrics["eval/episodes"] > 0
-    assert 'library = "playground"' in (tmp_path / "config.toml").read_text()
 
 
 def variant(**members):

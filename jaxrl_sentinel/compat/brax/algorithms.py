@@ -17,9 +17,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.apg import APG
+from jaxrl_sentinel.algorithms.apg import Config as APGConfig
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.ppo import PPO
+from jaxrl_sentinel.algorithms.ppo import Config as PPOConfig
 from jaxrl_sentinel.algorithms.shared.agent import Agent
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
@@ -27,7 +29,7 @@ from jaxrl_sentinel.rl.distributions import Distribution, Gaussian, TanhGaussian
 from jaxrl_sentinel.schema import part, setting
 from jaxrl_sentinel.sentinel.probe import probe
 
-_DISTRIBUTIONS = {
+_DISTRIBUTIONS: dict[type, Any] = {
     distributions.NormalTanhDistribution: TanhGaussian,
     distributions.NormalDistribution: Gaussian,
 }
@@ -95,7 +97,7 @@ class BraxAgent(Agent):
 
 class BraxPPO(PPO):
     @dataclasses.dataclass(frozen=True)
-    class Config(PPO.Config):  # type: ignore[name-defined,misc]
+    class Config(PPOConfig):
         network_factory: object = part(None, "As for Brax's ppo.train.")
         normalize_observations_std_eps: float = setting(0.0, "Added to the variance of each observation.")
         normalize_observations_mode: Literal["welford", "ema"] = setting("welford", "Of the statistics.")
@@ -121,7 +123,7 @@ class BraxPPO(PPO):
 
 class BraxAPG(APG):
     @dataclasses.dataclass(frozen=True)
-    class Config(APG.Config):  # type: ignore[name-defined,misc]
+    class Config(APGConfig):
         network_factory: object = part(None, "As for Brax's apg.train.")
         adam_b: tuple[float, ...] = setting((0.7, 0.95), "Adam's two decay rates.", high=1, zero=True)
         schedule_decay: float = setting(0.997, "Multiplies the learning rate after each update.")

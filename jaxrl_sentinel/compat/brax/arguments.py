@@ -24,10 +24,10 @@ def device_count(max_devices_per_host: int | None) -> int:
 
 
 def wrapping(wrap_env: bool, wrap_env_fn: Any, randomization_fn: Callable[..., Any] | None) -> dict[str, Any]:
-    """The settings that do what the wrappers would. The trainer steps single environments, so none is called."""
+    """The settings that do what the wrappers would. The wrappers themselves are not called."""
     refuse(
         wrap_env=not wrap_env
-        and "the trainer batches, limits and resets episodes itself. Pass the environment without those wrappers"
+        and "the trainer batches, limits and resets episodes itself, so pass the bare environment"
     )
     options = dict(getattr(wrap_env_fn, "keywords", {}))
     function = wrap_env_fn.func if isinstance(wrap_env_fn, functools.partial) else wrap_env_fn
@@ -37,7 +37,7 @@ def wrapping(wrap_env: bool, wrap_env_fn: Any, randomization_fn: Callable[..., A
         options.pop(overridden, None)
     refuse(
         wrap_env_fn=(function not in (None, envs.training.wrap, playgrounds) or any(options.values()))
-        and f"{user_code.label(function)} is neither Brax's `wrap` nor Playground's `wrap_for_brax_training`. "
+        and f"{user_code.label(function)} is not Brax's `wrap` or Playground's `wrap_for_brax_training`. "
         "Apply your own wrappers to the environment first"
     )
     randomize = randomization_fn and functools.wraps(randomization_fn)(

@@ -45,7 +45,9 @@ def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
             made = _on_jax(made)
             notes = [f"{label} asks for impl=warp, but {obstacle}. It runs with impl=jax."] * bool(obstacle)
     config = config_of(made)
-    own = {name: config[name] for name in ("episode_length", "action_repeat") if name in config}
+    own: dict[str, Any] = {
+        name: config[name] for name in ("episode_length", "action_repeat") if name in config
+    }
     return Loaded(made, config, own, tuple(notes))
 
 

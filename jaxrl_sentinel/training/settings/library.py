@@ -28,7 +28,7 @@ def detect(env: Any, given: Mapping[str, Any]) -> tuple[Any, Any]:
         found = user_code.obtain("env", env)
         if not is_factory(found) or isinstance(found, type):
             return suites.recognize(found if isinstance(found, type) else type(found)) or run.library, env
-        env_config, own = Configurable.pick(given).env_config or {}, parameters(found)[0]
+        env_config, own = Configurable.pick(given).env_config or Table({}), parameters(found)[0]
         passed = Table({key: value for key, value in env_config.items() if key.partition(".")[0] in own})
         if _takes_other_arguments(found, passed, given):
             return run.library, env

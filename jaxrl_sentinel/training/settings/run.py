@@ -44,7 +44,7 @@ class RunConfig(Schema):
     )
     matmul_precision: Literal["default", "high", "highest"] | None = setting(
         None,
-        "Of float32 matrix products on a GPU or TPU. By default highest, unless environments are on the host.",
+        "Of float32 matrix products on a GPU or TPU. By default highest for a simulator in JAX.",
     )
     lanes: bool | None = setting(
         None, "Batch the physics with the environment axis last. By default where faster."

@@ -1,0 +1,113 @@
+"""Where each episode starts from, repeated actions, and the environment's own metrics."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.starts import reset_rows
+from tests.runs import rows, summary
+from tests.user_algorithms import Reinforce
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+class Walk(js.Env):
+    """Observes where it started, and the time. It pays the time, and an action above 0.5 ends it."""
+
+    spec = js.Spec(observation_shape=(2,), action_size=1)
+
+    def reset(self, key):
+        obs = jnp.array([jax.random.uniform(key), 0.0])
+        return obs, js.TimeStep(obs)
+
+    def step(self, obs, action):
+        obs = obs.at[1].add(1)
+        metrics = {"one": 1.0, "time_per_step": obs[1], "never": jnp.nan}
+        return obs, js.TimeStep(obs, obs[1], action[0] * obs[1] > 1.5, metrics)
+
+
+def play(rules, actions, length=5, columns=slice(None)):
+    """The observation after each step and any restart, and the outcomes."""
+    envs = EnvBatch(CheckedEnv(Walk()).under(rules), length)
+    keys = jax.random.split(jax.random.key(0), (len(actions) + 1, actions.shape[1]))[:, columns]
+
+    def advance(episodes, inputs):
+        episodes, outcome = envs.step(episodes, *inputs)
+        return episodes, (episodes.obs, outcome)
+
+    run = jax.jit(lambda: lax.scan(advance, envs.reset(keys[0]), (actions[:, columns, None], keys[1:]))[1])
+    return jax.device_get(run())
+
+
+def test_only_the_rows_that_ended_are_reset_and_each_from_its_own_key():
+    computed, keys = [], jax.random.split(jax.random.key(0), 100)
+
+    def reset(keys):
+        jax.debug.callback(
+            lambda drawn: computed.append(len(drawn)), drawn := jax.vmap(jax.random.uniform)(keys)
+        )
+        return drawn
+
+    some, expected = jax.jit(lambda mask: reset_rows(reset, mask, keys, -jnp.ones(100))), reset(keys)
+    for share in (0, 0.02, 0.3, 1):
+        mask = np.random.default_rng(1).random(100) < share
+        computed.clear()
+        np.testing.assert_array_equal(some(mask), np.where(mask, expected, -1))
+        jax.effects_barrier()
+        assert mask.sum() <= sum(computed) < mask.sum() + 8
+
+
+@pytest.mark.parametrize("resets", ["fresh", "ahead"])
+def test_every_episode_has_a_new_start_which_does_not_depend_on_the_other_environments(resets):
+    actions = np.random.default_rng(0).choice(np.float32([0, 0.6, 2]), (30, 40))
+    obs, outcome = play(Rules(resets=resets), actions)
+    starts = [*outcome.obs[0, :, 0], *obs[outcome.ended, 0]]
+    assert len(set(starts)) == len(starts) > 300 and not obs[outcome.ended, 1].any()
+    np.testing.assert_array_equal(play(Rules(resets=resets), actions, columns=slice(3))[0], obs[:, :3])
+
+
+def test_a_cached_start_comes_back_until_all_are_replaced():
+    obs, outcome = play(Rules(resets="cached", reset_every=7), np.zeros((15, 2), np.float32), length=3)
+    changed = np.flatnonzero(np.diff(obs[:, 0, 0])) + 2
+    assert changed.tolist() == [7, 14]
+    assert (np.flatnonzero(outcome.truncated[:, 0]) + 1).tolist() == [3, 6, 7, 9, 12, 14, 15]
+    assert (np.flatnonzero(outcome.finished[:, 0]) + 1).tolist() == [3, 6, 12]
+
+
+def test_a_repeated_action_sums_its_rewards_and_stops_with_the_episode():
+    _, outcome = play(Rules(action_repeat=3), np.float32([[0, 1], [0, 0]]), length=6)
+    assert outcome.reward.tolist() == [[1 + 2 + 3, 1 + 2], [4 + 5 + 6, 1 + 2 + 3]]
+    assert outcome.terminated.tolist() == [[False, True], [False, False]]
+    assert outcome.truncated.tolist() == [[False, False], [True, False]]
+
+
+class Endless(Walk):
+    def step(self, obs, action):
+        return super().step(obs, 0 * action)
+
+
+@pytest.mark.parametrize(("resets", "repeat"), [("ahead", 1), ("cached", 2)])
+def test_a_run_logs_the_environments_metrics_counts_every_step_and_resumes_exactly(resets, repeat, tmp_path):
+    sizes = {"algo": Reinforce, "devices": 2, "num_envs": 40, "unroll_length": 5, "step_size": 1e-3}
+    settings = sizes | {"episode_length": 6, "num_evals": 1, "checkpoint_every": "1M"}
+    settings |= {"resets": resets, "action_repeat": repeat}
+    last = js.train(Endless, out=tmp_path / "whole", steps=2400, **settings).metrics
+    assert [row["env_steps"] for row in rows(tmp_path / "whole")][:2] == [200 * repeat, 400 * repeat]
+    assert last["episode/sum_reward"] == last["eval/episode_reward"] == 21
+    assert last["episode/length"] == last["eval/avg_episode_length"] == 6
+    # As in Brax, a metric is read once for each action.
+    assert last["episode/one"] == last["eval/episode_one"] == 6 / repeat
+    assert (
+        last["episode/time_per_step"] == last["eval/episode_time_per_step"] == {1: 21 / 6, 2: 12 / 6}[repeat]
+    )
+    assert "episode/never" not in last and last["quarantined"] == 0
+
+    js.train(Endless, out=tmp_path / "halves", steps=1200, **settings)
+    js.resume(tmp_path / "halves", env=Endless, steps=2400)
+    assert summary(tmp_path / "halves")["state_digest"] == summary(tmp_path / "whole")["state_digest"]

@@ -1,0 +1,106 @@
+"""Playground's tasks get their own settings, and a user's own gets its config."""
+
+import importlib
+import inspect
+import tomllib
+
+import numpy as np
+import pytest
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.cli.main import main
+from jaxrl_sentinel.suites.base import Request
+from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.training.settings import presets
+from tests.runs import summary
+from tests.user_algorithms import Reinforce
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+BRAX_NAMES = {
+    "num_timesteps": "steps",
+    "vf_loss_coefficient": "vf_coefficient",
+    "policy_hidden_layer_sizes": "policy_hidden_sizes",
+    "value_hidden_layer_sizes": "value_hidden_sizes",
+}
+
+
+def published():
+    """For each task, what Brax's trainer and network factory would end up with."""
+    library = loading.library()
+    from brax.training.agents.ppo import networks, train
+
+    def defaults(function, names):
+        return {name: inspect.signature(function).parameters[name].default for name in names.split()}
+
+    brax = defaults(
+        train.train, "clipping_epsilon gae_lambda vf_loss_coefficient num_eval_envs max_grad_norm"
+    )
+    brax |= defaults(networks.make_ppo_networks, "policy_hidden_layer_sizes value_hidden_layer_sizes")
+    for family in ("dm_control_suite", "locomotion", "manipulation"):
+        module = importlib.import_module(f"mujoco_playground.config.{family}_params")
+        for task in getattr(library, family).ALL_ENVS:
+            config = module.brax_ppo_config(task).to_dict()
+            theirs = brax | config.pop("network_factory", {}) | config
+            yield task, {BRAX_NAMES.get(name, name): value for name, value in theirs.items()}
+
+
+def test_all_54_presets_are_playgrounds_own_and_scale_down_for_a_cpu():
+    tasks = dict(published())
+    assert len(tasks) == 54
+    for task, theirs in tasks.items():
+        whole, small = (presets.apply({"library": "playground", "env": task}, x) for x in (True, False))
+        ours, resets = whole.to_dict(), theirs.pop("num_resets_per_eval")
+        theirs["max_grad_norm"] = theirs["max_grad_norm"] or np.inf
+        assert {name: ours[name] for name in theirs} == theirs, task
+        stretches = (theirs["num_evals"] - 1) * resets
+        assert (
+            0 <= ours["reset_every"] * ours["num_envs"] - ours["steps"] / stretches < whole.steps_per_update
+        )
+
+        small.algorithm.require_divisible(2)
+        assert small.run.steps <= 3e6 and small.algorithm.num_envs <= 128
+        same = {"episode_length", "action_repeat", "discounting", "policy_obs_key", "value_obs_key"} & set(
+            theirs
+        )
+        assert {name: small.to_dict()[name] for name in same} == {name: theirs[name] for name in same}
+
+
+def test_a_dry_run_loads_no_robot_and_follows_env_config(monkeypatch, capsys):
+    monkeypatch.setattr(loading.library().registry, "load", None)
+    command = ["train", "playground", "Go1JoystickFlatTerrain", "--preset=accelerator", "--dry-run"]
+    assert main([*command, "--env-config", "episode_length=500"]) == 0
+    settings = tomllib.loads(capsys.readouterr().out)
+    names = "policy_hidden_sizes learning_rate discounting reward_scaling num_updates_per_batch steps".split()
+    assert [settings[name] for name in names] == [[512, 256, 128], 3e-4, 0.97, 1, 4, 200_000_000]
+    assert (settings["value_obs_key"], settings["episode_length"]) == ("privileged_state", 500)
+
+    assert main([*command, "--env-config", "reward_config.scales.torque=0"]) == 2
+    assert "Did you mean 'reward_config.scales.torques'" in capsys.readouterr().err
+
+
+def test_warp_is_refused_where_it_cannot_run():
+    with pytest.raises(ValueError, match="impl=warp cannot be used, because MuJoCo Warp needs an NVIDIA GPU"):
+        js.train("CartpoleBalance", library="playground", env_config={"impl": "warp"})
+    with pytest.raises(ValueError, match="has no derivative"):
+        js.train("CartpoleBalance", "apg", library="playground", env_config={"impl": "warp"})
+
+
+def test_overrides_of_a_class_do_not_leak_into_its_default_config():
+    kind = loading.library().dm_control_suite.pendulum.SwingUp
+    changed, plain = (loading.load(kind, changes, Request()) for changes in ({"episode_length": 7}, None))
+    assert (changed.settings["episode_length"], plain.settings["episode_length"]) == (7, 1000)
+    assert changed.config["impl"] == "jax" and not changed.notes
+
+
+@pytest.mark.slow
+def test_an_own_factory_on_the_default_impl_trains_with_its_own_config(tmp_path, capsys):
+    def make():
+        changes = {"episode_length": 6, "action_repeat": 2}
+        return loading.library().registry.load("PendulumSwingup", config_overrides=changes)
+
+    last = js.train(make, algo=Reinforce, out=tmp_path, devices=2, steps=2048, num_evals=1).metrics
+    assert (last["eval/avg_episode_length"], last["env_steps"], last["updates"]) == (6, 2048, 1)
+    assert "It runs with impl=jax" in capsys.readouterr().err
+    assert 'library = "playground"' in (tmp_path / "config.toml").read_text()
+    assert summary(tmp_path)["env_config"]["ctrl_dt"] == 0.02

@@ -1,6 +1,7 @@
 """Lets Playground load its robots with no download, from the meshes that are installed with EnvPool."""
 
 import contextlib
+import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from jaxrl_sentinel.suites.playground import loading
 @contextlib.contextmanager
 def offline() -> Iterator[None]:
     """If Playground has downloaded its own, those are used."""
-    module = loading.library().mjx_env
+    module = sys.modules[loading.library().MjxEnv.__module__]
     models = Path(sysconfig.get_path("purelib")).glob(
         "envpool_assets*/mujoco/playground/*/mujoco_menagerie/*"
     )

@@ -24,23 +24,37 @@ def detect(env: Any, given: Mapping[str, Any]) -> tuple[Any, Any]:
     run = RunConfig.pick(given)
     if run.library != suites.DEFAULT or is_name(env):
         return run.library, env
-    with devices.reserved(run.devices):
+    if not isinstance(env, str) and not _is_function(env):
+        return _library_of(env) or run.library, env
+    with (
+        devices.reserved(run.devices),
+        algorithms.find(run.algo).Config.pick(given).precision(),
+        jax.debug_nans(False),
+        suites.find(run.library).quietly(),
+    ):
         found = user_code.obtain("env", env)
-        if not is_factory(found) or isinstance(found, type):
-            return suites.recognize(found if isinstance(found, type) else type(found)) or run.library, env
+        if not _is_function(found):
+            return _library_of(found) or run.library, env
         env_config, own = Configurable.pick(given).env_config or Table({}), parameters(found)[0]
         passed = Table({key: value for key, value in env_config.items() if key.partition(".")[0] in own})
         if _takes_other_arguments(found, passed, given):
             return run.library, env
-        with algorithms.find(run.algo).Config.pick(given).precision(), jax.debug_nans(False):
-            made = construct(env, passed).env
-    if (library := suites.recognize(type(made))) is None:
+        made = construct(env, passed).env
+    if (library := _library_of(made)) is None:
         return run.library, env
     if not suites.find(library).on_host:
         return library, env if env_config else made
     with user_code.blamed(f"Closing {user_code.label(env)}"):
         getattr(made, "close", lambda: None)()
     return library, env
+
+
+def _is_function(env: Any) -> bool:
+    return is_factory(env) and not isinstance(env, type)
+
+
+def _library_of(env: Any) -> str | None:
+    return suites.recognize(env if isinstance(env, type) else type(env))
 
 
 def _takes_other_arguments(factory: Any, passed: Table, given: Mapping[str, Any]) -> bool:

@@ -76,7 +76,7 @@ def test_the_step_after_an_end_is_left_out_and_a_time_limit_keeps_its_final_obse
     batch, tally = experience_of(*assemble([scripted(0), scripted(1)], [[0, 1]] * 7, batch_size=2))
     assert batch.valid.T.tolist() == [[1, 1, 0, 1, 1, 0], [1, 1, 1, 0, 1, 1]]
     assert batch.truncated[:, 0].tolist() == [0, 1, 0, 0, 1, 0] and batch.terminated[2, 1]
-    assert batch.obs[..., 1].T.tolist() == [list(range(6))] * 2 and batch.next_obs[0, 1, 1] == 6
+    assert batch.obs[..., 1].T.tolist() == [list(range(6))] * 2 and batch.next_obs[-1, 1, 1] == 6
     assert batch.reward[:, 0].tolist() == [1, 2, 0, 4, 5, 0]
     assert (tally.finished, tally.total_reward, tally.total_length) == (3, 3 + 9 + 6, 2 + 2 + 3)
 

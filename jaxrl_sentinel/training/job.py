@@ -40,7 +40,7 @@ class Job(abc.ABC):
         self.shown = loaded.env
         """What the suite is given to render."""
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
-        self.watchdog = processes.watchdog(settings.run.stall_timeout)
+        self.watchdog = processes.watchdog(settings.run.stall_timeout, self.mesh)
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
         self._programs = Programs(blamed, run_once=("init",))
 
@@ -97,7 +97,7 @@ class Job(abc.ABC):
         """The state of a new run. Whatever it needs before its first update is compiled together."""
         self._programs.compile("step", "init")
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
-        leaves = self._programs["init"](_key(self.settings.run.seed, stream=0))
+        leaves = jax.block_until_ready(self._programs["init"](_key(self.settings.run.seed, stream=0)))
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
         if self.warm_start is None:
             return state

@@ -89,15 +89,25 @@ class Cluster(Processes):
             lost.abrupt = True
             raise lost from error
 
-    def watchdog(self, timeout: float | None) -> Watchdog:
-        return _ClusterWatchdog(timeout or STALL_TIMEOUT)
+    def watchdog(self, timeout: float | None, mesh: jax.sharding.Mesh) -> Watchdog:
+        first, *others = mesh.local_devices
+        return _ClusterWatchdog(timeout or STALL_TIMEOUT, in_turn=first.platform == "cpu" and not others)
 
     def stopper(self, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> Stopper:
         return _ClusterStopper(self, mesh, watchdog)
 
 
 class _ClusterWatchdog(Watchdog):
+    """With `in_turn`, each program ends before the next one starts.
+
+    On one CPU device, XLA runs programs side by side. The processes' collectives would then get mixed up.
+    """
+
     timeout: float
+
+    def __init__(self, timeout: float, in_turn: bool) -> None:
+        super().__init__(timeout)
+        self._in_turn = in_turn
 
     def watch(
         self,
@@ -106,9 +116,12 @@ class _ClusterWatchdog(Watchdog):
         meanwhile: Callable[[], Any] | None = None,
         uneven: bool = False,
     ) -> Any:
+        def act() -> Any:
+            return jax.block_until_ready(action()) if self._in_turn else action()
+
         timeout = max(self.timeout, watchdog.PATIENCE * uneven)
         return watchdog.watched(
-            action, timeout, "the learner", f"{activity} with the other processes", meanwhile
+            act, timeout, "the learner", f"{activity} with the other processes", meanwhile
         )
 
     def with_others(self, action: Callable[[], Any], activity: str) -> Any:

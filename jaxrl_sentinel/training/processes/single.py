@@ -48,7 +48,7 @@ class Processes:
         """Within the block, the loss of another process raises `TrainingStalled`."""
         return contextlib.nullcontext()
 
-    def watchdog(self, timeout: float | None) -> Watchdog:
+    def watchdog(self, timeout: float | None, mesh: jax.sharding.Mesh) -> Watchdog:
         return Watchdog(timeout)
 
     def stopper(self, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> Stopper:

@@ -119,6 +119,46 @@ class Unbounded(Aim):
     action_space = spaces.Box(-np.inf, np.inf, (1,))
 
 
+class Talker(Aim):
+    observation_space = spaces.Text(5)
+
+
+class Panel(gymnasium.Env):
+    """Say which lamp is lit. Its observation has every kind of entry, and episodes last four steps."""
+
+    action_space = spaces.Discrete(3)
+    observation_space = spaces.Dict(
+        board=spaces.Dict(lamp=spaces.Discrete(3, start=-1), privileged_wear=spaces.Box(0, 1, (1,))),
+        dials=spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+        heat=spaces.Box(-np.inf, np.inf, (), np.float64),
+        label=spaces.Text(5),
+    )
+
+    def __init__(self, pay={"right": 1.0, "wrong": 0.0}, overheats=0.0, render_mode=None):  # noqa: B006
+        self.pay, self.overheats, self.render_mode = pay, overheats, render_mode
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.draw(), {}
+
+    def draw(self):
+        self.lamp = int(self.np_random.integers(3)) - 1
+        return {
+            "board": {"lamp": self.lamp, "privileged_wear": np.float32([0.5])},
+            "dials": (np.array([1, 2]), np.int8([0, 1])),
+            "heat": np.nan if self.time and self.np_random.random() < self.overheats else 7.0,
+            "label": "press",
+        }
+
+    def step(self, action):
+        self.time, reward = self.time + 1, self.pay["right" if action == self.lamp + 1 else "wrong"]
+        return self.draw(), reward, self.time == 4, False, {}
+
+    def render(self):
+        return np.full((2, 2, 3), 50 * self.time, np.uint8)
+
+
 class Clock(gymnasium.Env):
     """As `user_algorithms.Clock`."""
 

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-
-def is_privileged(key: str) -> bool:
-    """Whether only the value function may see this entry of an observation."""
-    return key.startswith("privileged")
+from jaxrl_sentinel.envs.packing import Packer
+from jaxrl_sentinel.envs.packing import is_privileged as is_privileged
 
 
 def is_per_step(metric: str) -> bool:
@@ -32,6 +30,8 @@ class Spec(NamedTuple):
         high: its upper bound. By default 1.
         parts: the shapes of a dictionary observation by key, in the order in which they are joined.
             The trainer fills this in.
+        choices: for the discrete entries of an observation on the host, their `low` and `high` values by
+            key. They become one-hot vectors. The trainer fills this in too.
 
     Example:
         >>> import jax.numpy as jnp
@@ -48,30 +48,34 @@ class Spec(NamedTuple):
     low: Any = None
     high: Any = None
     parts: Any = None
+    choices: Any = None
 
     @property
     def policy_outputs(self) -> int:
         """A logit for each choice, or a mean and a scale for each dimension."""
         return self.action_size * (1 if self.discrete else 2)
 
+    def packer(self) -> Packer | None:
+        """What packs observations with NumPy. None if they are arrays already."""
+        return Packer(self.parts, self.choices) if self.parts or self.choices else None
+
     def packed(self, obs: Any) -> Array:
-        """A dictionary observation as one vector. Privileged entries may be missing, and count as zero."""
-        if not isinstance(obs, Mapping):
-            return jnp.asarray(obs)
-        parts = self.parts or {}
-        if not parts or (missing := [key for key in parts if key not in obs and not is_privileged(key)]):
-            raise ValueError(
-                f"The observation lacks {missing}." if parts else "The observation must be an array."
-            )
-        given = {key: jnp.asarray(obs[key]) for key in parts if key in obs}
-        batch = next(x.shape[: x.ndim - len(parts[key])] for key, x in given.items())
-        for key, x in given.items():
-            if x.shape != (*batch, *parts[key]):
-                raise ValueError(
-                    f"The observation's {key!r} must have the shape {(*batch, *parts[key])}, not {x.shape}."
-                )
-        flat = {key: (*batch, math.prod(shape)) for key, shape in parts.items()}
-        return jnp.concatenate([given.get(key, jnp.zeros(flat[key])).reshape(flat[key]) for key in parts], -1)
+        """A dictionary, tuple or discrete observation as one vector. Privileged entries may be missing."""
+        if (pack := self.packer()) and self._is_raw(obs):
+            return pack(obs, jnp)
+        if isinstance(obs, Mapping):
+            raise ValueError("The observation must be an array.")
+        return jnp.asarray(obs)
+
+    def _is_raw(self, obs: Any) -> bool:
+        """False for a vector that has been packed already."""
+        if self.parts:
+            of_a_tuple = all(key.partition(".")[0].isdigit() for key in self.parts)
+            return isinstance(obs, Mapping) or (of_a_tuple and isinstance(obs, tuple | list))
+        if isinstance(obs, Mapping):
+            return False
+        array = jnp.asarray(obs)
+        return not (jnp.issubdtype(array.dtype, jnp.floating) and array.shape[-1:] == self.observation_shape)
 
     def unpacked(self, obs: Float[Array, "N *observation"]) -> Any:
         """A batch of such vectors as a dictionary again."""

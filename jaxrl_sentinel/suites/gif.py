@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.host.pool import Task, pool_seed
+from jaxrl_sentinel.envs.host.trajectories import sanitized
 from jaxrl_sentinel.errors import UsageError
 
 _MILLISECONDS_A_FRAME = 40
@@ -36,11 +37,13 @@ def frames_on_host(task: Task, policy: Policy, seed: int, steps: int) -> Iterato
     act, carry = jax.jit(policy.act), policy.initial_carry()
     with contextlib.closing(task.open_for_rendering(pool_seed(seed, 0, training=False))) as pool:
         for _ in range(steps):
-            arrival = pool.receive()
+            arrival, nonfinite = sanitized(task.spec, pool.receive())
             yield pool.frame()
-            if arrival.over[0]:
+            if arrival.over[0] or nonfinite[0]:
                 return
-            carry, action = act(carry, np.asarray(arrival.obs[0], task.spec.observation_dtype))
+            carry, action = act(carry, arrival.obs[0])
+            if arrival.terminated[0]:  # a lost life
+                carry = policy.initial_carry()
             pool.send(arrival.env_id, np.asarray(action)[None], np.zeros(1, bool))
 
 

@@ -1,11 +1,10 @@
 """The protocol for pools of environments, and the checks that stand between a policy and native code."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.errors import UsageError
 
 
 class Arrival(NamedTuple):
@@ -13,6 +12,7 @@ class Arrival(NamedTuple):
 
     env_id: np.ndarray
     obs: np.ndarray
+    """With the spec's shape. A dictionary, a tuple or a discrete observation has been packed."""
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -61,32 +61,6 @@ def pool_seed(seed: int, updates: int, training: bool) -> int:
     """Far apart for any two runs or resumptions. Training and evaluation draw from separate ranges."""
     drawn = int(np.random.SeedSequence([seed, updates]).generate_state(1)[0])
     return drawn % 2**29 + (0 if training else 2**30)
-
-
-def spec_of(name: str, observations: Any, actions: Any) -> Spec:
-    """Reads a pair of Gymnasium spaces."""
-    from gymnasium import spaces
-
-    if not isinstance(observations, spaces.Box):
-        raise UsageError(
-            f"{name} has {type(observations).__name__} observations, and only a Box is supported. In an "
-            "environment of your own, Gymnasium's FlattenObservation wrapper makes one."
-        )
-    shape, dtype = (
-        tuple(map(int, observations.shape)),
-        "uint8" if observations.dtype == np.uint8 else "float32",
-    )
-    if isinstance(actions, spaces.Discrete):
-        first, count = int(actions.start), int(actions.n)
-        return Spec(shape, count, True, dtype, first, first + count - 1)
-    if not isinstance(actions, spaces.Box) or actions.dtype.kind != "f":
-        raise UsageError(
-            f"{name} has the actions {actions}. Only Discrete and a Box of floats are supported."
-        )
-    if not (np.abs([actions.low, actions.high]) < 1e30).all():
-        raise UsageError(f"{name} has the actions {actions}. The policy needs finite bounds to scale to.")
-    low, high = (np.float32(bound).tolist() for bound in (actions.low, actions.high))
-    return Spec(shape, actions.low.size, False, dtype, low, high)
 
 
 class ActionCheck:

@@ -1,21 +1,33 @@
 """EnvPool behind the `Pool` protocol."""
 
+import contextlib
+import ctypes
 import importlib
+import sys
 import warnings
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from jaxrl_sentinel import tables
-from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
+from jaxrl_sentinel import tables, user_code
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
+from jaxrl_sentinel.envs.packing import Packer
 from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
 from jaxrl_sentinel.tables import Table
 
-_THE_TRAINERS = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players"}
+_THE_TRAINERS = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "gym_reset_return_info"}
+# With `episodic_life`, EnvPool resets after each lost life, and a reset presses FIRE. Without it, Breakout
+# waits for a policy that has never had to press it. So evaluation keeps it too, and plays on to `over`.
+_FOR_ATARI = {"episodic_life": True, "reward_clip": True}
 
 
 def library() -> ModuleType:
+    if "envpool" not in sys.modules:
+        # Unless this comes first, 1.2.5's MuJoCo finds no OpenGL, and ends the process when it has to draw.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
     try:
         envpool = importlib.import_module("envpool")
     except ImportError as error:
@@ -28,11 +40,42 @@ def library() -> ModuleType:
 def _describe(name: str, **options: Any) -> Any:
     if name not in (names := library().list_all_envs()):
         raise unknown("EnvPool task", name, names)
-    return library().make_spec(name, **options)
+    with user_code.blamed(f"Making {name}"):
+        return library().make_spec(name, **options)
 
 
 def is_atari(name: str) -> bool:
-    return "episodic_life" in _describe(name).config._fields
+    return "noop_max" in _describe(name).config._fields
+
+
+def _options(name: str, env_config: Table, episode_length: int | None) -> dict[str, Any]:
+    """What to change in the task's own config."""
+    if taken := sorted(_THE_TRAINERS & set(env_config)):
+        raise UsageError(f"env_config cannot set {taken[0]}, because the trainer does.")
+    if "max_episode_steps" in env_config:
+        raise UsageError("env_config cannot set max_episode_steps. Set episode_length.")
+    defaults = _config(_describe(name))
+    options = tables.checked("env_config", env_config, defaults, closed=True)
+    for key, value in options.items():
+        if type(value) is not type(default := defaults[key]):  # EnvPool's own error lists every type it has
+            raise UsageError(f"env_config.{key} must be of the same type as {default!r}, not {value!r}.")
+    limit = {} if episode_length is None else {"max_episode_steps": episode_length}
+    return (_FOR_ATARI if is_atari(name) else {}) | options | limit
+
+
+def _config(described: Any) -> dict[str, Any]:
+    return {key: value for key, value in described.config._asdict().items() if key not in _THE_TRAINERS}
+
+
+def _read_spaces(name: str, described: Any) -> tuple[Spec, tuple[str, ...]]:
+    import gymnasium
+
+    from jaxrl_sentinel.envs.host import spaces
+
+    observations = described.observation_space
+    if hasattr(described, "decode_mission"):  # MiniGrid's text, which EnvPool declares as a Box of bytes
+        observations["mission"] = gymnasium.spaces.Text(observations["mission"].shape[0])
+    return spaces.read(name, observations, described.action_space)
 
 
 class EnvPoolTask:
@@ -40,41 +83,35 @@ class EnvPoolTask:
         self, name: str, episode_length: int | None, batch_size: int | None, env_config: Table | None = None
     ) -> None:
         """With a `batch_size` below the pool's size, training takes whichever environments answer first."""
-        if taken := sorted(_THE_TRAINERS & set(env_config or ())):
-            raise UsageError(f"env_config cannot set {taken[0]}, because the trainer does.")
-        defaults = {k: x for k, x in _describe(name).config._asdict().items() if k not in _THE_TRAINERS}
-        self._options = tables.checked("env_config", env_config or {}, defaults, closed=True)
-        self._options |= {} if episode_length is None else {"max_episode_steps": episode_length}
-        self.config, described = defaults | self._options, _describe(name, **self._options)
+        self._options = _options(name, env_config or Table({}), episode_length)
+        described = _describe(name, **self._options)
         if described.config.max_num_players > 1:
             raise UsageError(f"{name} has several players, and only one is supported.")
-        self.spec = spec_of(name, described.observation_space, described.action_space)
-        self._name, self.batch_size = name, batch_size
+        self.spec, self.notes = _read_spaces(name, described)
+        self.config, self.batch_size = _config(described), batch_size
+        self._name, self._atari = name, is_atari(name)
 
     def open(self, size: int, seed: int, training: bool, **options: Any) -> "NativePool":
         options |= {"num_envs": size, "seed": seed, **self._options}
         if training:
             options["batch_size"] = self.batch_size or size
-        if atari := is_atari(self._name):
-            options |= {"episodic_life": training, "reward_clip": training}
-            options |= self._options if training else {}
-        return NativePool(
-            library().make_gymnasium(self._name, **options), ActionCheck(self.spec, size), atari
-        )
+        native = library().make_gymnasium(self._name, **options)
+        return NativePool(native, ActionCheck(self.spec, size), self.spec.packer(), self._atari)
 
     def open_for_rendering(self, seed: int) -> "NativePool":
         return self.open(1, seed, training=False, render_mode="rgb_array")
 
 
 class NativePool:
-    def __init__(self, native: Any, check: ActionCheck, atari: bool) -> None:
-        self._native, self._check, self._atari = native, check, atari
+    def __init__(self, native: Any, check: ActionCheck, pack: Packer | None, atari: bool) -> None:
+        self._native, self._check, self._pack, self._atari = native, check, pack, atari
         self._asynchronous = native.is_async
         self._held: Arrival | None = None
         native.async_reset()
 
     def receive(self) -> Arrival:
         obs, reward, terminated, truncated, info = self._native.recv()
+        obs = obs if self._pack is None else self._pack(obs)
         score, over = (info["reward"], info["terminated"] != 0) if self._atari else (reward, terminated)
         arrival = Arrival(info["env_id"], obs, reward, terminated, truncated, score, over | truncated)
         held, self._held = self._held, None

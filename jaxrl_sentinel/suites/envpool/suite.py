@@ -46,4 +46,4 @@ class EnvPool(Suite):
         task = pool.EnvPoolTask(
             env, request.episode_length, size // request.processes or None, self.config.env_config
         )
-        return Loaded(task, task.config)
+        return Loaded(task, task.config, notes=task.notes)

@@ -7,13 +7,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
 
-from jaxrl_sentinel import tables, user_code
-from jaxrl_sentinel.envs.host import children
-from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
-from jaxrl_sentinel.suites import construction
-from jaxrl_sentinel.suites.gymnasium import single
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.envs.host import children, spaces
+from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
+from jaxrl_sentinel.suites.gymnasium import arguments, single
 from jaxrl_sentinel.tables import Table
 
 
@@ -25,12 +23,14 @@ class GymnasiumTask:
     ) -> None:
         """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
         source, label = single.find(env), user_code.label(env)
-        keywords, self.config = _arguments(source, env_config)
-        with user_code.blamed(f"Making {label}"), single.make(source, episode_length, **keywords) as example:
-            self.spec = spec_of(label, example.observation_space, example.action_space)
+        keywords, self.config = arguments.for_constructor(source, env_config)
+        with user_code.blamed(f"Making {label}"), single.make(source, episode_length, keywords) as example:
+            self.spec, self.notes = spaces.read(label, example.observation_space, example.action_space)
+        shape, dtype, pack = self.spec.observation_shape, self.spec.observation_dtype, self.spec.packer()
+        wrap = functools.partial(single.Packed, pack=pack, shape=shape, dtype=dtype) if pack else None
         # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.
         self._make = functools.partial(
-            single.make, env if subprocesses else source, episode_length, **keywords
+            single.for_pool, env if subprocesses else source, episode_length, keywords, wrap
         )
         self._subprocesses = subprocesses
 
@@ -50,21 +50,6 @@ class GymnasiumTask:
     def open_for_rendering(self, seed: int) -> "GymnasiumPool":
         envs = gymnasium.vector.SyncVectorEnv([functools.partial(self._make, render_mode="rgb_array")])
         return GymnasiumPool(envs, ActionCheck(self.spec, 1), seed)
-
-
-def _arguments(source: Any, env_config: Table | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keywords for the constructor, and the whole config. A registered id brings keywords of its own."""
-    if isinstance(source, str) and source in gymnasium.registry:
-        spec = gymnasium.registry[source]
-        creator = spec.entry_point if callable(spec.entry_point) else load_env_creator(spec.entry_point)
-        keywords, whole = construction.arguments(creator, env_config, spec.kwargs)
-    elif isinstance(source, str):
-        keywords = whole = tables.nested(env_config or {})
-    elif callable(source):
-        keywords, whole = construction.arguments(source, env_config)
-    else:
-        return {}, construction.construct(source, env_config).config or {}
-    return keywords, whole
 
 
 class GymnasiumPool:

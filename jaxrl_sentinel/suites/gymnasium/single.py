@@ -1,12 +1,15 @@
 """Makes one Gymnasium environment. Subprocesses import this module, so it does not import JAX."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs.host import children
+from jaxrl_sentinel.envs.packing import Packer
 from jaxrl_sentinel.errors import UsageError, unknown
 
 
@@ -26,6 +29,19 @@ class Restartable(gymnasium.Wrapper):
         return obs, reward, terminated, truncated, {}
 
 
+class Packed(gymnasium.ObservationWrapper):
+    """Packs before the batching, which is slow for dictionaries and fails for text in a subprocess."""
+
+    def __init__(self, env: gymnasium.Env, pack: Packer, shape: tuple[int, ...], dtype: Any) -> None:
+        super().__init__(env)
+        low, high = (0, 255) if dtype == "uint8" else (-np.inf, np.inf)
+        self.observation_space, self._pack = gymnasium.spaces.Box(low, high, shape, dtype), pack
+
+    def observation(self, observation: Any) -> np.ndarray:
+        with np.errstate(over="ignore"):  # the infinity is quarantined
+            return self._pack(observation).astype(self.observation_space.dtype, copy=False)
+
+
 def find(env: Any) -> Any:
     """Loads `module:attr` or `file.py:attr`. Gymnasium itself reads `module:Name-v0`."""
     if not isinstance(env, str) or (":" in env and "-v" in env.rpartition(":")[2]):
@@ -37,12 +53,23 @@ def find(env: Any) -> Any:
     return env
 
 
-def make(source: Any, episode_length: int | None, **options: Any) -> gymnasium.Env:
-    children.ignore_signals()
+def make(source: Any, episode_length: int | None, keywords: dict[str, Any]) -> gymnasium.Env:
     source = find(source)
     if isinstance(source, str):
-        return Restartable(gymnasium.make(source, max_episode_steps=episode_length, **options))
-    env = source(**options) if callable(source) else copy.deepcopy(source)
+        return gymnasium.make(source, max_episode_steps=episode_length, **keywords)
+    env = source(**keywords) if callable(source) else copy.deepcopy(source)
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"{user_code.label(source)} gives a {type(env).__name__}, not a gymnasium.Env.")
-    return Restartable(env if episode_length is None else gymnasium.wrappers.TimeLimit(env, episode_length))
+    return env if episode_length is None else gymnasium.wrappers.TimeLimit(env, episode_length)
+
+
+def for_pool(
+    source: Any,
+    episode_length: int | None,
+    keywords: dict[str, Any],
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] | None,
+    **more: Any,
+) -> gymnasium.Env:
+    children.ignore_signals()
+    env = make(source, episode_length, keywords | more)
+    return Restartable(env if wrap is None else wrap(env))

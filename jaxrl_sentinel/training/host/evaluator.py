@@ -26,22 +26,25 @@ class Evaluator(PoolThread):
         super().__init__("the evaluator", open_pool)
 
     def play(self, pool: Pool, worker: Worker) -> Iterator[Scores]:
+        """An Atari game goes on after a lost life. As in training, the next step only starts the next."""
         arrival, nonfinite = sanitized(self._spec, pool.receive())
-        count, broken = len(nonfinite), nonfinite != 0
+        count, restart = len(nonfinite), nonfinite != 0
+        broken, tickets = restart[np.argsort(arrival.env_id)], np.zeros(count, np.uint32)
         total, length, running = np.zeros(count), np.zeros(count, int), ~broken
-        restart, tickets = broken.copy(), np.zeros(count, np.uint32)
         carries = Carries(self._infer, count)
         while running.any() and not self.closing.is_set():
             worker.doing(INFERRING)
-            decision = carries.decide(self._weights, arrival.env_id, arrival.obs, tickets)
-            unsound = np.zeros(count, bool)
-            unsound[arrival.env_id] = ~np.isfinite(decision.log_prob)
+            ids, (unsound, resetting) = arrival.env_id, np.zeros((2, count), bool)
+            decision = carries.decide(self._weights, ids, arrival.obs, tickets)
+            resetting[ids] = arrival.terminated | arrival.truncated
+            unsound[ids] = ~np.isfinite(decision.log_prob)
+            carries.forget(np.flatnonzero(resetting))
             worker.doing(STEPPING)
-            pool.send(arrival.env_id, decision.action, restart)
+            pool.send(ids, decision.action, restart)
             arrival, nonfinite = sanitized(self._spec, pool.receive())
             restart, by_id = (nonfinite != 0) | ~np.isfinite(arrival.reward), np.argsort(arrival.env_id)
             total += np.where(running, arrival.score[by_id], 0)
-            length += running
+            length += running & ~resetting
             broken |= running & (unsound | restart[by_id])
             running &= ~(broken | arrival.over[by_id]) & (length < self._limit)
         yield Scores({"reward": total}, length, running, broken)  # type: ignore[arg-type,dict-item]

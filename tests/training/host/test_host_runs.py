@@ -185,7 +185,7 @@ def test_a_frozen_environment_exits_4_and_leaves_nothing_running(tmp_path, flags
         ("gymnasium CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("brax CartPole-v1", "Set the library to envpool or gymnasium"),
         ("envpool CartPole-v1 --algo apg", "not differentiable"),
-        ("gymnasium Blackjack-v1", "Tuple observations"),
+        (f"gymnasium {FILE}:Talker", "Text observations"),
         (f"gymnasium {FILE}:Keypad", "MultiDiscrete"),
         (f"gymnasium {FILE}:Unbounded", "finite bounds"),
         (f"gymnasium {FILE}:Path", "not a gymnasium.Env"),

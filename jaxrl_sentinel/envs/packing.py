@@ -1,0 +1,80 @@
+"""Joins a structured observation into one vector. Subprocesses import this, so it does not import JAX."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+WHOLE = ""
+"""The key of an observation that is neither a dictionary nor a tuple."""
+
+
+def is_privileged(key: str) -> bool:
+    """Whether only the value function may see this entry of an observation."""
+    return any(name.startswith("privileged") for name in key.split("."))
+
+
+def joined(parent: str, name: object) -> str:
+    """The key of an entry of a dictionary or a tuple, as in "arm.joints.0"."""
+    return f"{parent}.{name}" if parent else str(name)
+
+
+class OneHot:
+    """Encodes an integer, or an array of them, as a one-hot vector for each, end to end."""
+
+    def __init__(self, low: Any, high: Any) -> None:
+        self._low, self._high = np.asarray(low), np.asarray(high)
+        ranges = [np.arange(a, b + 1) for a, b in zip(self._low.flat, self._high.flat, strict=True)]
+        self._values = np.concatenate(ranges)
+        self._owners = np.repeat(np.arange(len(ranges)), list(map(len, ranges)))
+        self.shape, self.size = self._low.shape, len(self._values)
+
+    def __call__(self, flat: Any) -> Any:
+        return (flat[..., self._owners] == self._values).astype(np.float32)
+
+    def require_known(self, label: str, given: Any) -> None:
+        if not np.all((self._low <= given) & (given <= self._high) & (np.floor(given) == given)):
+            raise ValueError(f"{label} must be a whole number from {self._low} to {self._high}, not {given}.")
+
+
+class Packer:
+    """Takes one observation or a batch. `parts` and `choices` are a `Spec`'s."""
+
+    def __init__(self, parts: Mapping[str, Any] | None, choices: Mapping[str, Any] | None) -> None:
+        self._one_hots = {key: OneHot(**bounds) for key, bounds in (choices or {}).items()}
+        self._shapes = {key: tuple(shape) for key, shape in (parts or {}).items()}
+        self._sizes = {key: math.prod(shape) for key, shape in self._shapes.items()}
+        for key, one_hot in self._one_hots.items():
+            self._shapes[key], self._sizes[key] = one_hot.shape, one_hot.size
+
+    def __call__(self, obs: Any, xp: Any = np) -> Any:
+        """`xp` is NumPy or `jax.numpy`. Privileged entries may be missing, and count as zero."""
+        raw = dict(self._entries(obs, WHOLE))
+        if missing := [key for key in self._shapes if key not in raw and not is_privileged(key)]:
+            raise ValueError(f"The observation lacks {missing}.")
+        given = {key: xp.asarray(raw[key]) for key in self._shapes if key in raw}
+        batch = next(x.shape[: max(x.ndim - len(self._shapes[key]), 0)] for key, x in given.items())
+        pieces = [
+            self._flat(key, raw[key], given[key], batch) if key in raw else xp.zeros((*batch, size))
+            for key, size in self._sizes.items()
+        ]
+        return xp.concatenate(pieces, -1)
+
+    def _entries(self, obs: Any, key: str) -> Iterator[tuple[str, Any]]:
+        if key in self._shapes:
+            yield key, obs
+        elif isinstance(obs, Mapping | tuple | list):
+            for name, entry in obs.items() if isinstance(obs, Mapping) else enumerate(obs):
+                yield from self._entries(entry, joined(key, name))
+
+    def _flat(self, key: str, raw: Any, array: Any, batch: tuple[int, ...]) -> Any:
+        label, shape = f"The observation's {key!r}" if key else "The observation", self._shapes[key]
+        if array.shape != batch + shape:
+            raise ValueError(f"{label} must have the shape {batch + shape}, not {array.shape}.")
+        flat = array.reshape(*batch, math.prod(shape))
+        if (one_hot := self._one_hots.get(key)) is None:
+            return flat
+        if isinstance(raw, int | float | np.generic | np.ndarray):  # JAX's arrays may have no values yet
+            one_hot.require_known(label, raw)
+        return one_hot(flat)

@@ -9,7 +9,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, cast
 
 import jax
@@ -30,7 +30,7 @@ def setting(default: Any, doc: str, low: float = 0, high: float = 2**31 - 1, *, 
     Args:
         default: the value when neither the user nor a preset gives one.
         doc: one sentence for `--help`.
-        low: the smallest number allowed.
+        low: the smallest number allowed. If `default` is negative, by default `-high`.
         high: the largest number allowed.
         zero: whether 0 is allowed. It also is if `default` is 0 or `low` is negative.
 
@@ -46,6 +46,8 @@ def setting(default: Any, doc: str, low: float = 0, high: float = 2**31 - 1, *, 
         >>> Config(smoothing="0.5").smoothing
         0.5
     """
+    if isinstance(default, int | float) and default < low == 0:
+        low = -high
     limits = {"low": low, "high": high, "zero": zero or default == 0 or low < 0}
     return dataclasses.field(default=default, metadata={"doc": doc, **limits})
 
@@ -151,7 +153,7 @@ def _kind(annotation: Any) -> Any:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union) and len(others := set(arguments) - {types.NoneType}) == 1:
         return _kind(others.pop())
-    if origin in (tuple, list) and set(arguments) - {...} in ({int}, {float}, {str}):
+    if origin in (tuple, list, Sequence) and set(arguments) - {...} in ({int}, {float}, {str}):
         return types.GenericAlias(tuple, (arguments[0], ...))
     return annotation if origin is Literal or annotation in (int, float, bool, str, tables.Table) else object
 

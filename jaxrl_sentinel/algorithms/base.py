@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
-from jaxrl_sentinel.algorithms.policy import Policy, initial_carries
+from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
 from jaxrl_sentinel.algorithms.rollout import Batch, split_each
 from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Update
 from jaxrl_sentinel.envs.base import Env, Spec
@@ -192,7 +192,8 @@ class Algorithm(abc.ABC):
     def propose(self, state: State, batch: Any = None) -> Proposal:
         """One device's part of an update, not yet checked. By default it collects a batch and calls `learn`.
 
-        Override it if the algorithm steps the environments in its own way, as APG does.
+        Override it if the algorithm steps the environments in its own way, as APG does. The types that this
+        needs are in `jaxrl_sentinel.algorithms.state`, and all but `Proposal` and `State` may change.
 
         Args:
             state: this device's state.
@@ -224,8 +225,7 @@ class Algorithm(abc.ABC):
     def _whole_state(self, key: PRNGKeyArray) -> State:
         learner_key, env_key = jax.random.split(key)
         learner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.init_learner(learner_key))
-        if not isinstance(policy := self.policy(learner), Policy):
-            raise UsageError(f"{type(self).__name__}.policy must return a js.Policy, not {policy!r}.")
+        require_sound(policy := self.policy(learner), f"{type(self).__name__}.policy")
         keys = jax.random.split(env_key, self._rows)
         if self.envs is None:
             return State(learner, Counters.zero(), Local(None, keys))

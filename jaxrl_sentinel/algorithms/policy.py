@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel.envs.rows import select_rows
+from jaxrl_sentinel.errors import UsageError
 
 
 class Policy(abc.ABC):
@@ -88,6 +89,21 @@ class Policy(abc.ABC):
                 "then call `carry, action = policy.act(carry, obs)`."
             )
         return self.act(carry, obs, key)[1]
+
+
+def require_sound(policy: Any, source: str) -> None:
+    """Training calls `act_with_log_prob` and evaluation calls `act`, so neither may be left behind."""
+    if not isinstance(policy, Policy):
+        raise UsageError(f"{source} must return a js.Policy, not {policy!r}.")
+    acts, trains = (
+        next(base for base in type(policy).__mro__ if name in vars(base))
+        for name in ("act", "act_with_log_prob")
+    )
+    if trains is not Policy and not issubclass(trains, acts):
+        raise UsageError(
+            f"{acts.__name__} overrides act, but training calls {trains.__name__}.act_with_log_prob, which "
+            "would not use it. Override act_with_log_prob too."
+        )
 
 
 def initial_carries(policy: Policy, count: int) -> Any:

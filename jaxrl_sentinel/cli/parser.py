@@ -1,7 +1,9 @@
 """Builds the flags from the config classes. Values stay text, for the same parser that reads config files."""
 
 import argparse
+import contextlib
 import dataclasses
+import sys
 import typing
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -110,7 +112,7 @@ def _own_classes(arguments: Sequence[str]) -> list[Any]:
     values |= {name: value for name, value in vars(found).items() if value}
     run = RunConfig.pick({name: values[name] for name in ("algo", "devices") if name in values})
     library = words[1] if words[:1] == ["train"] and words[1:] and not words[1].startswith("-") else None
-    with devices.reserved(run.devices):
+    with devices.reserved(run.devices), contextlib.redirect_stdout(sys.stderr):
         named = [(algorithms.find, run.algo), (suites.find, library)]
         return [find(name) for find, name in named if user_code.names_code(name)]
 

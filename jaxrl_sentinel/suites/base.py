@@ -1,6 +1,7 @@
 """The `Suite` protocol: how the trainer finds, configures and draws the environments of one library."""
 
 import abc
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -139,6 +140,11 @@ class Suite(abc.ABC):
             Whether `load` takes such objects. By default false.
         """
         return False
+
+    @classmethod
+    def quietly(cls) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds a user's code that may import the library or make one of its environments."""
+        return contextlib.nullcontext()
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         """Adjusts the algorithm's general preset to an environment. The user's settings still come last.

@@ -152,6 +152,6 @@ def _with_lanes(env: CheckedEnv, wanted: bool | None, sink: Sink) -> CheckedEnv:
     if wanted:
         raise UsageError(f"Lanes cannot be used, because {reason}.")
     sink.warning(
-        "lanes", f"Lanes are off, so the physics is slower: {reason}. --no-lanes hides this warning."
+        "lanes", f"Lanes are off, so the physics is slower: {reason}. To hide this, train with --no-lanes."
     )
     return env.batched_by(jax.vmap)

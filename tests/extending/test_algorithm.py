@@ -1,6 +1,7 @@
 """An algorithm of a user's own gets flags, quarantine, incidents, `explain` and exact resume."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import pytest
@@ -84,6 +85,26 @@ def variant(**members):
     return type("Mine", (Reinforce,), members)
 
 
+class Scored(user_algorithms.Noisy):
+    def act_with_log_prob(self, carry, obs, key=None):
+        return carry, obs, obs, 0.0
+
+
+class Forgetful(Scored):
+    def act(self, carry, obs, key=None):
+        return carry, -obs
+
+
+def test_a_sequence_and_a_negative_default_are_ordinary_settings():
+    @dataclasses.dataclass(frozen=True)
+    class Config(Reinforce.Config):
+        hidden: Sequence[int] = (8, 8)
+        log_std: float = js.setting(-0.5, "The first spread.")
+
+    stored = Config(hidden="4,2").to_dict()
+    assert (stored["hidden"], stored["log_std"]) == ((4, 2), -0.5)
+
+
 class Undecorated(Reinforce.Config):
     momentum: float = 0.9
 
@@ -106,6 +127,7 @@ class Clashing(Reinforce.Config):
         (variant(Config=Clashing), "cannot have a field seed"),
         (variant(learn=js.Algorithm.learn), "must define learn"),
         (variant(policy=lambda self, learner: len), "must return a js.Policy"),
+        (variant(policy=lambda self, learner: Forgetful(0.0)), "Override act_with_log_prob too"),
         (variant(learn=lambda self, learner, *_: learner), "learn must return a pair"),
         (variant(learn=lambda *_: ({"mean": jnp.zeros(2)}, {})), r"returned learner\['mean'\] float32\[2\]"),
         (variant(loss=lambda self, *_: self.absent), r"(?s)AttributeError.*test_algorithm.py:\d+"),

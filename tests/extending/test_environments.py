@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel import user_code
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.suites import registry
@@ -133,3 +134,11 @@ def test_a_suite_from_another_package_has_its_names_presets_and_flags(installed,
 
     assert main(["train", "ruin", "anything"]) == 2
     assert "No module named 'absent'" in capsys.readouterr().err
+
+
+def test_a_file_is_imported_in_the_runs_precision_while_its_library_is_worked_out(tmp_path):
+    (file := tmp_path / "gain.py").write_text(
+        "import jax.numpy as jnp\nfrom tests.user_envs import Reach\nGAIN = jnp.array(0.1)\n"
+    )
+    assert detect(f"{file}:Reach", {"algo": "apg", "float64": True})[0] == "brax"
+    assert user_code.load(f"{file}:GAIN").dtype == "float64"

@@ -1,5 +1,6 @@
 """Brax as a suite."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import part, setting
 from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits
-from jaxrl_sentinel.suites.brax import loading, presets, viewer
+from jaxrl_sentinel.suites.brax import loading, presets, setup, viewer
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
 from jaxrl_sentinel.suites.construction import Configurable
 
@@ -52,6 +53,14 @@ class Brax(Suite):
     @classmethod
     def recognizes(cls, kind: type) -> bool:
         return inherits(kind, "brax.envs", "Env")
+
+    @classmethod
+    def quietly(cls) -> contextlib.AbstractContextManager[Any]:
+        try:
+            setup.import_envs()
+        except UsageError:  # the code may be for another library
+            return contextlib.nullcontext()
+        return setup.quiet()
 
     def names(self) -> Sequence[str]:
         return list(loading.BUNDLED)

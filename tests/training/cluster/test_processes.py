@@ -72,6 +72,35 @@ def test_what_a_pair_does(played, subtests):
         assert statuses("mismatch") == [2, 2] and not (folder / "mismatch").exists()
         assert all("seed is 1 against 0" in own["mismatch"]["said"] for own in notes)
 
+    with subtests.test("a program that started jax.distributed itself trains, and JAX's process 0 writes"):
+        first, second = (own["own program"] for own in notes)
+        assert first["action"] == second["action"] == pytest.approx([0.5], abs=0.2)
+        assert (first["rows"], second["rows"]) == (0, len(rows(folder / "own")))
+
+    with subtests.test("a pod without flags saves, stops together, and resumes exactly"):
+        assert statuses("pod") == [128 + signal.SIGTERM] * 2 and statuses("pod resumed") == [0, 0]
+        assert summary(folder / "pod")["state_digest"] == summary(folder / "own")["state_digest"]
+        assert "This is process 1. Process 0, on worker-1, writes" in notes[0]["pod"]["said"]
+
+    with subtests.test("bad input to one host of a pod ends them all"):
+        assert statuses("pod mistyped") == [2, 2]
+        assert all("num_envs (7) must be divisible" in own["pod mistyped"]["said"] for own in notes)
+
+    with subtests.test("doctor tests its own host of a pod"):
+        assert all(
+            {own["doctor"][name] for name in ("matmul", "scatter", "copies")} == {"ok"} for own in notes
+        )
+
+    with subtests.test("flags that contradict JAX are refused"):
+        assert statuses("miscounted") == statuses("same id") == [2, 2]
+        assert all(
+            "num_processes is 3, but JAX's CPU devices are in 2" in own["miscounted"]["said"] for own in notes
+        )
+        assert all("do not have one each from 0 to 1" in own["same id"]["said"] for own in notes)
+
+    with subtests.test("values are shared in the order of the ids, however the devices are listed"):
+        assert notes[0]["shared"] == notes[1]["shared"] == ["0" * 3000, "1" * 3000]
+
     with subtests.test("the audit spans processes"):
         audits = notes[0]["audits"]
         assert audits == notes[1]["audits"]
@@ -81,8 +110,8 @@ def test_what_a_pair_does(played, subtests):
             2,
         ]
         (leaf,) = audits["flipped"]["leaves"]
-        assert (leaf["path"], leaf["replicas"], leaf["processes"]) == ("['flipped']", [2], [1])
-        assert leaf["first_index"] == [2] and leaf["devices"][0].endswith("in process 1")
+        assert (leaf["path"], leaf["replicas"], leaf["processes"]) == ("['flipped']", [2], [0])
+        assert leaf["first_index"] == [2] and leaf["devices"][0].endswith("in process 0")
         assert (audits["data"]["verdict"], audits["data"]["leaves"][0]["first_index"]) == (
             "nonfinite",
             [3, 1],
@@ -94,7 +123,8 @@ def test_what_a_pair_does(played, subtests):
         for n in (0, 1):
             assert_close(dict(np.load(folder / f"update-{n}.npz")), expected, 1e-5)
 
-    with subtests.test("they learn, and one writes the log"):
+    with subtests.test("they learn, and the one with the id 0 writes the log"):
+        assert ["Finished" in own["ppo"]["printed"] for own in notes] == [True, False]
         assert statuses("ppo") == statuses("vtrace") == [0, 0]
         assert [row["updates"] for row in rows(folder / "ppo")] == list(range(41))
         assert (
@@ -107,11 +137,12 @@ def test_what_a_pair_does(played, subtests):
 
     with subtests.test("a NaN derivative is traced to its line"):
         assert statuses("apg") == [3, 3] and all("# the kink" in own["apg"]["said"] for own in notes)
+        assert incident(folder / "apg")["replay"]["exact"]
 
     with subtests.test("a flipped bit is traced to its leaf, process and device"):
         (leaf,) = incident(folder / "flip")["audit"]["leaves"]
         assert leaf["path"] == ".learner.params['value']['head']['kernel']"
-        assert (leaf["replicas"], leaf["processes"]) == ([3], [1])
+        assert (leaf["replicas"], leaf["processes"]) == ([3], [0])
         assert all(f"replica 3 ({leaf['devices'][0]}) held a wrong" in own["flip"]["said"] for own in notes)
 
     with subtests.test("skip rolls it back"):

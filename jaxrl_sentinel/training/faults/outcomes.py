@@ -66,12 +66,12 @@ def _changed_replicas(fault: Fault, update: Update) -> list[int]:
     check = update.after if update.after.ok else update.before
     passed = dict(zip(check.paths, np.asarray(check.table)[0, :, 0].tolist(), strict=True))
     differing = {leaf.path for leaf in fault.report.leaves if leaf.path.startswith(".learner")}
-    return sorted(
-        {
-            copy.replica
-            for keys, leaf in jax.tree.leaves_with_path(fault.suspect)
-            if (path := jax.tree_util.keystr(keys)) in differing
-            for copy in remote.groups(leaf, False)[0]
-            if int(fingerprint(copy.values)) != passed[path]
-        }
-    )
+    changed = {
+        copy.replica
+        for keys, leaf in jax.tree.leaves_with_path(fault.suspect)
+        if (path := jax.tree_util.keystr(keys)) in differing
+        for copy in remote.groups(leaf, False)[0]
+        if int(fingerprint(copy.values)) != passed[path]
+    }
+    # If all did, the state may come from a second run of the update, after a rollback.
+    return sorted(changed) if len(changed) < len(check.table) else []

@@ -1,1 +1,1 @@
-"""The parts of `versus_brax.py`."""
+"""The parts of `versus_brax.py`, some of which `accelerator.py` shares."""

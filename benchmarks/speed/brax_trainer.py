@@ -78,6 +78,7 @@ def apg(report: Report, settings: dict[str, Any], updates: int) -> None:
 
 def _shared(settings: dict[str, Any], more_names: str) -> dict[str, Any]:
     supply_device_put_replicated()
+    jax.config.update("jax_default_matmul_precision", settings["matmul_precision"])
     backend = {"backend": settings["backend"]} if settings.get("backend") else {}
     return {name: settings[name] for name in f"{_SAME_NAMES} {more_names}".split()} | {
         "environment": envs.get_environment(settings["env"], **backend),

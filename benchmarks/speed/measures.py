@@ -29,7 +29,7 @@ _NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 def ppo(env: str) -> Iterator[Figure]:
-    given = {"settings": _for_both(env), "updates": 4}
+    given = {"settings": for_both(env), "updates": 4}
     readings = _race(Entry("our_trainer:throughput", given), Entry("brax_trainer:ppo", given), 45)
     name = "throughput_ratio" if env == _HUMANOID else f"ppo_{env}"
     yield Figure(name, f"PPO on {env}, against Brax's", _RATE, *_of("rate", readings), 1)
@@ -37,10 +37,10 @@ def ppo(env: str) -> Iterator[Figure]:
 
 def apg(env: str) -> Iterator[Figure]:
     """Without a cache, because on a CPU compiling sets the peak of memory."""
-    preset = _settings(env, algo="apg")
+    preset = settings_for(env, algo="apg")
     unit = preset["devices"] ** 2  # Brax wants each device's environments divisible by the devices
     given = {
-        "settings": _settings(env, algo="apg", num_envs=unit * -(-preset["num_envs"] // unit)),
+        "settings": settings_for(env, algo="apg", num_envs=unit * -(-preset["num_envs"] // unit)),
         "updates": 2,
     }
     pair = (Entry(function, given, _NO_CACHE) for function in ("our_trainer:throughput", "brax_trainer:apg"))
@@ -51,7 +51,7 @@ def apg(env: str) -> Iterator[Figure]:
 
 
 def sentinel(env: str, library: str, allowed: float, seconds: float) -> Iterator[Figure]:
-    given = {"settings": _settings(env, library=library), "updates": 2}
+    given = {"settings": settings_for(env, library=library), "updates": 2}
     pair = (Entry("our_trainer:throughput", given | {"sentinel": on}) for on in (True, False))
     times = ([1e6 / rate for rate in side] for side in _of("rate", _race(*pair, seconds)))
     label = f"Time for a step of {env}, against the sentinel off"
@@ -60,14 +60,15 @@ def sentinel(env: str, library: str, allowed: float, seconds: float) -> Iterator
 
 def rollout() -> Iterator[Figure]:
     pair = (
-        Entry("pieces:collecting", {"settings": _settings(_HUMANOID), "bare": bare}) for bare in (False, True)
+        Entry("pieces:collecting", {"settings": settings_for(_HUMANOID), "bare": bare})
+        for bare in (False, True)
     )
     label = f"A rollout of {_HUMANOID}, against the bare simulator"
     yield Figure("rollout", label, _RATE, *_of("rate", _race(*pair, 20)), 0.85)
 
 
 def launch() -> Iterator[Figure]:
-    given, rounds = {"settings": _for_both(_HUMANOID), "updates": 1}, []
+    given, rounds = {"settings": for_both(_HUMANOID), "updates": 1}, []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             ours = Entry("our_trainer:throughput", given, {"JAX_COMPILATION_CACHE_DIR": cache})
@@ -81,7 +82,7 @@ def launch() -> Iterator[Figure]:
 
 def learning() -> Iterator[Figure]:
     """From a cold launch. Both evaluate as often, and as many episodes."""
-    preset, runs = _for_both(_HUMANOID), []
+    preset, runs = for_both(_HUMANOID), []
     interval = max(51_200, 4 * _steps_per_update(preset))
     for seed in range(3):
         ours = preset | {
@@ -113,14 +114,14 @@ def cartpole() -> Iterator[Figure]:
         return
     theirs = {"batch_size": 4, "unroll_length": 16, "num_minibatches": 32, "num_updates_per_batch": 10}
     for name, whose, changes, updates in (("cartpole", "our", {}, 8), ("cartpole_small", "its", theirs, 2)):
-        given = {"settings": _settings("CartPole-v1", library="envpool", **changes), "updates": updates}
+        given = {"settings": settings_for("CartPole-v1", library="envpool", **changes), "updates": updates}
         readings = _race(Entry("our_trainer:throughput", given), Entry("sb3_trainer:ppo", given), 30)
         label = f"PPO on CartPole-v1, against Stable-Baselines3's, at {whose} minibatch size and epochs"
         yield Figure(name, label, _RATE, *_of("rate", readings), 5)
 
 
 def pong() -> Iterator[Figure]:
-    settings = _settings("Pong-v5", library="envpool", algo="vtrace")
+    settings = settings_for("Pong-v5", library="envpool", algo="vtrace")
     ours = Entry("our_trainer:throughput", {"settings": settings, "updates": 6, "lead_in": 2})
     readings = _race(ours, Entry("pieces:one_after_another", {"settings": settings, "updates": 3}), 60)
     yield Figure(
@@ -160,7 +161,7 @@ def audit() -> Iterator[Figure]:
 
 
 def memory() -> Iterator[Figure]:
-    preset = _settings(_HUMANOID)
+    preset = settings_for(_HUMANOID)
     larger = preset | {name: 10 * preset[name] for name in ("num_envs", "batch_size")}
     with launched(
         *(Entry("pieces:footprint", {"settings": each}, _NO_CACHE) for each in (larger, preset))
@@ -189,16 +190,16 @@ MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
 }
 
 
-def _settings(env: str, **given: Any) -> dict[str, Any]:
+def settings_for(env: str, **given: Any) -> dict[str, Any]:
     """Every setting, for a run with no evaluation before its end."""
     settings = resolve({"env": env, "num_evals": 1} | given)
     return settings.to_dict() | {"steps": _UPDATES * settings.algorithm.steps_per_update}
 
 
-def _for_both(env: str) -> dict[str, Any]:
+def for_both(env: str) -> dict[str, Any]:
     """PPO's preset. Brax cannot split a trajectory between devices, so the batch may have to grow."""
-    preset = _settings(env)
-    return _settings(env, batch_size=preset["batch_size"] + -preset["batch_size"] % preset["devices"])
+    preset = settings_for(env)
+    return settings_for(env, batch_size=preset["batch_size"] + -preset["batch_size"] % preset["devices"])
 
 
 def _steps_per_update(settings: dict[str, Any]) -> int:

@@ -36,7 +36,7 @@ def throughput(
         began = time.perf_counter()
         return done + (lead_in if lead_in and done % (lead_in + updates) == 0 else updates)
 
-    with mock.patch.object(Schedule, "next_pause", next_pause), _sentinel(sentinel):
+    with mock.patch.object(Schedule, "next_pause", next_pause), sentinel_switched(sentinel):
         js.train(**settings, out=tempfile.mkdtemp())
 
 
@@ -49,7 +49,7 @@ def returns(report: Report, settings: dict[str, Any]) -> None:
     js.train(**settings, out=tempfile.mkdtemp(), progress_fn=progress)
 
 
-def _sentinel(on: bool) -> contextlib.ExitStack:
+def sentinel_switched(on: bool) -> contextlib.ExitStack:
     """The trainer has no such switch. This takes out every check, the dropping of updates, and quarantine."""
     stack = contextlib.ExitStack()
     without = [

@@ -23,7 +23,7 @@ from speed.turns import Report
 
 def collecting(report: Report, settings: dict[str, Any], bare: bool) -> None:
     """One update's steps: with the policy, resets and quarantine, or the `bare` simulator at random."""
-    with _job(settings) as job:
+    with job_of(settings) as job:
         algorithm, state = job.algorithm, job.begin()
         length, simulator = algorithm.steps_per_update // settings["num_envs"], algorithm.envs.env
 
@@ -52,7 +52,7 @@ def collecting(report: Report, settings: dict[str, Any], bare: bool) -> None:
 
 def one_after_another(report: Report, settings: dict[str, Any], updates: int) -> None:
     """The rate implied by timing a host job's environments, inference and learner, each alone."""
-    with _job(settings) as job:
+    with job_of(settings) as job:
         state, count = job.begin(), settings["num_envs"]
         job.prepare(state)
         batch = job.feed(state)
@@ -89,7 +89,7 @@ def one_after_another(report: Report, settings: dict[str, Any], updates: int) ->
 
 def footprint(report: Report, settings: dict[str, Any]) -> None:
     """One update. The buffers are XLA's own count for the step: arguments, results and scratch."""
-    with _job(settings) as job:
+    with job_of(settings) as job:
         step = job.trace().lower().compile()
         jax.block_until_ready(step(job.begin(), None))
         sizes = step.memory_analysis()
@@ -106,7 +106,7 @@ def auditing(report: Report, elements: int) -> None:
         report(seconds=_seconds(lambda: js.audit(state), 1))
 
 
-def _job(settings: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+def job_of(settings: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     return launch.create(resolve(settings), None, Processes(), Sink())
 
 

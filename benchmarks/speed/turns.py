@@ -8,19 +8,20 @@ import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-Reading = dict[str, float]
+Reading = dict[str, Any]
 Report = Callable[..., None]
 """What a contestant calls with its figures at the end of a turn. It returns when the next turn begins."""
 
 
 class Entry(NamedTuple):
     function: str
-    """`module:name` in this package. It is called with a `Report` and the arguments."""
+    """`module:name` in this package, or `package.module:name`. It gets a `Report` and the arguments."""
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = {}
     cores: int | None = None
@@ -28,7 +29,7 @@ class Entry(NamedTuple):
 
 
 class Contestant:
-    def __init__(self, entry: Entry, scratch: str) -> None:
+    def __init__(self, entry: Entry, scratch: str, log: IO[str] | None = None) -> None:
         self._name, self._launched = entry.function, time.perf_counter()
         self._process = subprocess.Popen(
             [sys.executable, "-m", "speed.turns", entry.function, json.dumps(entry.arguments)],
@@ -36,6 +37,7 @@ class Contestant:
             env={**os.environ, "TMPDIR": scratch, **entry.environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=log,
             text=True,
         )
         if entry.cores:
@@ -51,8 +53,11 @@ class Contestant:
         print(file=self._process.stdin, flush=True)
         return self.read()
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
         self._process.communicate()
 
 
@@ -61,6 +66,18 @@ def launched(*entries: Entry) -> Iterator[list[Contestant]]:
     """Each begins its first turn, which includes compiling, at once."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         yield [stack.enter_context(contextlib.closing(Contestant(entry, scratch))) for entry in entries]
+
+
+@contextlib.contextmanager
+def alone(entry: Entry, seconds: float, log: IO[str]) -> Iterator[Contestant]:
+    """It is killed after `seconds`. When the block ends its process is gone, so the devices are free."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Contestant(entry, scratch, log)) as one:
+        timer = threading.Timer(seconds, one.kill)
+        timer.start()
+        try:
+            yield one
+        finally:
+            timer.cancel()
 
 
 def interleave(first: Entry, second: Entry, seconds: float, most: int) -> tuple[list[Reading], list[Reading]]:
@@ -93,13 +110,14 @@ def _compete(function: str, arguments: str) -> None:
     pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the libraries print stays out of the pipe
 
-    def report(**figures: float) -> None:
+    def report(**figures: Any) -> None:
         print(json.dumps(figures | {"peak_mb": _peak_mb()}), file=pipe, flush=True)
         if not sys.stdin.readline():
             os._exit(0)
 
     module, name = function.split(":")
-    getattr(importlib.import_module(f"speed.{module}"), name)(report, **json.loads(arguments))
+    found = importlib.import_module(module if "." in module else f"speed.{module}")
+    getattr(found, name)(report, **json.loads(arguments))
 
 
 if __name__ == "__main__":

@@ -64,6 +64,10 @@ def as_json(value: Any) -> Any:
 def checked(name: str, changes: Mapping[str, Any], defaults: Mapping[str, Any], *, closed: bool) -> dict:
     """`changes` in the types of the `defaults`. A key may be new, unless the table is `closed`."""
     for key in changes:
+        if inner := next((other for other in defaults if other.startswith(f"{key}.")), None):
+            raise UsageError(f"{name}.{key} has keys of its own. Name one, as in {inner}.")
+        if closed and not defaults:
+            raise UsageError(f"{name} has {key}, but the environment's constructor takes no arguments.")
         if key not in defaults and closed:
             raise unknown(f"{name} key", key, defaults)
     return {key: _like(f"{name}.{key}", value, defaults.get(key)) for key, value in changes.items()}

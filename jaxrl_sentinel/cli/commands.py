@@ -131,7 +131,7 @@ def _follow(training: Callable[[Display], runs.Result], json: bool) -> bool:
             if display.run_dir is not None:
                 display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")
             raise
-    if not joining.current().leads:
+    if not joining.current().is_first:
         return result is not None
     assert display.run_dir is not None
     summary = RunFolder(display.run_dir).read_summary()

@@ -108,7 +108,7 @@ def train(
         out: the run folder. By default a new one under `runs/`.
         config: a TOML file of settings, such as another run's `config.toml`.
         preset: Whose defaults to use. By default the hardware's.
-        devices: How many devices each process uses. By default all.
+        devices: How many devices each process learns on. By default all that no actor needs.
         steps: Environment steps, rounded up to whole updates.
         seed: Fixes every random choice.
         episode_length: The time limit of an episode. By default the task's own, or else 1,000 steps.
@@ -228,7 +228,7 @@ def resume(
         sinks: as for `js.train`. They get the rows from the checkpoint on.
         algo: the run's algorithm, if it was a class in a script or notebook, or its file has moved.
         steps: Environment steps, rounded up to whole updates.
-        devices: How many devices each process uses. By default all.
+        devices: How many devices each process learns on. By default all that no actor needs.
         checkpoint_every: Steps between checkpoints. By default a tenth of the run.
         on_fault: What to do about a non-finite update.
         max_consecutive_skips: Stop once this many updates in a row were skipped.

@@ -55,14 +55,14 @@ def start(
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
         processes.require_same(settings.to_dict() | versions.installed())
-        folder = RunFolder(processes.lead(lambda: str(RunFolder.unused(out, settings.run.env).path)))
+        folder = RunFolder(processes.on_first(lambda: str(RunFolder.unused(out, settings.run.env).path)))
         with processes.together():
             job = stack.enter_context(launch.create(settings, env, processes, sinks))
             sinks.phase("compiling")
             job.trace()
             job.warm_start = warm_start
-        processes.lead(lambda: stack.enter_context(folder.claimed()))
-        processes.lead(folder.require_empty)
+        processes.on_first(lambda: stack.enter_context(folder.claimed()))
+        processes.on_first(folder.require_empty)
         return train_in(folder, job, None, sinks)
 
 
@@ -93,7 +93,7 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
         settings = launch.settings_again(values, env)
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
-        processes.lead(lambda: stack.enter_context(folder.claimed()))
+        processes.on_first(lambda: stack.enter_context(folder.claimed()))
         with processes.together():
             job = stack.enter_context(launch.create(settings, env, processes, sinks))
             settings.algorithm.require_divisible(job.mesh.size, settings.suite.on_host)
@@ -106,7 +106,7 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
         if state is not None:
             if int(state.counters.updates) > settings.total_updates:
                 raise UsageError(f"steps is {settings.run.steps:,}, but the run has already taken more.")
-            processes.lead(lambda: folder.checkpoints.set_aside_after(int(state.counters.env_steps)))
+            processes.on_first(lambda: folder.checkpoints.set_aside_after(int(state.counters.env_steps)))
         return train_in(folder, job, state, sinks)
 
 
@@ -127,7 +127,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     settings, processes = job.settings, job.processes
     facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes}
     facts["env_config"] = tables.as_json(job.loaded.config or {})
-    processes.lead(folder.writing()(lambda: folder.begin(settings.to_dict(), facts)))
+    processes.on_first(folder.writing()(lambda: folder.begin(settings.to_dict(), facts)))
     processes.connect(job.mesh)
     run = RunInfo(
         description=str(job)
@@ -140,7 +140,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     )
     with contextlib.closing(sinks):
         with processes.together():
-            sinks.open(run, processes.leads)
+            sinks.open(run, processes.is_first)
         sinks.phase("compiling")
         try:
             state, metrics = loop.run(job, folder, state, sinks)

@@ -4,13 +4,16 @@ import importlib
 import inspect
 import tomllib
 
+import jax
 import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
+from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.suites.base import Request
 from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.suites.playground.suite import Playground
 from jaxrl_sentinel.training.settings import presets
 from tests.runs import summary
 from tests.user_algorithms import Reinforce
@@ -84,6 +87,15 @@ def test_warp_is_refused_where_it_cannot_run():
         js.train("CartpoleBalance", library="playground", env_config={"impl": "warp"})
     with pytest.raises(ValueError, match="has no derivative"):
         js.train("CartpoleBalance", "apg", library="playground", env_config={"impl": "warp"})
+
+
+def test_on_warp_every_leaf_of_the_state_has_a_row_for_each_environment(monkeypatch):
+    monkeypatch.setattr(loading, "_has_nvidia_gpu", lambda: True)
+    loaded = Playground(Playground.Config({"impl": "warp"})).load("CartpoleBalance", Request())
+    assert "traced only to the call of Warp" in loaded.notes[0]
+    envs, keys = EnvBatch(loaded.env, 10), jax.random.split(jax.random.key(0), 7)
+    episodes, _ = jax.eval_shape(lambda: envs.step(envs.reset(keys), np.zeros((7, 1), "float32"), keys))
+    assert {len(leaf) for leaf in jax.tree.leaves(episodes)} == {7}
 
 
 def test_overrides_of_a_class_do_not_leak_into_its_default_config():

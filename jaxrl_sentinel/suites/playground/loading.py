@@ -44,6 +44,8 @@ def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
         if notes and (obstacle or changes.get("impl") == "jax"):
             made = _on_jax(made)
             notes = [f"{label} asks for impl=warp, but {obstacle}. It runs with impl=jax."] * bool(obstacle)
+        if uses_warp(made):
+            made = importlib.import_module("jaxrl_sentinel.suites.playground.warp").PerEnvironment(made)
     config = config_of(made)
     own: dict[str, Any] = {
         name: config[name] for name in ("episode_length", "action_repeat") if name in config

@@ -41,7 +41,7 @@ def later(
     with launch.reopen(folder.read_settings(own_code) | {"devices": count}, env, sink) as job:
         state, batch = _load(job, incident)
         if state is None:
-            job.processes.lead(lambda: incident.amend({"diagnosis": _NO_STATE}))
+            job.processes.on_first(lambda: incident.amend({"diagnosis": _NO_STATE}))
             return incident, _NO_STATE
         return incident, _diagnose(job, incident, state, batch, sink)
 
@@ -65,7 +65,7 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
 
     The step runs on every device, since any of them may be at fault. The search for a line needs one process.
     """
-    lead, report = job.processes.lead, job.processes.lead(incident.read)
+    lead, report = job.processes.lead, job.processes.on_first(incident.read)
     sink.phase("replaying")
     if report["kind"] == "diverged":
         replay, text = divergence.explain(job, state, batch, report)

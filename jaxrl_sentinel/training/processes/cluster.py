@@ -52,9 +52,9 @@ class Cluster(Processes):
             if message is not None:
                 raise UsageError(f"In process {process}: {message}")
 
-    def lead(self, action: Callable[[], Any]) -> Any:
+    def on_first(self, action: Callable[[], Any]) -> Any:
         with self.together():
-            result = action() if self.leads else None
+            result = action() if self.is_first else None
         return share(result)[0]
 
     def require_same(self, facts: Mapping[str, Any]) -> None:

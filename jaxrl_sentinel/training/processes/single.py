@@ -18,7 +18,7 @@ class Processes:
     index = 0
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         """Process 0 alone writes to the run folder."""
         return self.index == 0
 
@@ -34,7 +34,7 @@ class Processes:
         """Waits for every process to get through the block. Bad input to one is an error in all."""
         return contextlib.nullcontext()
 
-    def lead(self, action: Callable[[], Any]) -> Any:
+    def on_first(self, action: Callable[[], Any]) -> Any:
         """Runs `action` in process 0, and gives every process its result, which JSON must hold."""
         return action()
 

@@ -27,7 +27,9 @@ class RunConfig(Schema):
     preset: Literal["cpu", "accelerator"] | None = setting(
         None, "Whose defaults to use. By default the hardware's."
     )
-    devices: int | None = setting(None, "How many devices each process uses. By default all.", high=4096)
+    devices: int | None = setting(
+        None, "How many devices each process learns on. By default all that no actor needs.", high=4096
+    )
     steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
     seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
     episode_length: int | None = setting(

@@ -24,12 +24,12 @@ class Broadcast(Sink):
         self._failed: set[int] = set()
         self._warnings: list[tuple[str, str]] = []
 
-    def open(self, run: RunInfo, leads: bool) -> None:
+    def open(self, run: RunInfo, is_first: bool) -> None:
         from jaxrl_sentinel.training.sinks.tensorboard import TensorBoard  # slow to import
 
         self._console.start(run)
         earlier = list(self._warnings)
-        for sink in [JsonLines(), TensorBoard(), *self._own] if leads else []:
+        for sink in [JsonLines(), TensorBoard(), *self._own] if is_first else []:
             self._call(sink, "start", run)
             self._open.insert(-1, sink)  # the console is last, since its `progress_fn` may end the run
             for warning in earlier:

@@ -47,15 +47,15 @@ class Recorder:
     def abandon(self, stall: TrainingStalled) -> None:
         """Asks nothing of the devices or of the other processes."""
         processes = self._job.processes
-        path = self._folder.path / ("stacks.txt" if processes.leads else f"stacks-{processes.index}.txt")
+        path = self._folder.path / ("stacks.txt" if processes.is_first else f"stacks-{processes.index}.txt")
         with contextlib.suppress(OSError):  # the stall is what must be reported
             path.write_text(stall.stacks, encoding="utf-8")
             stall.add_note(f"Every thread's stack is in {path}")
-            if processes.leads:
+            if processes.is_first:
                 self._folder.update_summary("stalled", {})
         stall.add_note(
             f"To continue from the last checkpoint, run: jaxrl-sentinel resume {self._folder.path}"
         )
 
     def _write(self, action: Callable[[], Any]) -> Any:
-        return self._job.processes.lead(self._folder.writing()(action))
+        return self._job.processes.on_first(self._folder.writing()(action))

@@ -1,6 +1,6 @@
 """Trains a Playground task on MuJoCo Warp's CPU kernels, beside the same run on MJX's JAX implementation.
 
-The trainer allows Warp only on an NVIDIA GPU. This lifts that rule, to check the code that it would run there.
+The trainer allows Warp only on an NVIDIA GPU. This lifts that rule, to check the code that runs there.
 """
 
 import tempfile

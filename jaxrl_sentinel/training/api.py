@@ -66,10 +66,10 @@ def train(
     normalize_observations: bool | None = None,
     policy_hidden_sizes: Sequence[int] | int | str | None = None,
     value_hidden_sizes: Sequence[int] | int | str | None = None,
-    policy_obs_key: str | None = None,
-    value_obs_key: str | None = None,
     network: object = None,
     optimizer: object = None,
+    policy_obs_key: str | None = None,
+    value_obs_key: str | None = None,
     unroll_length: int | None = None,
     batch_size: int | None = None,
     entropy_cost: float | None = None,
@@ -150,10 +150,10 @@ def train(
         normalize_observations: Standardise observations with running statistics.
         policy_hidden_sizes: The policy's layers, as in 64,64.
         value_hidden_sizes: The value function's layers.
-        policy_obs_key: The one entry of a dictionary observation for the policy.
-        value_obs_key: Likewise, for the value function. By default it reads all.
         network: By default, by observation shape.
         optimizer: RMSProp has IMPALA's constants.
+        policy_obs_key: The one entry of a dictionary observation for the policy.
+        value_obs_key: Likewise, for the value function. By default it reads all.
         unroll_length: (ppo, vtrace) Steps in a trajectory.
         batch_size: (ppo, vtrace) Trajectories in one step of the optimiser.
         entropy_cost: (ppo, vtrace) The weight of the entropy bonus.

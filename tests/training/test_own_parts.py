@@ -123,7 +123,10 @@ def test_each_episode_runs_on_its_own_random_model(field):
     if field is brax_gear:
         env, speed = brax.load("inverted_pendulum", "generalized", options), 2
     else:
-        env, speed = Playground(Playground.Config(*options[:2])).load("CartpoleBalance", Request()).env, 3
+        env, speed = (
+            Playground(Playground.Config(None, *options[:2])).load("CartpoleBalance", Request()).env,
+            3,
+        )
 
     def push(key):
         state, first = env.reset(key)

@@ -28,10 +28,11 @@ class AgentConfig(AlgorithmConfig):
     normalize_observations: bool = setting(True, "Standardise observations with running statistics.")
     policy_hidden_sizes: tuple[int, ...] = setting((64, 64), "The policy's layers, as in 64,64.")
     value_hidden_sizes: tuple[int, ...] = setting((128, 128), "The value function's layers.")
-    policy_obs_key: str | None = setting(None, "The one entry of a dictionary observation for the policy.")
-    value_obs_key: str | None = setting(None, "Likewise, for the value function. By default it reads all.")
     network: object = part("auto", "By default, by observation shape.", "auto", "mlp", "nature", "impala")
     optimizer: object = part("adam", "RMSProp has IMPALA's constants.", "adam", "rmsprop", training_only=True)
+    _: dataclasses.KW_ONLY  # so that the fields of subclasses keep their released positions
+    policy_obs_key: str | None = setting(None, "The one entry of a dictionary observation for the policy.")
+    value_obs_key: str | None = setting(None, "Likewise, for the value function. By default it reads all.")
 
     @abc.abstractmethod
     def agent(self, spec: Spec) -> Agent: ...

@@ -65,11 +65,11 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
 
     The step runs on every device, since any of them may be at fault. The search for a line needs one process.
     """
-    lead, report = job.processes.lead, job.processes.on_first(incident.read)
+    on_first, report = job.processes.on_first, job.processes.on_first(incident.read)
     sink.phase("replaying")
     if report["kind"] == "diverged":
         replay, text = divergence.explain(job, state, batch, report)
-        return str(lead(lambda: _file(incident, replay, text)))
+        return str(on_first(lambda: _file(incident, replay, text)))
     replay, _ = replays.run(job, state, batch, report)
     if job.processes.count == 1:
         return _locate(job, incident, state, batch, replay, sink)
@@ -79,7 +79,7 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
         state, batch = _load(own, incident)
         return _locate(own, incident, state, batch, replay, sink)
 
-    return f"{lead(lambda: _guarded(alone, incident))}\n{_ALONE}"
+    return f"{on_first(lambda: _guarded(alone, incident))}\n{_ALONE}"
 
 
 def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay, sink: Sink) -> str:

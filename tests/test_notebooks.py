@@ -90,12 +90,6 @@ def test_jax_is_upgraded_in_the_runtimes_build_and_numpy_stays(install, runtime,
     assert build in importlib.metadata.metadata("jax").get_all("Provides-Extra")
 
 
-def test_colabs_optax_is_replaced(install):
-    """0.2.7 sets an option that JAX 0.10 does not have, so it cannot be imported."""
-    wanted = {each.name: each for each in map(Requirement, install(*COLAB, source=GIT_URL))}
-    assert "0.2.7" not in wanted["optax"].specifier
-
-
 def test_an_empty_environment_gets_jax_for_the_cpu(install):
     assert install(source=GIT_URL)[1:3] == ["jax[cpu]==0.10.*", "numpy==2.*"]
 

@@ -17,10 +17,12 @@ import docstring_parser
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.compat.brax import apg, ppo
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.schema import Setting, settings_of
 from jaxrl_sentinel.sentinel.locate import locate_progress
 from jaxrl_sentinel.suites import registry as suites
+from jaxrl_sentinel.tables import Table
 from jaxrl_sentinel.testing.numerics import Numerics
 from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.settings import catalogue
@@ -40,6 +42,8 @@ ELSEWHERE = {
     "jaxrl_sentinel.algorithms.state.State": State,
     "jaxrl_sentinel.envs.brax.load": brax.load,
     "jaxrl_sentinel.sentinel.locate.locate_progress": locate_progress,
+    "jaxrl_sentinel.compat.brax.ppo.train": ppo.train,
+    "jaxrl_sentinel.compat.brax.apg.train": apg.train,
     "numerics": Numerics,
 }
 
@@ -163,6 +167,8 @@ def _kind_in_words(described: Setting) -> str:
         return ", ".join([*(described.choices or ["a name"]), "or your own code"])
     if typing.get_origin(described.kind) is Literal:
         return " or ".join(typing.get_args(described.kind))
+    if described.kind in (Table, tuple[str, ...]):
+        return "table" if described.kind is Table else "names"
     return "integers" if typing.get_origin(described.kind) is tuple else described.kind.__name__
 
 
@@ -195,6 +201,8 @@ def _annotation(described: Setting) -> str:
         return "object"
     if typing.get_origin(kind) is Literal:
         return "Literal[" + ", ".join(f'"{choice}"' for choice in typing.get_args(kind)) + "] | None"
+    if kind in (Table, tuple[str, ...]):
+        return "Mapping[str, Any] | None" if kind is Table else "Sequence[str] | None"
     if typing.get_origin(kind) is tuple:
         return "Sequence[int] | int | str | None"
     return "int | float | str | None" if kind is int and described.high > 2**32 else f"{kind.__name__} | None"

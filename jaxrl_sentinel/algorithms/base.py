@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
-from jaxrl_sentinel.algorithms.policy import Policy, initial_carries
+from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
 from jaxrl_sentinel.algorithms.rollout import Batch, split_each
 from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Update
 from jaxrl_sentinel.envs.base import Env, Spec
@@ -192,7 +192,8 @@ class Algorithm(abc.ABC):
     def propose(self, state: State, batch: Any = None) -> Proposal:
         """One device's part of an update, not yet checked. By default it collects a batch and calls `learn`.
 
-        Override it if the algorithm steps the environments in its own way, as APG does.
+        Override it if the algorithm steps the environments in its own way, as APG does. The types that this
+        needs are in `jaxrl_sentinel.algorithms.state`, and all but `Proposal` and `State` may change.
 
         Args:
             state: this device's state.
@@ -207,7 +208,7 @@ class Algorithm(abc.ABC):
             experience = host_batch.quarantine(batch)
             metrics, stages = host_batch.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
         else:
-            length, metrics, stages = self.steps_per_update // self.config.num_envs, {}, OrderedDict()
+            length, metrics, stages = self.config.steps_per_update // self.config.num_envs, {}, OrderedDict()
             local, experience = rollout.collect(self.envs, self.policy(state.learner), local, length)
         learner, found = audited.learned(self.learn(state.learner, experience.batch, learn_keys))
         stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
@@ -218,14 +219,13 @@ class Algorithm(abc.ABC):
 
     @property
     def steps_per_update(self) -> int:
-        """The environment steps in one update, over all devices."""
-        return self.config.steps_per_update
+        """The environment steps in one update, over all devices. A repeated action counts each time."""
+        return self.config.steps_per_update * (self.envs.env.rules.action_repeat if self.envs else 1)
 
     def _whole_state(self, key: PRNGKeyArray) -> State:
         learner_key, env_key = jax.random.split(key)
         learner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.init_learner(learner_key))
-        if not isinstance(policy := self.policy(learner), Policy):
-            raise UsageError(f"{type(self).__name__}.policy must return a js.Policy, not {policy!r}.")
+        require_sound(policy := self.policy(learner), f"{type(self).__name__}.policy")
         keys = jax.random.split(env_key, self._rows)
         if self.envs is None:
             return State(learner, Counters.zero(), Local(None, keys))

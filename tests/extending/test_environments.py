@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel import user_code
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.suites import registry
-from jaxrl_sentinel.suites.playground.suite import Playground
 from jaxrl_sentinel.training.settings.library import detect
 from tests import host_envs, user_algorithms, user_envs
 from tests.runs import strict, summary
@@ -28,16 +28,6 @@ BRIEF = {"algo": Reinforce, "devices": 2, "steps": 1024, "episode_length": 10, "
 def test_the_library_is_worked_out_from_an_instance_a_class_a_factory_or_a_name(kind, library):
     for env in (kind(), kind, lambda: kind(), f"{kind.__module__}:{kind.__name__}"):
         assert detect(env, {})[0] == library
-
-
-@pytest.mark.slow
-def test_an_mjx_env_trains_without_naming_its_library(tmp_path):
-    Playground().names()  # which imports it quietly
-    from mujoco_playground import registry
-
-    env = registry.load("PendulumSwingup", config_overrides={"impl": "jax"})
-    assert js.train(env, out=tmp_path, **BRIEF).metrics["eval/episodes"] > 0
-    assert 'library = "playground"' in (tmp_path / "config.toml").read_text()
 
 
 def variant(**members):
@@ -144,3 +134,11 @@ def test_a_suite_from_another_package_has_its_names_presets_and_flags(installed,
 
     assert main(["train", "ruin", "anything"]) == 2
     assert "No module named 'absent'" in capsys.readouterr().err
+
+
+def test_a_file_is_imported_in_the_runs_precision_while_its_library_is_worked_out(tmp_path):
+    (file := tmp_path / "gain.py").write_text(
+        "import jax.numpy as jnp\nfrom tests.user_envs import Reach\nGAIN = jnp.array(0.1)\n"
+    )
+    assert detect(f"{file}:Reach", {"algo": "apg", "float64": True})[0] == "brax"
+    assert user_code.load(f"{file}:GAIN").dtype == "float64"

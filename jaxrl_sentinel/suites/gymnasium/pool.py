@@ -9,21 +9,29 @@ import gymnasium
 import numpy as np
 
 from jaxrl_sentinel import user_code
-from jaxrl_sentinel.envs.host import children
-from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival, spec_of
-from jaxrl_sentinel.suites.gymnasium import single
+from jaxrl_sentinel.envs.host import children, spaces
+from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
+from jaxrl_sentinel.suites.gymnasium import arguments, single
+from jaxrl_sentinel.tables import Table
 
 
 class GymnasiumTask:
     batch_size = None
 
-    def __init__(self, env: Any, episode_length: int | None, subprocesses: bool) -> None:
+    def __init__(
+        self, env: Any, episode_length: int | None, subprocesses: bool, env_config: Table | None = None
+    ) -> None:
         """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
         source, label = single.find(env), user_code.label(env)
-        with user_code.blamed(f"Making {label}"), single.make(source, episode_length) as example:
-            self.spec = spec_of(label, example.observation_space, example.action_space)
+        keywords, self.config = arguments.for_constructor(source, env_config)
+        with user_code.blamed(f"Making {label}"), single.make(source, episode_length, keywords) as example:
+            self.spec, self.notes = spaces.read(label, example.observation_space, example.action_space)
+        shape, dtype, pack = self.spec.observation_shape, self.spec.observation_dtype, self.spec.packer()
+        wrap = functools.partial(single.Packed, pack=pack, shape=shape, dtype=dtype) if pack else None
         # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.
-        self._make = functools.partial(single.make, env if subprocesses else source, episode_length)
+        self._make = functools.partial(
+            single.for_pool, env if subprocesses else source, episode_length, keywords, wrap
+        )
         self._subprocesses = subprocesses
 
     def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
-from jaxrl_sentinel.sentinel.processes import share
+from jaxrl_sentinel.sentinel.processes import number, renumber, share
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes import watchdog
 from jaxrl_sentinel.training.processes.single import Processes
@@ -30,7 +31,12 @@ _CANNOT_WRITE = 1000
 
 class Cluster(Processes):
     def __init__(self) -> None:
-        self.count, self.index = jax.process_count(), jax.process_index()
+        self.count, self.index = jax.process_count(), number(jax.process_index())
+
+    def notes(self) -> list[str]:
+        hosts = share(socket.gethostname())
+        where = f"This is process {self.index}. Process 0, on {hosts[0]}, writes the run folder."
+        return super().notes() + [where] * (len(set(hosts)) > 1)
 
     def share(self, value: Any) -> list[Any]:
         return share(value)
@@ -46,9 +52,9 @@ class Cluster(Processes):
             if message is not None:
                 raise UsageError(f"In process {process}: {message}")
 
-    def lead(self, action: Callable[[], Any]) -> Any:
+    def on_first(self, action: Callable[[], Any]) -> Any:
         with self.together():
-            result = action() if self.leads else None
+            result = action() if self.is_first else None
         return share(result)[0]
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
@@ -58,10 +64,15 @@ class Cluster(Processes):
                 differences = (f"{name} is {theirs.get(name)} against {first.get(name)}" for name in names)
                 raise UsageError(f"Process {process} differs from process 0: {'; '.join(differences)}.")
 
-    def connect(self, mesh: jax.sharding.Mesh | None = None) -> None:
+    def take_number(self, own: int | None) -> None:
+        """The processes' first collective. Without numbers of their own, they have JAX's indices."""
+        with _stdout_muted(), self.watched():
+            renumber(own)
+        self.index = number(jax.process_index())
+
+    def connect(self, mesh: jax.sharding.Mesh) -> None:
         with _stdout_muted(), self.watched(), self.together():  # Gloo announces each new group of devices
-            if mesh is not None:
-                jax.block_until_ready(_largest(0, mesh))
+            jax.block_until_ready(_largest(0, mesh))
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -78,15 +89,25 @@ class Cluster(Processes):
             lost.abrupt = True
             raise lost from error
 
-    def watchdog(self, timeout: float | None) -> Watchdog:
-        return _ClusterWatchdog(timeout or STALL_TIMEOUT)
+    def watchdog(self, timeout: float | None, mesh: jax.sharding.Mesh) -> Watchdog:
+        first, *others = mesh.local_devices
+        return _ClusterWatchdog(timeout or STALL_TIMEOUT, in_turn=first.platform == "cpu" and not others)
 
     def stopper(self, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> Stopper:
         return _ClusterStopper(self, mesh, watchdog)
 
 
 class _ClusterWatchdog(Watchdog):
+    """With `in_turn`, each program ends before the next one starts.
+
+    On one CPU device, XLA runs programs side by side. The processes' collectives would then get mixed up.
+    """
+
     timeout: float
+
+    def __init__(self, timeout: float, in_turn: bool) -> None:
+        super().__init__(timeout)
+        self._in_turn = in_turn
 
     def watch(
         self,
@@ -95,9 +116,12 @@ class _ClusterWatchdog(Watchdog):
         meanwhile: Callable[[], Any] | None = None,
         uneven: bool = False,
     ) -> Any:
+        def act() -> Any:
+            return jax.block_until_ready(action()) if self._in_turn else action()
+
         timeout = max(self.timeout, watchdog.PATIENCE * uneven)
         return watchdog.watched(
-            action, timeout, "the learner", f"{activity} with the other processes", meanwhile
+            act, timeout, "the learner", f"{activity} with the other processes", meanwhile
         )
 
     def with_others(self, action: Callable[[], Any], activity: str) -> Any:
@@ -144,11 +168,11 @@ class _ClusterStopper(Stopper):
         self._watchdog.with_others(raise_any_error, "stopping")
 
 
-def _largest(number: int, mesh: jax.sharding.Mesh) -> Any:
+def _largest(own: int, mesh: jax.sharding.Mesh) -> Any:
     """The largest of the processes' numbers. It is computed on the devices, in turn with the steps."""
     split = jax.NamedSharding(mesh, devices.SPLIT)
     return _maximum(mesh)(
-        jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([number], np.int32))
+        jax.make_array_from_callback((mesh.size,), split, lambda _: np.array([own], np.int32))
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxrl_sentinel.training.processes import slurm
 from jaxrl_sentinel.training.processes.stopping import Stopper
 from jaxrl_sentinel.training.processes.watchdog import Watchdog
 
@@ -17,9 +18,13 @@ class Processes:
     index = 0
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         """Process 0 alone writes to the run folder."""
         return self.index == 0
+
+    def notes(self) -> list[str]:
+        """What the user should know about how the processes were started."""
+        return slurm.notes()
 
     def share(self, value: Any) -> list[Any]:
         """Every process's value, which JSON must hold. It returns once all have given theirs."""
@@ -29,21 +34,21 @@ class Processes:
         """Waits for every process to get through the block. Bad input to one is an error in all."""
         return contextlib.nullcontext()
 
-    def lead(self, action: Callable[[], Any]) -> Any:
+    def on_first(self, action: Callable[[], Any]) -> Any:
         """Runs `action` in process 0, and gives every process its result, which JSON must hold."""
         return action()
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raises `UsageError` if another process has other facts."""
 
-    def connect(self, mesh: jax.sharding.Mesh | None = None) -> None:
-        """Makes the first collective among the processes, or among the devices of `mesh`."""
+    def connect(self, mesh: jax.sharding.Mesh) -> None:
+        """Makes the first collective among the devices of `mesh`."""
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, the loss of another process raises `TrainingStalled`."""
         return contextlib.nullcontext()
 
-    def watchdog(self, timeout: float | None) -> Watchdog:
+    def watchdog(self, timeout: float | None, mesh: jax.sharding.Mesh) -> Watchdog:
         return Watchdog(timeout)
 
     def stopper(self, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> Stopper:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 from jaxrl_sentinel.training.sinks.jsonl import JsonLines
@@ -23,12 +24,12 @@ class Broadcast(Sink):
         self._failed: set[int] = set()
         self._warnings: list[tuple[str, str]] = []
 
-    def open(self, run: RunInfo, leads: bool) -> None:
+    def open(self, run: RunInfo, is_first: bool) -> None:
         from jaxrl_sentinel.training.sinks.tensorboard import TensorBoard  # slow to import
 
         self._console.start(run)
         earlier = list(self._warnings)
-        for sink in [JsonLines(), TensorBoard(), *self._own] if leads else []:
+        for sink in [JsonLines(), TensorBoard(), *self._own] if is_first else []:
             self._call(sink, "start", run)
             self._open.insert(-1, sink)  # the console is last, since its `progress_fn` may end the run
             for warning in earlier:
@@ -36,6 +37,9 @@ class Broadcast(Sink):
 
     def write(self, env_steps: int, row: Row) -> None:
         self._tell_all("write", env_steps, row)
+
+    def policy(self, env_steps: int, policy: Policy) -> None:
+        self._tell_all("policy", env_steps, policy)
 
     def incident(self, path: Path, report: dict[str, Any]) -> None:
         self._tell_all("incident", path, report)
@@ -56,7 +60,7 @@ class Broadcast(Sink):
 
     def _call(self, sink: Sink, event: str, *arguments: Any) -> None:
         try:
-            getattr(sink, event)(*copy.deepcopy(arguments))
+            getattr(sink, event)(*(copy.deepcopy(x) if not isinstance(x, Policy) else x for x in arguments))
         except Exception as error:
             if not any(sink is own for own in self._own):
                 raise

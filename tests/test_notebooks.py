@@ -36,6 +36,7 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("NOTEBOOK_SMALL", "1")
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # which EnvPool sets, if an earlier test has used it
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()

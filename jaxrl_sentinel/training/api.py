@@ -137,7 +137,8 @@ def train(
         solver_iterations: (brax, playground) Iterations of MJX's constraint solver. APG needs 1.
         randomization_fn: (brax, playground) Randomises the physics. Playground has a default.
         keep_info: (brax, playground) Entries of `info` that outlive their episode.
-        bootstrap_on_timeout: (brax, playground) Take an episode that ends with info['time_out'] as truncated.
+        bootstrap_on_timeout: (brax, playground) Take an end with info['time_out'] as a truncation. On, except
+            for inverted_pendulum.
         backend: (brax) Brax's physics: generalized, mjx, positional or spring.
         env_batch_size: (envpool) Makes EnvPool asynchronous: act on this many at a time.
         subprocesses: (gymnasium) Give each Gymnasium environment a process of its own.

@@ -1,5 +1,7 @@
 """What a Brax or Playground environment keeps from one episode to the next, against their own wrappers."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from brax import envs as brax_envs
 from jax import lax
 
+from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.rules import Rules
 from jaxrl_sentinel.suites.brax.adapter import Options
@@ -67,7 +70,12 @@ def test_a_nan_does_not_leave_its_quarantined_episode_but_a_sound_level_does(res
     assert (state.info["level"][-1, 0], state.info[PRESERVED][-1, 0]) == (6, 4)
 
 
-@pytest.mark.parametrize("bootstrap", [True, False])
+def test_a_fall_of_braxs_pendulum_is_no_time_out_although_it_says_so():
+    env = brax.load("inverted_pendulum", "spring")
+    assert not env.timed_out(types.SimpleNamespace(info={"time_out": 1.0}))
+
+
+@pytest.mark.parametrize("bootstrap", [None, True, False])
 def test_an_end_with_time_out_is_a_truncation(bootstrap):
     class Timed(Levels):
         def reset(self, rng):
@@ -79,4 +87,8 @@ def test_an_end_with_time_out_is_a_truncation(bootstrap):
             return state.replace(info=state.info | {"time_out": state.done})
 
     last = jax.tree.map(lambda x: x[-1, 0], play(Timed(), 3, bootstrap_on_timeout=bootstrap)[1])
-    assert (last.truncated, last.terminated, last.finished) == (bootstrap, not bootstrap, True)
+    assert (last.truncated, last.terminated, last.finished) == (
+        bootstrap is not False,
+        bootstrap is False,
+        True,
+    )

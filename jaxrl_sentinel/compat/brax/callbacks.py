@@ -12,7 +12,8 @@ from jaxrl_sentinel.training.sinks.caller import Caller, ProgressFn
 _DIFFERENCES = (
     "The run and its incidents are in {run_dir}. Unlike Brax, this trainer quarantines non-finite episodes, "
     "staggers the first ones, ends a repeated action with its episode, draws a random model with each full "
-    "reset, and evaluates from the same starts every time. {own} See docs/from-brax.md."
+    "reset, evaluates from the same starts every time, and multiplies matrices at {precision} precision. "
+    "{own} See docs/from-brax.md."
 )
 
 
@@ -39,7 +40,9 @@ class Callbacks(Caller):
 
     def start(self, run: RunInfo) -> None:
         self._steps_in_an_evaluation = run.settings["episode_length"] * run.settings["num_eval_envs"]
-        note = _DIFFERENCES.format(run_dir=run.run_dir, own=self._differences)
+        note = _DIFFERENCES.format(
+            run_dir=run.run_dir, own=self._differences, precision=run.settings["matmul_precision"]
+        )
         super().start(run._replace(notes=(*run.notes, note)))
 
     def policy(self, env_steps: int, policy: Policy) -> None:

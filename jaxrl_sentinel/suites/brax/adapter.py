@@ -12,10 +12,15 @@ from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.base import inherits
 from jaxrl_sentinel.suites.brax import restarts
 from jaxrl_sentinel.suites.brax.physics import Remodelled
 
 _MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
+_TIME_OUT = (
+    "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
+    "--no-bootstrap-on-timeout turns that off."
+)
 
 
 class BraxEnv(CheckedEnv):
@@ -25,14 +30,24 @@ class BraxEnv(CheckedEnv):
         super().__init__(_Translated(env, options.wrapped), options.dtype, type(env).__name__)
         self.unwrapped, self._options = env, options
         self.vmap = lanes.vmap if _gains_from_lanes(env) else jax.vmap
+        self._reads_time_out = options.bootstrap_on_timeout
+        if self._reads_time_out is None:  # Brax's own pendulum sets `time_out` when its pole falls
+            self._reads_time_out = not inherits(
+                type(env.unwrapped), "brax.envs.inverted_pendulum", "InvertedPendulum"
+            )
         self._kept = restarts.keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
 
     @property
     def frame_seconds(self) -> float:
         return self.unwrapped.dt * self.rules.action_repeat
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        unasked = self._reads_time_out and self._options.bootstrap_on_timeout is None
+        return (_TIME_OUT,) if unasked and "time_out" in self.traced_step.out_info[0].info else ()
+
     def timed_out(self, state: Any) -> Bool[Array, ""]:
-        return jnp.asarray(state.info.get("time_out", 0) if self._options.bootstrap_on_timeout else 0) > 0
+        return jnp.asarray(state.info.get("time_out", 0) if self._reads_time_out else 0) > 0
 
     def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
         start = restarts.with_kept_info(previous, start, self._kept, broken)
@@ -44,7 +59,7 @@ class Options(NamedTuple):
     randomization_fn: Any = None
     dtype: str = "float32"
     keep_info: tuple[str, ...] = ()
-    bootstrap_on_timeout: bool = True
+    bootstrap_on_timeout: bool | None = None
     wrapped: bool = False
     """Whether `info` is treated as in the training wrappers of Brax and Playground."""
 

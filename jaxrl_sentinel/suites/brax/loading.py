@@ -81,7 +81,8 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
             raise UsageError("solver_iterations is a setting of the mjx backend.")
         if options.randomization_fn == "default":
             raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
-        return loaded._replace(env=options.adapt(env, model="sys"))
+        adapted = options.adapt(env, model="sys")
+        return loaded._replace(env=adapted, notes=adapted.notes)
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:

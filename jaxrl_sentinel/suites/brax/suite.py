@@ -21,8 +21,8 @@ class PhysicsConfig(Configurable):
     solver_iterations: int | None = setting(None, "Iterations of MJX's constraint solver. APG needs 1.")
     randomization_fn: object = part(None, "Randomises the physics. Playground has a default.", "default")
     keep_info: tuple[str, ...] | None = setting(None, "Entries of `info` that outlive their episode.")
-    bootstrap_on_timeout: bool = setting(
-        True, "Take an episode that ends with info['time_out'] as truncated."
+    bootstrap_on_timeout: bool | None = setting(
+        None, "Take an end with info['time_out'] as a truncation. On, except for inverted_pendulum."
     )
 
     def options(self, request: Request) -> Options:

@@ -10,6 +10,7 @@ _FAMILIES = ("dm_control_suite", "locomotion", "manipulation")
 
 # What Brax's trainer does where Playground says nothing.
 _BRAX_DEFAULTS: Preset = {
+    "bootstrap_on_timeout": False,
     "num_eval_envs": 128,
     "max_grad_norm": math.inf,
     "clipping_epsilon": 0.3,
@@ -58,7 +59,10 @@ def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     preset = _BRAX_DEFAULTS | {_RENAMED.get(name, name): value for name, value in given.items()}
     if not accelerator:
         preset = _scaled_down(preset, "network_factory" in published)
-    return preset | ({"reset_every": _steps_between_resets(preset, resets)} if resets else {})
+    if resets:  # on a CPU, seldom enough for whole episodes to be played and logged
+        least = 0 if accelerator else 2 * preset["episode_length"]
+        preset["reset_every"] = max(_steps_between_resets(preset, resets), least)
+    return preset
 
 
 def published_for(task: str) -> dict[str, Any] | None:

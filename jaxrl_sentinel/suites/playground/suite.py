@@ -16,6 +16,10 @@ from jaxrl_sentinel.suites.brax.adapter import BraxEnv
 from jaxrl_sentinel.suites.brax.suite import PhysicsConfig
 from jaxrl_sentinel.suites.playground import loading, presets
 
+_DIFFERENCES = (
+    "Unlike Playground's own script, by default this uses impl=jax, evaluates the likeliest action, and "
+    "clips normalised observations at ±10. It computes advantages once for each update. See docs/playground.md."
+)
 _SCALED_DOWN = (
     "These are Playground's settings scaled down for a CPU, with fewer environments, steps and epochs. "
     "--preset accelerator has the published ones, and --dry-run prints either."
@@ -48,8 +52,8 @@ class Playground(Suite):
         changes = loading.overrides(config, self.config.env_config or {})
         names = ("episode_length", "action_repeat")
         preset = {"resets": "cached"} | {name: config[name] for name in names if name in config}
-        if algo == "ppo":
-            preset |= presets.for_ppo(presets.published_for(env), accelerator)
+        ppo = presets.for_ppo(presets.published_for(env), accelerator)
+        preset |= {name: value for name, value in ppo.items() if algo == "ppo" or name == "reset_every"}
         return preset | {name: changes[name] for name in names if name in changes}
 
     def load(self, env: Any, request: Request) -> Loaded:
@@ -57,10 +61,12 @@ class Playground(Suite):
         if options.randomization_fn == "default":
             options = options._replace(randomization_fn=_own_randomizer(user_code.label(env)))
         loaded = loading.load(env, self.config.env_config, request)
-        if is_name(env) and request.preset == "cpu" and request.algo == "ppo" and presets.published_for(env):
-            loaded = loaded._replace(notes=(*loaded.notes, _SCALED_DOWN))
+        if is_name(env) and request.algo == "ppo" and presets.published_for(env):
+            scaled = [_SCALED_DOWN] * (request.preset == "cpu")
+            loaded = loaded._replace(notes=(*loaded.notes, *scaled, _DIFFERENCES))
         with setup.quiet():
-            return loaded._replace(env=options.adapt(loaded.env, model="_mjx_model"))
+            adapted = options.adapt(loaded.env, model="_mjx_model")
+        return loaded._replace(env=adapted, notes=loaded.notes + adapted.notes)
 
     def render(self, env: BraxEnv, policy: Policy, path: Path, seed: int, steps: int) -> None:
         from brax.base import Transform

@@ -7,6 +7,7 @@ from tests.toys import SMALL, STEPS
 
 USER_ENVS = Path(__file__).with_name("user_envs.py")
 TINY = SMALL | {"devices": 2, "episode_length": 20, "num_evals": 2, "num_eval_envs": 4, "steps": 8 * STEPS}
+TINY["checkpoint_every"] = "1M"  # saving takes longer than these runs train
 
 
 def strict(text):

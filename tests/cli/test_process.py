@@ -32,7 +32,12 @@ def call(*arguments, **options):
 
 
 def training(out, env="Flaky"):
-    return ["train", "brax", f"{USER_ENVS}:{env}", *flags(out=out, steps=TOTAL, max_quarantine_rate=1)]
+    return [
+        "train",
+        "brax",
+        f"{USER_ENVS}:{env}",
+        *flags(out=out, steps=TOTAL, max_quarantine_rate=1, checkpoint_every=TOTAL // 10),
+    ]
 
 
 def signal_once_saved(arguments, out, number):

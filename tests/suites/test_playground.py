@@ -62,7 +62,6 @@ def test_all_54_presets_are_playgrounds_own_and_scale_down_for_a_cpu():
         )
 
         small.algorithm.require_divisible(2)
-        assert small.run.reset_every >= 2 * small.run.episode_length
         assert small.run.steps <= 3e6 and small.algorithm.num_envs <= 128
         same = {"episode_length", "action_repeat", "discounting", "policy_obs_key", "value_obs_key"} & set(
             theirs

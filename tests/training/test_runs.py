@@ -20,7 +20,7 @@ from tests.toys import STEPS
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 REACH = f"{USER_ENVS}:Reach"
-LEARNS = TINY | {"steps": 40 * STEPS, "learning_rate": 1e-2, "num_evals": 5}
+LEARNS = TINY | {"steps": 40 * STEPS, "learning_rate": 1e-2, "num_evals": 5, "checkpoint_every": None}
 
 
 def untimed(run_dir):

@@ -25,8 +25,16 @@ _RENAMED = {
     "value_hidden_layer_sizes": "value_hidden_sizes",
 }
 
-_CPU_STEPS, _CPU_EPOCHS, _CPU_WIDTH = 3_000_000, 4, 128
+_CPU_STEPS, _CPU_EPOCHS = 3_000_000, 4
 _CPU_BATCH: Preset = {"num_envs": 128, "batch_size": 16, "num_minibatches": 8, "num_eval_envs": 16}
+# The control suite's reward scale needs a large value network and batch, or learning is erratic.
+_CPU_CONTROL: Preset = {
+    "policy_hidden_sizes": (64, 64),
+    "value_hidden_sizes": (128, 128),
+    "reward_scaling": 0.1,
+    "clipping_epsilon": 0.2,
+    "max_grad_norm": 1.0,
+}
 
 # For a task that Playground has no settings for.
 _GENERAL_ON_ACCELERATOR: Preset = {
@@ -59,10 +67,7 @@ def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     preset = _BRAX_DEFAULTS | {_RENAMED.get(name, name): value for name, value in given.items()}
     if not accelerator:
         preset = _scaled_down(preset, "network_factory" in published)
-    if resets:  # on a CPU, seldom enough for whole episodes to be played and logged
-        least = 0 if accelerator else 2 * preset["episode_length"]
-        preset["reset_every"] = max(_steps_between_resets(preset, resets), least)
-    return preset
+    return preset | ({"reset_every": _steps_between_resets(preset, resets)} if resets else {})
 
 
 def published_for(task: str) -> dict[str, Any] | None:
@@ -81,9 +86,7 @@ def _scaled_down(preset: Preset, networks_are_the_tasks_own: bool) -> Preset:
     """Fewer environments, steps and epochs. What describes the task, such as its discount, stays."""
     smaller = preset | _CPU_BATCH | {"steps": min(preset["steps"], _CPU_STEPS), "decay_steps": WHOLE_RUN}
     smaller |= {"num_updates_per_batch": min(preset["num_updates_per_batch"], _CPU_EPOCHS), "num_evals": 6}
-    if not networks_are_the_tasks_own:
-        smaller["value_hidden_sizes"] = (_CPU_WIDTH,) * 2
-    return smaller
+    return smaller if networks_are_the_tasks_own else smaller | _CPU_CONTROL
 
 
 def _steps_between_resets(preset: Preset, resets_per_eval: int) -> int:

@@ -18,7 +18,8 @@ from jaxrl_sentinel.suites.playground import loading, presets
 
 _DIFFERENCES = (
     "Unlike Playground's own script, by default this uses impl=jax, evaluates the likeliest action, and "
-    "clips normalised observations at ±10. It computes advantages once for each update. See docs/playground.md."
+    "clips normalised observations at ±10. It computes advantages once for each update. See "
+    "docs/playground.md."
 )
 _SCALED_DOWN = (
     "These are Playground's settings scaled down for a CPU, with fewer environments, steps and epochs. "

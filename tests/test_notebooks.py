@@ -32,6 +32,7 @@ SHOWN = {
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+@pytest.mark.long
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("NOTEBOOK_SMALL", "1")
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")

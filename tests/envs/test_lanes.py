@@ -189,7 +189,11 @@ def test_locate_blames_no_lane_for_a_branch_that_it_did_not_take():
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [pytest.param("hopper", "positional", marks=pytest.mark.slow), ("ant", "spring")]
+    ("name", "backend"),
+    [
+        pytest.param("hopper", "positional", marks=pytest.mark.long),
+        pytest.param("ant", "spring", marks=pytest.mark.slow),
+    ],
 )
 def test_the_physics_is_unchanged(name, backend):
     with jax.enable_x64(True):
@@ -205,6 +209,7 @@ def test_the_physics_is_unchanged(name, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
     with jax.enable_x64(True):
         env = brax.load("inverted_pendulum", "generalized", brax.Options(dtype="float64"))

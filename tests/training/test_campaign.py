@@ -1,8 +1,11 @@
 """A few of each fault in `benchmarks/fault_campaign.py`."""
 
+import pytest
+
 from benchmarks.fault_campaign import campaign
 
 
+@pytest.mark.long
 def test_every_planted_fault_is_caught(quick_compiles, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")  # so that the killed runs round alike
     counts = campaign(flips=30, updates=100, sigkills=2, damaged=6, seed=1)

@@ -149,6 +149,7 @@ def test_what_a_pair_does(played, subtests):
         assert statuses("rollback") == [0, 0] and summary(folder / "rollback") == summary(folder / "ppo")
 
 
+@pytest.mark.long
 def test_signals_and_resuming_on_other_processes(tmp_path, capfd):
     def wait_for_rows(processes, count):
         log = tmp_path / "metrics.jsonl"
@@ -181,6 +182,7 @@ def test_signals_and_resuming_on_other_processes(tmp_path, capfd):
     assert main(["resume", str(tmp_path), "--devices=4", f"--steps={saved['env_steps'] + STEPS}"]) == 0
 
 
+@pytest.mark.long
 def test_a_process_that_lives_but_hangs_ends_the_other(tmp_path):
     script = """
 import sys, time

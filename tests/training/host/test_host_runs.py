@@ -63,6 +63,7 @@ def test_ppo_learns_cartpole_on_policy_and_names_the_bottleneck(tmp_path, capsys
     assert not [w for w in recwarn if w.category is UserWarning]
 
 
+@pytest.mark.long
 def test_vtrace_learns_from_an_asynchronous_pool_with_bounded_lag(tmp_path):
     sizes = {"num_envs": 37, "env_batch_size": 16, "batch_size": 16, "devices": 2, "queue_size": 2}
     result = js.train(
@@ -94,6 +95,7 @@ def test_continuous_actions_are_scaled_and_resuming_restores_the_learner(tmp_pat
 
 
 @pytest.mark.parametrize(("env", "algo"), [(host_envs.Side, "vtrace"), (host_envs.small_side, "ppo")])
+@pytest.mark.long
 def test_both_convolutional_networks_learn_from_pixels(tmp_path, env, algo):
     epochs = {"num_minibatches": 1, "num_updates_per_batch": 2} if algo == "ppo" else {}
     settings = TINY | epochs | {"algo": algo, "discounting": 0, "learning_rate": 5e-4, "steps": 1800}

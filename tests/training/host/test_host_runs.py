@@ -51,8 +51,6 @@ def test_ppo_learns_cartpole_on_policy_and_names_the_bottleneck(tmp_path, capsys
         assert main(["train", "envpool", "CartPole-v1", *flags]) == 0
         last = rows(out)[-1]
         returns.append(last["eval/episode_reward"])
-        if len(returns) == 2 and min(returns) >= 475:  # so the median of three is, whatever the third
-            break
     assert np.median(returns) >= 475
     assert last["episode/sum_reward"] == last["episode/length"]
     assert {row["training/policy_lag_max"] for row in rows(out)} == {0}

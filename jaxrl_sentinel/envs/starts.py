@@ -21,7 +21,7 @@ Resets = Literal["fresh", "ahead", "cached"]
 Start = tuple[Any, Array]
 """A state and its observation, for each of several environments."""
 
-_RESETS_AT_ONCE_ON_A_CPU = 8
+_FEW_ENVIRONMENTS = 16
 
 
 class Spare(NamedTuple):
@@ -50,15 +50,12 @@ def reset_rows(
     reset: Callable[[PRNGKeyArray], Start], mask: Bool[Array, "B"], keys: PRNGKeyArray, others: Start
 ) -> Start:
     """`reset(keys)` where `mask` is true, and `others` elsewhere. On a CPU, the rest are not computed."""
-    count = len(mask)
-    if jax.default_backend() != "cpu" or count <= 2 * _RESETS_AT_ONCE_ON_A_CPU:
+    if jax.default_backend() != "cpu" or len(mask) <= _FEW_ENVIRONMENTS:
         return select_rows(mask, reset(keys), others)
+    (rows,) = jnp.nonzero(mask, size=len(mask))
 
-    def reset_some(progress: tuple[Array, Start]) -> tuple[Array, Start]:
-        waiting, starts = progress
-        (rows,) = jnp.nonzero(waiting, size=_RESETS_AT_ONCE_ON_A_CPU, fill_value=count)
-        drawn = reset(keys[jnp.minimum(rows, count - 1)])
-        starts = jax.tree.map(lambda x, some: x.at[rows].set(some, mode="drop"), starts, drawn)
-        return waiting.at[rows].set(False, mode="drop"), starts
+    def reset_one(i: Array, starts: Start) -> Start:
+        drawn = reset(keys[rows[i]][None])
+        return jax.tree.map(lambda x, one: x.at[rows[i]].set(one[0]), starts, drawn)
 
-    return lax.while_loop(lambda progress: progress[0].any(), reset_some, (mask, others))[1]
+    return lax.fori_loop(0, mask.sum(), reset_one, others)

@@ -60,7 +60,7 @@ def test_only_the_rows_that_ended_are_reset_and_each_from_its_own_key():
         computed.clear()
         np.testing.assert_array_equal(some(mask), np.where(mask, expected, -1))
         jax.effects_barrier()
-        assert mask.sum() <= sum(computed) < mask.sum() + 8
+        assert sum(computed) == mask.sum()
 
 
 @pytest.mark.parametrize("resets", ["fresh", "ahead"])

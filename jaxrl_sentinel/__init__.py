@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.debug_nans import debug_nans as debug_nans
     from jaxrl_sentinel.sentinel.locate import locate as locate
     from jaxrl_sentinel.sentinel.probe import probe as probe
+    from jaxrl_sentinel.sentinel.watch import watch as watch
     from jaxrl_sentinel.suites.base import Suite as Suite
     from jaxrl_sentinel.training.api import resume as resume
     from jaxrl_sentinel.training.api import train as train
@@ -65,6 +66,7 @@ _MODULES = {
     "resume": "training.api",
     "setting": "schema",
     "train": "training.api",
+    "watch": "sentinel.watch",
 }
 __all__ = list(_MODULES)
 

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NewType
 
@@ -74,12 +75,18 @@ def checked(name: str, changes: Mapping[str, Any], defaults: Mapping[str, Any], 
 
 
 def _like(name: str, value: Any, default: Any) -> Any:
-    if isinstance(default, bool) and not isinstance(value, bool):
-        raise UsageError(f"{name} must be true or false, not {value!r}.")
-    if isinstance(default, int | float) and isinstance(value, str):
-        raise UsageError(f"{name} must be a number, not {value!r}.")
-    if (type(default), type(value)) in ((float, int), (tuple, list)):
-        return type(default)(value)
+    if isinstance(default, bool):
+        if not isinstance(value, bool):
+            raise UsageError(f"{name} must be true or false, not {value!r}.")
+    elif isinstance(default, int | float):
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise UsageError(f"{name} must be a number, not {value!r}.")
+        # A default of 1 may stand for 1.0, so a fraction is let through.
+        return type(default)(value) if float(value).is_integer() else value
+    elif isinstance(default, list | tuple):
+        if not isinstance(value, list | tuple):
+            raise UsageError(f"{name} must be a list, such as {list(default)}, not {value!r}.")
+        return tuple(value) if isinstance(default, tuple) else value
     return value
 
 
@@ -89,8 +96,8 @@ def _literal(text: str) -> Any:
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
     try:
-        return float(word) if word.lstrip("+-") == "inf" else ast.literal_eval(word)
-    except (SyntaxError, ValueError):
+        return ast.literal_eval(re.sub(r"(?<![^\s,(\[+-])inf(?![^\s,)\]])", "1e999", word))
+    except (SyntaxError, TypeError, ValueError):
         return word
 
 

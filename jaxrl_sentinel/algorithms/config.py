@@ -3,8 +3,8 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Collection
-from typing import Any, Self
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, Self
 
 import jax
 
@@ -16,6 +16,12 @@ Preset = dict[str, Any]
 
 WHOLE_RUN = "the whole run"
 """In a preset, this value stands for the run's `steps`."""
+
+
+class Derived(NamedTuple):
+    """In a preset, a value that depends on other settings, which the user may have changed."""
+
+    from_others: Callable[[Preset], Any]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -144,9 +144,9 @@ class EnvBatch:
                 self._draw, ended, keys, jax.tree.map(jnp.zeros_like, (after.state, after.obs))
             )
         else:
-            spare = (spare.expired(anew, keys) if cached else spare).ready_for(ended, self._draw)
-            start = spare.start
-            spare = (spare if cached else spare.expired(ended, keys))._replace(age=keep_rows(~due, spare.age))
+            take = spare.take_own if cached else spare.take_unused
+            spare, start, keys = take(anew, keys, self._draw)
+            spare = spare._replace(age=keep_rows(~due, spare.age))
         # No gradient passes from one episode to the next.
         state = jax.vmap(self.env.restart)(lax.stop_gradient(after.state), start[0], ~anew, outcome.broken)
         begun, left = self._begin((state, start[1])), after.limit - after.length

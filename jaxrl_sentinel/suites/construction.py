@@ -46,14 +46,15 @@ def arguments(
         if tables.is_table(default := defaults[name]):  # the keys that were not named keep their defaults
             own = {key: value for key, value in whole.items() if key.startswith(f"{name}.")}
             keywords[name] = type(default)(tables.nested(own)[name])
-    return keywords, defaults | keywords
+    # What a constructor passes on to its base class is not known, so the base's defaults are not recorded.
+    return keywords, parameters(factory, inherited=False)[0] | (registered or {}) | keywords
 
 
 def _is_open(default: Any) -> bool:
     return default is None or (tables.is_table(default) and not len(default))
 
 
-def parameters(factory: Any) -> tuple[dict[str, Any], bool]:
+def parameters(factory: Any, inherited: bool = True) -> tuple[dict[str, Any], bool]:
     """The default of each keyword, and whether there are no others. `**kwargs` go on to the base classes."""
     own_inits = [base for base in getattr(factory, "__mro__", ()) if "__init__" in vars(base)]
     defaults: dict[str, Any] = {}
@@ -67,4 +68,6 @@ def parameters(factory: Any) -> tuple[dict[str, Any], bool]:
                 defaults.setdefault(one.name, None if one.default is one.empty else one.default)
         if not any(one.kind is one.VAR_KEYWORD for one in listed):
             return defaults, True
+        if defaults and not inherited:
+            break
     return defaults, False

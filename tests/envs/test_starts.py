@@ -63,13 +63,34 @@ def test_only_the_rows_that_ended_are_reset_and_each_from_its_own_key():
         assert sum(computed) == mask.sum()
 
 
+ENDING_OFTEN = np.random.default_rng(0).choice(np.float32([0, 0.6, 2]), (30, 40))
+
+
 @pytest.mark.parametrize("resets", ["fresh", "ahead"])
-def test_every_episode_has_a_new_start_which_does_not_depend_on_the_other_environments(resets):
-    actions = np.random.default_rng(0).choice(np.float32([0, 0.6, 2]), (30, 40))
-    obs, outcome = play(Rules(resets=resets), actions)
+def test_every_episode_has_a_new_start(resets):
+    obs, outcome = play(Rules(resets=resets), ENDING_OFTEN)
     starts = [*outcome.obs[0, :, 0], *obs[outcome.ended, 0]]
     assert len(set(starts)) == len(starts) > 300 and not obs[outcome.ended, 1].any()
-    np.testing.assert_array_equal(play(Rules(resets=resets), actions, columns=slice(3))[0], obs[:, :3])
+
+
+def test_a_fresh_start_does_not_depend_on_the_other_environments():
+    some, every = (play(Rules(), ENDING_OFTEN, columns=columns)[0] for columns in (slice(3), slice(None)))
+    np.testing.assert_array_equal(some, every[:, :3])
+
+
+def test_spare_starts_are_replaced_once_for_as_many_episodes_as_there_are_environments(monkeypatch):
+    draws, draw = [], EnvBatch._draw
+
+    def counted(self, keys):
+        jax.debug.callback(lambda: draws.append(1))
+        return draw(self, keys)
+
+    monkeypatch.setattr(EnvBatch, "_draw", counted)
+    actions = np.zeros((60, 40), np.float32)
+    actions[:, :2] = 2  # these two end at every step, and the others never
+    ended = play(Rules(resets="ahead"), actions, length=100)[1].ended.sum()
+    jax.effects_barrier()
+    assert (ended, len(draws)) == (120, 1 + 120 // 40)
 
 
 def test_a_cached_start_comes_back_until_all_are_replaced():

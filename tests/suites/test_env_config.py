@@ -1,13 +1,16 @@
 """`--env-config` reaches the constructor, is recorded, and is checked."""
 
+import math
 import tomllib
 
 import pytest
+from brax import envs as brax_envs
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel import tables
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.suites.brax.loading import Options, configured
+from jaxrl_sentinel.suites.construction import arguments
 from tests import user_algorithms
 from tests.runs import USER_ENVS, strict, summary
 from tests.user_algorithms import Reinforce, Target
@@ -54,6 +57,7 @@ def test_a_factory_of_a_js_env_gets_its_required_argument(tmp_path):
 def test_keywords_that_a_brax_class_passes_to_its_base_are_known():
     with pytest.raises(ValueError, match="Did you mean 'n_frames'"):
         configured("inverted_pendulum", None, Options(), {"n_frame": 4})
+    assert arguments(brax_envs.ant.Ant, None)[1].keys().isdisjoint({"n_frames", "sys"})
 
 
 @pytest.mark.parametrize(
@@ -61,6 +65,8 @@ def test_keywords_that_a_brax_class_passes_to_its_base_are_known():
     [
         (["scales.efort=1"], "Did you mean 'scales.effort'"),
         (["rise=fast"], "env_config.rise must be a number"),
+        (["rise=0,5"], "env_config.rise must be a number"),
+        (["rise={[1]}"], "env_config.rise must be a number"),
         (["rise"], "KEY=VALUE"),
         (["rise=None"], "only numbers, text and lists"),
         (["scales=1", "scales.effort=1"], "both a value and keys"),
@@ -79,9 +85,22 @@ def test_an_environment_that_is_already_made_cannot_be_configured():
 
 
 def test_values_are_read_as_python_writes_them():
-    words = ["a=1e-3", "b.c=[1, 2]", "b.d=True", "e=false", "f=jax", "g='7'", "h=a=b", "i=-inf"]
+    words = [
+        "a=1e-3",
+        "b.c=[1, 2]",
+        "b.d=True",
+        "e=false",
+        "f=jax",
+        "g='7'",
+        "h=a=b",
+        "i=-inf",
+        "j=[0.5,inf]",
+    ]
     expected = {"a": 1e-3, "b": {"c": [1, 2], "d": True}, "e": False, "f": "jax", "g": "7", "h": "a=b"}
-    assert tables.nested(tables.parse("env_config", words)) == expected | {"i": float("-inf")}
+    assert tables.nested(tables.parse("env_config", words)) == expected | {
+        "i": -math.inf,
+        "j": [0.5, math.inf],
+    }
 
 
 def test_a_dry_run_prints_a_config_file_and_writes_nothing(tmp_path, monkeypatch, capsys):
@@ -93,6 +112,8 @@ def test_a_dry_run_prints_a_config_file_and_writes_nothing(tmp_path, monkeypatch
     settings = tomllib.loads(printed)
     assert settings["num_envs"] >= 2048 and settings["resets"] == "ahead"
 
+    assert main([*command, "--env-config", "helthy_reward=2"]) == 2
+    assert main([*command, "--env-config", "healthy_z_range=2"]) == 2
     (tmp_path / "again.toml").write_text(printed)
     assert main([*command, "--config=again.toml", "--json"]) == 0
     assert strict(capsys.readouterr().out) == settings

@@ -22,7 +22,7 @@ PRESERVED = "AutoResetWrapper_preserve_info"
 
 
 def play(env, steps, resets="fresh", **options):
-    adapted = Options(wrapped=resets == "cached", **options).adapt(env, "sys")
+    adapted = Options(**{"wrapped": resets == "cached"} | options).adapt(env, "sys")
     envs = EnvBatch(adapted.under(Rules(resets=resets)), 10)
 
     def advance(episodes, _):
@@ -39,6 +39,15 @@ def test_the_named_entries_and_playgrounds_own_are_kept_and_no_others():
         play(Levels(), 1, keep_info=("levle",))
 
 
+def test_with_full_resets_the_wrappers_still_count_episodes():
+    info = play(Levels(), 7, wrapped=True)[0].info
+    assert (info["AutoResetWrapper_done_count"][-1, 0], info["steps"][-1, 0], info["level"][-1, 0]) == (
+        2,
+        1,
+        1,
+    )
+
+
 def test_with_cached_starts_the_states_are_those_of_braxs_wrappers():
     ours, outcome = play(Levels(), 8, "cached")
     wrapped = brax_envs.training.wrap(Levels(), episode_length=10)
@@ -47,7 +56,7 @@ def test_with_cached_starts_the_states_are_those_of_braxs_wrappers():
         return (wrapped.step(state, jnp.ones((2, 1))),) * 2
 
     theirs = jax.jit(lambda: lax.scan(advance, wrapped.reset(jax.random.key_data(KEYS)), length=8)[1])()
-    for name in ("level", "other", "t", "rng"):
+    for name in ("level", "other", "t", "rng", "episode_done", "truncation"):
         np.testing.assert_array_equal(ours.info[name], theirs.info[name])
     np.testing.assert_allclose(ours.obs, theirs.obs, atol=1e-6)
     np.testing.assert_allclose(outcome.reward, theirs.reward, atol=1e-6)

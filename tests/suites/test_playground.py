@@ -69,6 +69,11 @@ def test_all_54_presets_are_playgrounds_own_and_scale_down_for_a_cpu():
         assert {name: small.to_dict()[name] for name in same} == {name: theirs[name] for name in same}
 
 
+def test_the_interval_between_resets_follows_the_users_steps():
+    given = {"library": "playground", "env": "CartpoleBalance"}
+    assert [presets.apply(given | {"steps": x}, True).run.reset_every for x in ("60M", "300M")] == [480, 1920]
+
+
 def test_a_dry_run_loads_no_robot_and_follows_env_config(monkeypatch, capsys):
     monkeypatch.setattr(loading.library().registry, "load", None)
     command = ["train", "playground", "Go1JoystickFlatTerrain", "--preset=accelerator", "--dry-run"]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from brax import envs as brax_envs
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import ppo
@@ -140,6 +141,25 @@ def test_each_episode_runs_on_its_own_random_model(field):
     assert not isinstance(
         field(getattr(env.unwrapped, "sys", None) or env.unwrapped.mjx_model), jax.core.Tracer
     )
+
+
+def test_a_randomiser_may_go_by_the_row_and_change_what_does_not_vary():
+    def randomize(model, keys):
+        changes = {"actuator.gear": jnp.linspace(1, 3, len(keys))[:, None], "gravity": jnp.zeros(3)}
+        return model.tree_replace(changes), jax.tree.map(lambda _: None, model).tree_replace(
+            {"actuator.gear": 0}
+        )
+
+    class Meter(user_envs.Reach):
+        sys = brax_envs.get_environment("inverted_pendulum", backend="spring").sys
+
+        def reset(self, rng):
+            return super().reset(rng).replace(obs=self.sys.actuator.gear + self.sys.gravity[2])
+
+    env = brax.load(Meter, options=brax.Options(randomization_fn=randomize, num_envs=3))
+    assert set(
+        jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 30))[1].obs.ravel().tolist()
+    ) == {1, 2, 3}
 
 
 def test_an_unknown_playground_environment_suggests_the_nearest(capsys):

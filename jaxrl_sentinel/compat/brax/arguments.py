@@ -43,4 +43,4 @@ def wrapping(wrap_env: bool, wrap_env_fn: Any, randomization_fn: Callable[..., A
     randomize = randomization_fn and functools.wraps(randomization_fn)(
         lambda model, keys: randomization_fn(model, rng=keys)
     )
-    return {"resets": None if full_reset else "cached", "randomization_fn": randomize}
+    return {"resets": None if full_reset else "cached", "wrapper_info": True, "randomization_fn": randomize}

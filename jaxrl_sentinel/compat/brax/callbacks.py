@@ -21,7 +21,7 @@ class Callbacks(Caller):
     """An error in a callback ends the run, after its state has been saved.
 
     `on_policy` gets each policy that is to be evaluated. With `training_rows_every`, `progress_fn` hears of
-    training episodes too, at that many steps apart.
+    training episodes too, at that many steps apart. Without `evaluations`, it hears of nothing else.
     """
 
     def __init__(
@@ -30,6 +30,7 @@ class Callbacks(Caller):
         differences: str,
         on_policy: Callable[[int, Any], None] = lambda *_: None,
         training_rows_every: int | None = None,
+        evaluations: bool = True,
     ) -> None:
         super().__init__()
         self.metrics: Row = {}
@@ -37,6 +38,7 @@ class Callbacks(Caller):
         self._progress, self._differences, self._on_policy = progress_fn, differences, on_policy
         self._every, self._last_training_row = training_rows_every, 0
         self._evaluation_began = self._evaluation_seconds = 0.0
+        self._evaluations = evaluations
 
     def start(self, run: RunInfo) -> None:
         self._steps_in_an_evaluation = run.settings["episode_length"] * run.settings["num_eval_envs"]
@@ -71,4 +73,5 @@ class Callbacks(Caller):
             self.metrics["eval/sps"] = self._steps_in_an_evaluation / seconds
         elif not env_steps:
             return
-        self._progress(env_steps, self.metrics)
+        if self._evaluations:
+            self._progress(env_steps, self.metrics)

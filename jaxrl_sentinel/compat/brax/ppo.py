@@ -19,6 +19,7 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.checked import normal_form
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
 
 _DIFFERENCES = "It computes advantages once for each update, and bootstraps them at a time limit."
@@ -129,6 +130,7 @@ def train(
         return networks.make_inference_fn(agent.network, compute_value=compute_value)
 
     if num_timesteps == 0:
+        runs.dry_run(environment, {"algo": BraxPPO} | settings, Sink())  # which refuses an unknown setting
         spec = normal_form(Spec(environment.observation_size, environment.action_size), "The environment")
         untrained = BraxPPO(spec, config)
         learner = warm_start(untrained.init_learner(jax.random.key(seed)))
@@ -153,7 +155,7 @@ def train(
     if num_resets_per_eval > 0 and ours["resets"] == "cached":
         ours["reset_every"] = stretch // num_envs
     every = (training_metrics_steps or update) if log_training_metrics else None
-    callbacks = Callbacks(progress_fn if num_evals > 0 else lambda *_: None, _DIFFERENCES, on_policy, every)
+    callbacks = Callbacks(progress_fn, _DIFFERENCES, on_policy, every, evaluations=num_evals > 0)
     policy: Any = runs.start(environment, ours | settings, Broadcast(callbacks, sinks), warm_start).policy
     return inference(policy.agent), _as_brax(policy), callbacks.metrics
 

@@ -4,8 +4,11 @@ Read it in this order:
 
     api          `locate` and `locate_progress`
     verdict      runs the search, and chooses the verdict
-    tracing      traces the function so that non-finite constants can be blamed
+    tracing      traces the function so that non-finite constants can be blamed, and `callbacks` cannot raise
     search/      follows non-finite output elements back to their origin
+    trials       mends lines in the replay, to test a suspect or a remedy
+    indirect     blames a value that did its harm as a condition, a mask or an index
+    located      gathers all that is known about an origin
     explain/     adds findings about that origin: its cause, a growth rate, the nearest probes
     diagnosis    the result, which `text` puts into words
 

@@ -4,15 +4,17 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
-from jaxrl_sentinel.sentinel.locate.verdict import diagnose
+from jaxrl_sentinel.sentinel.locate.verdict import diagnose, diagnose_error, diagnose_loops
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.progress import progress_to, report_progress
 
 
 def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
-    """Finds the operation that made `fn(*args, **kwargs)` return a NaN or an infinity.
+    """Finds the operation that made `fn(*args, **kwargs)` return a NaN or an infinity, or raise for one.
 
     The origin is the earliest operation that made a non-finite value which reaches an output. A value that
     is masked on the way is never blamed. `fn` is run once and traced once, on copies of the arguments, and
@@ -26,11 +28,12 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
     Returns:
         A diagnosis to print, or to read with `to_dict()`. Its `verdict` is `"located"` if `origin` names the
         operation, `"input"` if an argument is to blame, `"clean"` if nothing is wrong, and `"unreproduced"`
-        if the compiled function fails but the replay does not.
+        if the fault does not recur. `origins` has every line that must be mended.
 
     Raises:
         TypeError: `fn` is not callable, an argument is a tracer, or `fn` fails and cannot be traced.
         ValueError: An argument has been deleted, or an array is spread over several processes.
+        Exception: Whatever `fn` raises, if no NaN or infinity is behind that.
 
     Example:
         >>> import jax
@@ -47,7 +50,16 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
     with replaying("locate"):
         call = Call.of(fn, args, kwargs)
         report_progress("running the function")
-        return diagnose(call, call.run())
+        try:
+            outputs = jax.block_until_ready(call.run())
+        except Exception:
+            if (diagnosis := diagnose_error(call)) is None:
+                raise
+            return diagnosis
+        diagnosis = diagnose(call, outputs)
+        if diagnosis.verdict == "clean" and diagnosis.output is None:
+            return diagnose_loops(call) or diagnosis
+        return diagnosis
 
 
 @contextlib.contextmanager

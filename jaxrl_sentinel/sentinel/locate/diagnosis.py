@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
+
 from jaxrl_sentinel.sentinel.locate import text
+from jaxrl_sentinel.sentinel.replay.arrays import first_index
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.report import Report
 
@@ -40,6 +43,7 @@ class Operation:
     replica: int | None
     replicas: tuple[int, ...]  # every device with an offending element
     opaque: bool  # the operation could not be entered
+    remedy: str | None = None  # for an origin, what to do about it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Element:
     index: tuple[int, ...]
     value: Number
     count: int
+
+    @classmethod
+    def of(cls, path: str, x: np.ndarray, where: np.ndarray) -> "Element":
+        return cls(path, first_index(where), x[first_index(where)].item(), int(where.sum()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +87,7 @@ class Growth:
     per_step: float  # the geometric mean
     horizon: int  # this many steps stayed finite
     safe_horizon: int  # the square of the carry stayed finite for this many steps
+    substeps: int | None = None  # if the steps counted here are substeps, how many make one step of the loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,22 +104,35 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis(Report):
-    """Why a function's output is not finite. Print it, or call `to_dict()`."""
+    """Why a function's output is not finite, or why it raised. Print it, or call `to_dict()`."""
 
     verdict: Literal["clean", "located", "input", "unreproduced"]
     origin: Operation | None = None
     input: Element | None = None
     output: Element | None = None
-    chain: tuple[Operation, ...] = ()  # where an infinity became a NaN, and where it spread to other devices
+    chain: tuple[
+        Operation, ...
+    ] = ()  # where an infinity became a NaN, spread to other devices or caused more
     probes: Probes | None = None
     growth: Growth | None = None
     piece: Piece | None = None
     cause: str | None = None
     remedy: str | None = None
     note: str | None = None
+    origins: tuple[
+        Operation, ...
+    ] = ()  # `origin`, and every other line that would spoil the output by itself
+    cured: bool | None = None  # whether the remedies removed the fault, if they were tried in the replay
+    error: str | None = None  # what the function raised
 
     def __str__(self) -> str:
         return text.describe(self)
+
+    def amended(self, **changes: Any) -> "Diagnosis":
+        """A copy with other values for some fields, which can still `try_precision`."""
+        copy = dataclasses.replace(self, **changes)
+        vars(copy)["_experiment"] = vars(self).get("_experiment")
+        return copy
 
     def try_precision(self) -> dict[str, bool]:
         """Reruns the function with more precision, and says whether that removes the fault.

@@ -24,6 +24,14 @@ def any_nonfinite(x: np.ndarray) -> bool:
     return is_float(x.dtype) and not np.isfinite(x).all()
 
 
+def made_finite(x: np.ndarray) -> np.ndarray:
+    """`x` with a typical element of its own in place of each non-finite one."""
+    if not any_nonfinite(x):
+        return x
+    finite = x[np.isfinite(x)]
+    return np.where(nonfinite(x), finite[finite.size // 2] if finite.size else np.ones((), x.dtype), x)
+
+
 def gave_nonfinite(op: Op, results: Arrays) -> bool:
     """The `keep` test that records the operations which the search may need."""
     return any(map(any_nonfinite, results))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.replay.source import Frame
 
 _WIDTH, _LABEL = 100, 11
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _MOST_SHOWN = 8
 
 Row = tuple[str, str]
@@ -32,7 +30,7 @@ def describe(diagnosis: Diagnosis) -> str:
     """A headline, then one labelled row per finding."""
     lines = [_headline(diagnosis)]
     for label, content in _rows(diagnosis):
-        prose = label in ("growth", "note", "remedy")
+        prose = label in ("growth", "note", "remedy", "raises", "tried")
         parts = (
             textwrap.wrap(content, _WIDTH - _LABEL, break_on_hyphens=False) if prose else content.split("\n")
         )
@@ -41,12 +39,12 @@ def describe(diagnosis: Diagnosis) -> str:
 
 
 def written_at(frames: Sequence[Frame]) -> str:
-    return f"written at {_position(frames[0])}" if frames else "which the function closes over"
+    return f"written at {frames[0].position}" if frames else "which the function closes over"
 
 
 def _headline(d: Diagnosis) -> str:
     if d.origin is not None:
-        where = f" at {_position(d.origin.frames[0])}" if d.origin.frames else ""
+        where = f" at {d.origin.frames[0].position}" if d.origin.frames else ""
         made = _number(d.origin.result.value)
         return f"located: {d.origin.primitive} made {made}{where}, {d.origin.phase} pass"
     if d.input is not None:
@@ -69,6 +67,8 @@ def _rows(d: Diagnosis) -> Iterator[Row]:
         yield "then", _link(link)
     if d.output is not None:
         yield "reaches" if d.origin or d.input else "output", _element(d.output)
+    if d.error is not None:
+        yield "raises", d.error
     if d.probes is not None:
         yield "probes", _probes(d.probes)
     if d.growth is not None:
@@ -77,11 +77,28 @@ def _rows(d: Diagnosis) -> Iterator[Row]:
         yield "note", d.note
     if d.remedy is not None:
         yield "remedy", d.remedy
+    yield from _other_origins(d.origins)
+    if d.cured is not None:
+        yield "tried", _trial(d.cured, len(d.origins))
+
+
+def _other_origins(origins: Sequence[Operation]) -> Iterator[Row]:
+    for earlier, origin in enumerate(origins[1:], 1):
+        step = f" in step {_steps(origin.steps)}" if origin.steps else ""
+        line = [_frame(frame) for frame in origin.frames[:1]]
+        yield "also", "\n".join([*line, f"{_equation(origin)}{step}, {origin.phase} pass"])
+        if origin.remedy not in (None, *(other.remedy for other in origins[:earlier])):
+            yield "remedy", str(origin.remedy)
+
+
+def _trial(cured: bool, lines: int) -> str:
+    where = "that line" if lines == 1 else "both lines" if lines == 2 else f"all {lines} lines"
+    return f"With {where} guarded in the replay, the fault {'is gone' if cured else 'remains'}."
 
 
 def _origin(origin: Operation) -> Iterator[Row]:
     # The innermost frame may be a library's. If so, the user's own line matters as much.
-    own = next((frame for frame in origin.frames if not _library_path(frame.file)), None)
+    own = next((frame for frame in origin.frames if not frame.library_path), None)
     for label, frame in zip(("line", "called by"), dict.fromkeys([*origin.frames[:1], own]), strict=False):
         if frame is not None:
             yield label, _frame(frame)
@@ -103,25 +120,21 @@ def _link(link: Operation) -> str:
     what = _equation(link) if converted else f"{link.primitive} gave {_number(link.result.value)}"
     if len(link.replicas) > 1:
         what += f" on {len(link.replicas)} devices"
-    where = f" at {_position(link.frames[0])}" if link.frames else ""
+    where = f" at {link.frames[0].position}" if link.frames else ""
     return what + where + (f", step {_steps(link.steps)}" if link.steps else "")
 
 
 def _piece(piece: Piece) -> Iterator[Row]:
-    if piece.steps:
-        yield "step", _steps(piece.steps)
     if not piece.primitives:
+        if piece.steps:
+            yield "step", _steps(piece.steps)
         yield "piece", "none: compiled afresh, it did not fail either"
         yield "note", "Suspect a callback or other state that changes between runs, or the machine."
         return
     more = len(piece.primitives) - _MOST_SHOWN
     yield "piece", ", ".join(piece.primitives[:_MOST_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
     for frame in piece.lines[-_MOST_SHOWN:]:
-        yield "line", _frame(frame)
-    yield (
-        "note",
-        "Compiled together, these may round differently. Look for a value very near a singularity.",
-    )
+        yield "", _frame(frame)
 
 
 def _probes(probes: Probes) -> str:
@@ -135,9 +148,11 @@ def _probes(probes: Probes) -> str:
 
 
 def _growth(growth: Growth) -> str:
+    step = "step" if growth.substeps is None else "substep"
+    each = f", with {growth.substeps:,} substeps to a step" if growth.substeps else ""
     return (
-        f"The {growth.of} grows {growth.per_step:.3g}× a step. It stays finite for {growth.horizon:,} steps, "
-        f"and its square for {growth.safe_horizon:,}."
+        f"The {growth.of} grows {growth.per_step:.3g}× a {step}{each}. It stays finite for "
+        f"{growth.horizon:,} {step}s, and its square for {growth.safe_horizon:,}."
     )
 
 
@@ -174,16 +189,4 @@ def _steps(steps: Sequence[int]) -> str:
 
 
 def _frame(frame: Frame) -> str:
-    return f"{_position(frame)} in {frame.function}" + (f"\n    {frame.code}" if frame.code else "")
-
-
-def _position(frame: Frame) -> str:
-    path = Path(frame.file)
-    nearby = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return f"{_library_path(frame.file) or nearby}:{frame.line}"
-
-
-def _library_path(file: str) -> Path | None:
-    """The path within its installed package, if the file is in one."""
-    parts = Path(file).parts
-    return next((Path(*parts[i + 1 :]) for i, part in enumerate(parts) if part in _PACKAGE_FOLDERS), None)
+    return f"{frame.position} in {frame.function}" + (f"\n    {frame.code}" if frame.code else "")

@@ -1,28 +1,103 @@
 """Traces a function and builds its program so that every non-finite value can be followed to its source."""
 
+import copy
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, prefer_nonfinite
-from jaxrl_sentinel.sentinel.replay.build import Builder
+from jaxrl_sentinel.sentinel.locate import callbacks
+from jaxrl_sentinel.sentinel.locate.explain.probes import holds_probe
+from jaxrl_sentinel.sentinel.locate.nonfinite import (
+    any_nonfinite,
+    gave_nonfinite,
+    nans,
+    nonfinite,
+    prefer_nonfinite,
+)
+from jaxrl_sentinel.sentinel.locate.search.backward import Search
+from jaxrl_sentinel.sentinel.locate.search.decisions import holds_decision
+from jaxrl_sentinel.sentinel.locate.search.suppress import stage_suppressed
+from jaxrl_sentinel.sentinel.locate.search.tags import Tags
+from jaxrl_sentinel.sentinel.replay import custom_rules
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
+from jaxrl_sentinel.sentinel.replay.block_run import BlockRun, Position
+from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
 from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
-from jaxrl_sentinel.sentinel.replay.program import Var
+from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.runner import Runner
 from jaxrl_sentinel.sentinel.replay.source import Site
 
 
-def trace(call: Call, failed: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-    """`Call.trace` for the outputs that failed. A non-finite scalar is traced too, so it can be blamed."""
-    problem = f"{failed[0]} is not finite, but locate cannot trace the function to find out why."
-    return call.trace(failed, traced=_is_data, fallback=_is_surely_data, problem=problem)
+class Traced:
+    """A call as a program with its arguments, ready to be replayed and searched.
+
+    It computes the outputs at `paths`, or else all. With `checks`, it also has the callbacks and assertions
+    whose results nothing reads. `problem` begins the error if the call cannot be traced.
+    """
+
+    def __init__(
+        self, call: Call, paths: Sequence[str] | None, problem: str | None = None, checks: bool = False
+    ) -> None:
+        report_progress("tracing the function")
+        # A non-finite scalar is traced too, so that it can be blamed.
+        self._trace = functools.partial(call.trace, paths, is_data, _is_surely_data, problem)
+        self._builder = CheckKeepingBuilder if checks else NonFiniteBuilder
+        self.closed, self.given = self._trace()
+        self.runner, self._suppressed_runner = Runner(), Runner(stage_suppressed)
+
+    @functools.cached_property
+    def program(self) -> Block:
+        return self._builder.build(self.closed)
+
+    @functools.cached_property
+    def ins(self) -> Arrays:
+        return host_inputs(self.program, self.given, prefer_nonfinite)
+
+    @functools.cached_property
+    def top(self) -> BlockRun:
+        report_progress(f"replaying {self.program.size:,} operations")
+        return BlockRun.of(self.runner, self.program, self.ins, _is_needed)
+
+    def changed(self, program: Block | None = None, ins: Arrays | None = None) -> Self:
+        """A copy with another program or other arguments. It shares what has been compiled."""
+        other = copy.copy(self)
+        other.program, other.ins = program or self.program, self.ins if ins is None else ins
+        if ins is not None:
+            other.given = dict(zip(self.given, ins, strict=True))
+        vars(other).pop("top", None)
+        return other
+
+    def new_search(self) -> Search:
+        return Search(self.runner, self._suppressed_runner)
+
+    def follow(self, outputs: Arrays) -> tuple[Search, Tags]:
+        """Follows the non-finite elements of `outputs` back. Also gives the tags that reach each argument."""
+        recording, search = self.top.recording, self.new_search()
+        report_progress("following the bad values back")
+        tags = [
+            search.events.start(i, nonfinite(x)) if any_nonfinite(x) else None for i, x in enumerate(outputs)
+        ]
+        return search, search.block(self.program, self.ins, tags, Position(), recording)
+
+    def enter_custom_rules(self, sites: Sequence[Site]) -> None:
+        """If one of these is in a custom derivative rule, makes the program's sites name the rule's lines."""
+        if any(map(custom_rules.hides_a_rule, sites)):
+            with custom_rules.recorded():
+                custom_rules.copy_sites(self._builder.build(self._trace()[0]), self.program)
 
 
-def _is_data(leaf: Any) -> bool:
+def _is_needed(op: Op, results: Arrays) -> bool:
+    return gave_nonfinite(op, results) or holds_probe(op) or holds_decision(op)
+
+
+def is_data(leaf: Any) -> bool:
     """Arrays are data. A scalar may decide a shape or a Python branch, so it is data only if non-finite."""
     return not math.isfinite(leaf) if isinstance(leaf, float | np.floating) else is_array(leaf)
 
@@ -36,6 +111,7 @@ class NonFiniteBuilder(Builder):
     """Tracks non-finite constants, and keeps a non-finite element that only one device holds."""
 
     prefer = staticmethod(prefer_nonfinite)
+    keeps_checks = False
 
     def tracks(self, constant: np.ndarray) -> bool:
         return any_nonfinite(constant)
@@ -43,6 +119,9 @@ class NonFiniteBuilder(Builder):
     def equation(self, eqn: JaxprEqn, ins: list[Var], site: Site) -> list[Var]:
         if eqn.primitive.name == "select_n" and len(ins) == 3 and _is_nan_constant(ins[2]):
             ins = [*ins[:2], self._nans_behind(ins[0], ins[2]) or ins[2]]
+        if eqn.primitive.name in callbacks.NAMES:
+            outs = [self.var(var.aval) for var in eqn.outvars]
+            return self.emit(callbacks.guarded(eqn, ins, outs, site, self.axes, self.keeps_checks))[:-1]
         return super().equation(eqn, ins, site)
 
     def _nans_behind(self, flags: Var, like: Var) -> Var | None:
@@ -63,6 +142,10 @@ class NonFiniteBuilder(Builder):
             params = op.params | {"out_sharding": None}
             return self.primitive(lax.reduce_sum_p, params, [x], [out], op.site)[0]
         return self.primitive(op.primitive, op.params, [x], [out], op.site)[0]
+
+
+class CheckKeepingBuilder(NonFiniteBuilder):
+    keeps_checks = True
 
 
 def _is_nan_constant(x: Var) -> bool:

@@ -1,134 +1,231 @@
 """Runs the search, and turns what it found into a diagnosis."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate import text
+from jaxrl_sentinel.sentinel.locate import callbacks, text, trials
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
-from jaxrl_sentinel.sentinel.locate.explain.fusion import smallest_piece
+from jaxrl_sentinel.sentinel.locate.explain.fusion import explain_fusion
 from jaxrl_sentinel.sentinel.locate.explain.growth import find_growth
 from jaxrl_sentinel.sentinel.locate.explain.precision import try_precision
-from jaxrl_sentinel.sentinel.locate.explain.probes import find_probes, holds_probe
-from jaxrl_sentinel.sentinel.locate.explain.remedies import advise
-from jaxrl_sentinel.sentinel.locate.nonfinite import (
-    any_nonfinite,
-    gave_nonfinite,
-    nans,
-    nonfinite,
-    prefer_nonfinite,
-)
-from jaxrl_sentinel.sentinel.locate.search.backward import Search
+from jaxrl_sentinel.sentinel.locate.indirect import Suspects
+from jaxrl_sentinel.sentinel.locate.located import located, with_remedy_tried
+from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfinite, prefer_nonfinite
+from jaxrl_sentinel.sentinel.locate.search import decisions
 from jaxrl_sentinel.sentinel.locate.search.events import Event
-from jaxrl_sentinel.sentinel.locate.tracing import NonFiniteBuilder, trace
+from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.replay import jaxprs
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, first_index
-from jaxrl_sentinel.sentinel.replay.block_run import BlockRun, Position
-from jaxrl_sentinel.sentinel.replay.build import host_inputs
-from jaxrl_sentinel.sentinel.replay.call import Call
+from jaxrl_sentinel.sentinel.replay.alarms import Alarm
+from jaxrl_sentinel.sentinel.replay.arrays import first_index
+from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
+from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.devices import to_host
-from jaxrl_sentinel.sentinel.replay.program import Op
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
-from jaxrl_sentinel.sentinel.replay.runner import Runner
-from jaxrl_sentinel.sentinel.replay.source import primitives_of_expression
+
+_BECAME = "and became an ordinary condition or index."
 
 
 def diagnose(call: Call, outputs: dict[str, Any]) -> Diagnosis:
     """Explains the outputs that `call` gave."""
-    failed = {path: x for path, leaf in outputs.items() if any_nonfinite(x := _to_host(leaf))}
+    failed = {
+        path: x for path, leaf in outputs.items() if any_nonfinite(x := to_host(leaf, prefer_nonfinite))
+    }
     if not failed:
         return Diagnosis("clean", note=None if outputs else "The function returned no floating-point values.")
-    analysis = _Analysis(call, failed)
-    diagnosis = analysis.diagnosis()
-    if diagnosis.verdict != "clean":
-        ins, faulty = list(analysis.arguments.values()), analysis.faulty()
-        vars(diagnosis)["_experiment"] = functools.partial(try_precision, analysis.top.block, ins, faulty)
-    return diagnosis
+    problem = f"{next(iter(failed))} is not finite, but locate cannot trace the function to find out why."
+    return Analysis(Traced(call, list(failed), problem), failed).diagnosis()
 
 
-class _Analysis:
-    """Traces, replays and searches one failed call."""
+def diagnose_without_running(fn: Callable[..., Any], *args: Any, can_run: bool = True) -> Diagnosis:
+    """For a call that is known to fail. It is compiled whole and run only if the replay is finite."""
+    with replaying("locate"):
+        call = Call.of(jax.jit(fn), args, {})
+        paths = call.output_paths()
+        return Analysis.of_replay(Traced(call, paths), paths) or diagnose(call, call.run() if can_run else {})
 
-    def __init__(self, call: Call, failed: dict[str, np.ndarray]) -> None:
-        report_progress("tracing the function")
-        self.failed = failed
-        self.closed, self.given = trace(call, list(failed))
-        program = NonFiniteBuilder.build(self.closed)
-        ins = host_inputs(program, self.given, prefer_nonfinite)
-        self.arguments = dict(zip(self.given, ins, strict=True))
 
-        report_progress(f"replaying {program.size:,} operations")
-        self.runner = Runner()
-        self.top = BlockRun.of(self.runner, program, ins, _is_needed)
+def diagnose_error(call: Call) -> Diagnosis | None:
+    """Explains why a callback or a check in `call` raised. None if no non-finite value is behind that."""
+    if (traced := _traced_whole(call, checks=True)) is None:
+        return None
 
-        report_progress("following the bad values back")
-        self.search = Search(self.runner)
-        tags = [self.search.events.start(number, nonfinite(x)) for number, x in enumerate(failed.values())]
-        pulled = self.search.block(program, ins, tags, Position(), self.top.recording)
-        self.reached = {
-            path: tag for path, tag in zip(self.arguments, pulled, strict=True) if tag is not None
-        }
+    def first_raise(replay: Traced) -> tuple[Alarm, decisions.Path] | None:
+        checks = [Alarm(op, op.outs[-1], _is_true) for op in replay.program.walk() if op.is_check]
+        return decisions.first_alarm(replay.top, checks) if checks else None
+
+    def goes_through(trial: Traced) -> bool:
+        return first_raise(trial) is None
+
+    if (raised := first_raise(traced)) is None:
+        return None
+    (check, _, _), path = raised
+    error, tests = callbacks.first_error(check), (decisions.is_nan, decisions.is_infinite)
+    before_checks = decisions.every_decision(traced.program.pruned_to([]))
+    suspects = Suspects(traced, decisions.alarms_on(before_checks, *tests), path)
+    if guilty := suspects.guilty(goes_through, suspects.all):
+        diagnosis = suspects.blame_guilty(guilty, "and led to the error.", goes_through)
+    elif (given := Suspects(traced, decisions.alarms_on([check], *tests), path)).all:
+        diagnosis = given.blame(given.all, "which raised the error.")
+    elif origins := [suspect for suspect in suspects.all if isinstance(suspect, Event)]:
+        doubt = "before the error. With it mended, the replay still raises, so look for another cause too."
+        diagnosis = suspects.blame(origins, doubt)
+    else:
+        return None
+    return dataclasses.replace(diagnosis, error=error)
+
+
+def diagnose_loops(call: Call) -> Diagnosis | None:
+    """For a call whose outputs are finite: explains a NaN that ended a while loop early, if there was one."""
+    traced = _traced_whole(call, checks=False)
+    if traced is None or all(
+        eqn.primitive.name != "while" for eqn in jaxprs.equations(jaxprs.split(traced.closed)[0])
+    ):
+        return None
+
+    def changes_the_result(trial: Traced) -> bool:
+        pairs = zip(trial.top.recording.outs, traced.top.recording.outs, strict=True)
+        return not all(
+            np.allclose(new.astype(complex), old.astype(complex), 1e-3, 1e-6) for new, old in pairs
+        )
+
+    conditions = decisions.loop_conditions(traced.program)
+    suspects = Suspects(traced, decisions.alarms_on(list(conditions), decisions.is_nan))
+    rang = [(suspect, suspects.decision(suspect)) for suspect in suspects.all]
+    ending = [suspect for suspect, at in rang if decisions.ended_its_loop(traced.top, at, conditions[at.op])]
+    if guilty := suspects.guilty(changes_the_result, ending):
+        return suspects.blame(guilty, "which says when a while loop ends. The outputs are finite, but wrong.")
+    return None
+
+
+def _traced_whole(call: Call, checks: bool) -> Traced | None:
+    """With every array of the result, since an integer may be what a check or a loop is needed for."""
+    try:
+        whole = dataclasses.replace(call, is_output=lambda leaf: is_array(leaf) or holds_floats(leaf))
+        return Traced(whole, None, checks=checks)
+    except TypeError:
+        return None
+
+
+def _is_true(flag: Any) -> Any:
+    return flag
+
+
+class Analysis:
+    """Searches a replay for the cause of its `outputs`, which are by path."""
+
+    def __init__(self, traced: Traced, outputs: dict[str, np.ndarray]) -> None:
+        self.traced, self.outputs = traced, outputs
+        self.search, pulled = traced.follow(list(outputs.values()))
+        self.arguments = dict(zip(traced.given, traced.ins, strict=True))
+        self.reached = {path: tag for path, tag in zip(traced.given, pulled, strict=True) if tag is not None}
+
+    @classmethod
+    def of_replay(cls, traced: Traced, paths: list[str]) -> Diagnosis | None:
+        """The diagnosis of the replay's own outputs, or None if they are finite."""
+        outputs = dict(zip(paths, traced.top.recording.outs, strict=True))
+        return cls(traced, outputs).diagnosis() if any(map(any_nonfinite, outputs.values())) else None
 
     def diagnosis(self) -> Diagnosis:
-        """Chooses the verdict. The findings are tried in order of priority."""
+        diagnosis = self._choose()
+        if diagnosis.verdict != "clean":
+            traced = self.traced
+            vars(diagnosis)["_experiment"] = functools.partial(
+                try_precision, traced.program, traced.ins, self._faulty()
+            )
+        return diagnosis
+
+    def _choose(self) -> Diagnosis:
+        """The findings are tried in order of priority."""
         search = self.search
         if diagnosis := self._blame_argument(nans):
             return diagnosis
         if search.origin is not None:
-            return self._located(search.origin)
+            return self._located(search.origins)
         if search.mismatch is not None:
-            piece = smallest_piece(self.runner, search.mismatch)
-            return Diagnosis("unreproduced", output=self._output(0), piece=piece)
-        if diagnosis := self._blame_argument(nonfinite):
+            return dataclasses.replace(
+                explain_fusion(self.traced.runner, search.mismatch), output=self._output()
+            )
+        if diagnosis := self._behind_padding() or self._blame_argument(nonfinite):
             return diagnosis
         if search.singularity is not None:
-            return self._located(search.singularity)
+            return self._located([search.singularity])
         if not search.infinities:
-            return Diagnosis("unreproduced", output=self._output(0), note="The replay lost track of it.")
+            return Diagnosis("unreproduced", output=self._output(), note="The replay lost track of it.")
         site, tag = next(reversed(search.infinities.items()))
-        where = text.written_at(site.frames())
-        note = f"The infinity is a constant, {where}, and so is taken to be deliberate."
-        return Diagnosis("clean", output=self._output(search.events.output(tag)), note=note)
+        note = (
+            f"The infinity is a constant, {text.written_at(site.frames())}, and so is taken to be deliberate."
+        )
+        return Diagnosis("clean", output=self._output(tag), note=note)
 
-    def faulty(self) -> list[np.ndarray]:
+    def _faulty(self) -> list[np.ndarray]:
         """The output elements that must become finite for the fault to be gone."""
         # Deliberate infinities stay as they are.
-        outputs = self.failed.values()
+        outputs = self.outputs.values()
         test = nans if self.search.infinities and any(nans(x).any() for x in outputs) else nonfinite
         return list(map(test, outputs))
+
+    def _repairs(self, trial: Traced) -> list[np.ndarray]:
+        """For each faulty output element, whether it is finite in the trial."""
+        return [
+            ~nonfinite(out)[mask] for out, mask in zip(trial.top.recording.outs, self._faulty(), strict=True)
+        ]
+
+    def _helps(self, trial: Traced) -> bool:
+        return any(map(np.any, self._repairs(trial)))
 
     def _blame_argument(self, test: Callable[[np.ndarray], np.ndarray]) -> Diagnosis | None:
         for path, tags in self.reached.items():
             x = self.arguments[path]
             if (where := (tags > 0) & test(x)).any():
-                output = self._output(self.search.events.output(int(tags[first_index(where)])))
-                given = _to_host(self.given[path])[first_index(where)]
+                output = self._output(int(tags[first_index(where)]))
+                given = to_host(self.traced.given[path], prefer_nonfinite)[first_index(where)]
                 note = f"It is {given:.7g}, which is too large for {x.dtype}." if np.isfinite(given) else None
-                return Diagnosis("input", input=_element(path, x, where), output=output, note=note)
+                return Diagnosis("input", input=Element.of(path, x, where), output=output, note=note)
         return None
 
-    def _located(self, origin: Event) -> Diagnosis:
-        later = list(self.search.events.follow(origin.tag))
-        firsts = {
-            event.kind: event for event in reversed(later) if event.kind in ("inf_to_nan", "collective")
-        }
-        chain = sorted(firsts.values(), key=lambda event: event.position.path)
-        growth = find_growth(self.top, origin)
-        site = origin.op.site
-        staged = primitives_of_expression(site, jaxprs.split(self.closed)[0]) | site.jax_functions()
-        cause, remedy = advise(origin, later, staged, growth)
-        return Diagnosis(
-            "located",
-            origin=origin.operation(),
-            output=self._output(self.search.events.output(origin.tag)),
-            chain=tuple(event.operation() for event in chain),
-            probes=find_probes(self.top, origin, later),
-            growth=growth,
-            cause=cause,
-            remedy=remedy,
-            note=self._source_of_infinity(origin) if origin.kind == "inf_to_nan" else None,
+    def _located(self, origins: list[Event]) -> Diagnosis:
+        traced, origin = self.traced, origins[0]
+        traced.enter_custom_rules([event.op.site for event in origins])
+        if (growth := find_growth(traced.top, origin)) is not None:  # which overflows on many lines at once
+            diagnosis = located(traced, self.search, [origin], growth)
+        elif (earlier := self._behind(origins)) is not None:
+            diagnosis = earlier
+        else:
+            diagnosis = with_remedy_tried(located(traced, self.search, origins), traced, origins)
+        note = diagnosis.note or (self._source_of_infinity(origin) if origin.kind == "inf_to_nan" else None)
+        return dataclasses.replace(diagnosis, output=self._output(origin.tag), note=note)
+
+    def _behind(self, origins: list[Event]) -> Diagnosis | None:
+        """The earlier NaN without which the first of these would not have failed, if there is one."""
+        origin, program = origins[0], self.traced.program
+        is_padding = origin.kind == "constant"  # which is written first, and left in place by a later NaN
+        alarms = decisions.alarms_on(decisions.unguarded_decisions(program), decisions.is_nan)
+        suspects = Suspects(self.traced, alarms, None if is_padding else origin.position.path, is_padding)
+        lines = {event.line for event in origins}
+        others = [each for each in suspects.all if not isinstance(each, Event) or each.line not in lines]
+        if not others or not trials.is_affordable(program, suspects.mended(others).program):
+            return None
+        if not (guilty := suspects.guilty(self._helps, others)):
+            return None
+        consequence = f"{_BECAME} That led to the later fault, which is gone without it."
+        diagnosis = suspects.blame_guilty(
+            guilty, consequence, lambda trial: all(map(np.all, self._repairs(trial)))
+        )
+        return dataclasses.replace(diagnosis, chain=(*diagnosis.chain, origin.operation()))
+
+    def _behind_padding(self) -> Diagnosis | None:
+        """The NaN without which the output would hold fewer of its deliberate infinities, if there is one."""
+        alarms = decisions.alarms_on(decisions.every_decision(self.traced.program), decisions.is_nan)
+        suspects = Suspects(self.traced, alarms)
+        if not (guilty := suspects.guilty(self._helps, suspects.all)):
+            return None
+        consequence = f"{_BECAME} That left infinities in the output, as when a loop ends early."
+        return dataclasses.replace(
+            suspects.blame_guilty(guilty, consequence, self._helps), output=self._output()
         )
 
     def _source_of_infinity(self, inf_to_nan: Event) -> str | None:
@@ -143,18 +240,9 @@ class _Analysis:
                 return f"The infinity is a constant, {text.written_at(site.frames())}."
         return None
 
-    def _output(self, number: int) -> Element:
-        path, x = list(self.failed.items())[number]
-        return _element(path, x, nans(x) if nans(x).any() else nonfinite(x))
-
-
-def _to_host(x: Any) -> np.ndarray:
-    return to_host(x, prefer_nonfinite)
-
-
-def _is_needed(op: Op, results: Arrays) -> bool:
-    return gave_nonfinite(op, results) or holds_probe(op)
-
-
-def _element(path: str, x: np.ndarray, where: np.ndarray) -> Element:
-    return Element(path, first_index(where), x[first_index(where)].item(), int(where.sum()))
+    def _output(self, tag: int | None = None) -> Element:
+        """The output that `tag` leads to, or else the first that is not finite."""
+        named = list(self.outputs.items())
+        first = next(number for number, (_, x) in enumerate(named) if any_nonfinite(x))
+        path, x = named[first if tag is None else self.search.events.output(tag)]
+        return Element.of(path, x, nans(x) if nans(x).any() else nonfinite(x))

@@ -19,10 +19,11 @@ A loop counts as one operation, and runs compiled. If it is the one that was kep
 results of each iteration, and `run.enter(index, iteration)` steps through the iteration that you choose.
 `tests/sentinel/replay/test_engine.py` has the whole example.
 
-A tool can change the engine in four ways:
+A tool can change the engine in five ways:
 
     keep        which operations' operands and results `Runner.step_through` records
     Builder     a subclass can track constants, or rewrite equations, while the program is built
+    rewritten   `Block.rewritten` replaces operations afterwards
     stager      what `Runner` compiles in place of each block; see `staging.stage`
     prefer      which element survives where the copies of a replicated array differ; see `devices`
 
@@ -33,6 +34,8 @@ The modules, in the order that a tool meets them:
     build               from a jaxpr to a `program`, using `jaxprs`, `source` and `devices`
     runner              runs blocks and loops: by `kernels` and `moves` singly, by `staging` compiled
     block_run           enters an iteration or a branch, and keeps count of the position
+    alarms              finds the first iteration in which a value passes a test
+    custom_rules        finds the lines of a custom derivative rule, where JAX does not record them
 
 This file imports nothing, so that importing `jaxprs` alone stays cheap.
 """

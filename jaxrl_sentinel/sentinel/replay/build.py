@@ -83,9 +83,8 @@ class Builder:
             return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
         for eqn in jaxpr.eqns:
-            if eqn.outvars:
-                outs = self.equation(eqn, [read(atom) for atom in eqn.invars], Site.of(eqn, parent))
-                env.update(zip(eqn.outvars, outs, strict=True))
+            outs = self.equation(eqn, [read(atom) for atom in eqn.invars], Site.of(eqn, parent))
+            env.update(zip(eqn.outvars, outs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def equation(self, eqn: JaxprEqn, ins: list[Var], site: Site) -> list[Var]:
@@ -98,6 +97,8 @@ class Builder:
                 return self.inline(*jaxprs.split(call[0]), call[1], site)
             if name in _CONTROL_FLOW:
                 return _CONTROL_FLOW[name](self, eqn, ins, site)
+        if implementation := jaxprs.implementation(eqn):
+            return self.inline(*implementation, ins, site)
         outs = [self.var(var.aval) for var in eqn.outvars]
         if name in ("broadcast_in_dim", "convert_element_type") and self._fold(ins[0], outs[0], site):
             return outs
@@ -152,35 +153,36 @@ class Builder:
         return outs[:n_carry] + swap(outs[n_carry:], 0, len(self.axes))
 
     def while_(self, eqn: JaxprEqn, ins: list[Var], site: Site) -> list[Var]:
+        """The condition is computed before the loop and at the end of its body, and is carried last."""
         n_cond = eqn.params["cond_nconsts"]
         n_consts = n_cond + eqn.params["body_nconsts"]
-        formal = [_like(x) for x in ins]
-        passed = self._with_constants(formal, ins[:n_consts])
-        carry = passed[n_consts:]
 
-        def condition(inner: Builder) -> list[Var]:
-            return inner.inline(*jaxprs.split(eqn.params["cond_jaxpr"]), passed[:n_cond] + carry, site)
+        def condition(builder: Builder, operands: list[Var], carry: list[Var]) -> list[Var]:
+            return builder.inline(*jaxprs.split(eqn.params["cond_jaxpr"]), operands[:n_cond] + carry, site)
+
+        ins = ins[:n_consts] + self.materialize(ins[n_consts:], site)
+        ins += condition(self, ins, ins[n_consts:])
+        formal = [_like(x) for x in ins]
+        *passed, active = self._with_constants(formal, ins[:n_consts])
 
         def step(inner: Builder) -> list[Var]:
             new = inner.inline(*jaxprs.split(eqn.params["body_jaxpr"]), passed[n_cond:], site)
-            (active,) = condition(inner)
-            if not active.shape:
-                return new
             # Under `vmap` or `shard_map`, the batch elements and devices that have finished keep their carry.
-            return [inner.select(active, *pair, site) for pair in zip(carry, new, strict=True)]
+            if active.shape:
+                new = [inner.select(active, *pair, site) for pair in zip(passed[n_consts:], new, strict=True)]
+            return new + condition(inner, passed, new)
 
         loop = Loop(
             name="while",
-            ins=ins[:n_consts] + self.materialize(ins[n_consts:], site),
-            outs=[_like(x) for x in carry],
+            ins=ins,
+            outs=[_like(x) for x in ins[n_consts:]],
             site=site,
             axes=self.axes,
             body=self.block(formal, site, step),
             n_consts=n_consts,
-            n_carry=len(carry),
-            cond=self.block(formal, site, condition),
+            n_carry=len(ins) - n_consts,
         )
-        return self.emit(loop)
+        return self.emit(loop)[:-1]
 
     def select(self, which: Var, if_false: Var, if_true: Var, site: Site) -> Var:
         shape = if_true.shape[: -len(_key_shape(if_true.key_dtype))] if if_true.key_dtype else if_true.shape

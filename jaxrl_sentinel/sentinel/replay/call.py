@@ -42,6 +42,7 @@ class Call:
     fn: Callable[..., Any]
     leaves: Sequence[Any]  # of `inputs_of` the call
     structure: Any
+    is_output: Test = holds_floats  # chooses the leaves of the result that count
 
     @classmethod
     def of(cls, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -74,15 +75,19 @@ class Call:
         """Calls the function with these leaves in place of its own."""
         args, kwargs, owner = inputs = jax.tree.unflatten(self.structure, leaves)
         fn = types.MethodType(self.fn.__func__, owner) if inspect.ismethod(self.fn) else owner
-        return named_outputs(fn(*args, **kwargs), inputs, set(map(id, leaves)))
+        return named_outputs(fn(*args, **kwargs), inputs, set(map(id, leaves)), self.is_output)
 
     def run(self) -> dict[str, Any]:
         """The floating-point outputs, by path. The function gets copies, because it may donate them."""
         return self.outputs([x.copy() if isinstance(x, jax.Array) else x for x in self.leaves])
 
+    def output_paths(self) -> list[str]:
+        """The keys that `run` would return."""
+        return list(jax.eval_shape(lambda: self.outputs(self.leaves)))
+
     def trace(
         self,
-        paths: Sequence[str],
+        paths: Sequence[str] | None,
         traced: Test = is_array,
         fallback: Test = is_float_jax_array,
         problem: str | None = None,
@@ -90,7 +95,7 @@ class Call:
         """Returns a closed jaxpr that computes the outputs at `paths`, and the leaves that it takes, by path.
 
         Args:
-            paths: Keys of the dictionary that `run` returns.
+            paths: Keys of the dictionary that `run` returns, or None for all of them.
             traced: Chooses the leaves to trace. The others are passed as they are.
             fallback: Chooses fewer leaves for a second try, since some may decide a shape or a Python branch.
             problem: The first sentence of the `TypeError` that is raised if both tries fail.
@@ -111,11 +116,11 @@ class Call:
                 f"Tracing raised {type(error).__name__}: {reason}"
             ) from error
 
-    def _trace(self, paths: Sequence[str], is_traced: Test) -> Any:
+    def _trace(self, paths: Sequence[str] | None, is_traced: Test) -> Any:
         def flat(*traced: Any) -> list[Any]:
             supply = iter(traced)
             outputs = self.outputs([next(supply) if is_traced(leaf) else leaf for leaf in self.leaves])
-            return [jnp.asarray(outputs[path]) for path in paths]
+            return [jnp.asarray(outputs[path]) for path in (outputs if paths is None else paths)]
 
         def staged(function: Callable[..., Any]) -> Any:
             # The barrier makes every output, even a constant one, the result of an operation.
@@ -126,8 +131,8 @@ class Call:
         return closed if jaxprs.holds_only_arrays(closed) else staged(jax.jit(flat))(*arguments)
 
 
-def named_outputs(result: Any, inputs: Any, given: set[int]) -> dict[str, Any]:
-    """The floating-point leaves of a result, by path.
+def named_outputs(result: Any, inputs: Any, given: set[int], test: Test = holds_floats) -> dict[str, Any]:
+    """The leaves of a result that pass `test`, by path.
 
     NNX updates its arguments in place, so a leaf of `inputs` whose id is not in `given` counts too.
     """
@@ -135,7 +140,7 @@ def named_outputs(result: Any, inputs: Any, given: set[int]) -> dict[str, Any]:
         f"output{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(result)
     }
     outputs |= {path: leaf for path, leaf in _by_path(inputs).items() if id(leaf) not in given}
-    return {path: leaf for path, leaf in outputs.items() if holds_floats(leaf)}
+    return {path: leaf for path, leaf in outputs.items() if test(leaf)}
 
 
 def _by_path(inputs: Any) -> dict[str, Any]:

@@ -54,6 +54,27 @@ def callee(eqn: JaxprEqn, operands: list[Any]) -> tuple[Any, list[Any]] | None:
     return None if body is None else (body, operands)
 
 
+def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]] | None:
+    """What a primitive from outside JAX does, if it is written in JAX, as Equinox's and Lineax's are."""
+    impl = eqn.primitive.impl
+    module = getattr(getattr(impl, "func", impl), "__module__", None) or ""
+    if module.partition(".")[0] == "jax" or eqn.primitive.name == "probe":
+        return None
+    operands = [
+        jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in eqn.invars
+    ]
+    try:
+        jaxpr, consts = prune(jax.make_jaxpr(lambda *xs: impl(*xs, **eqn.params))(*operands))
+    except Exception:  # it needs concrete values
+        return None
+    same = [(x.aval.shape, x.aval.dtype) for x in jaxpr.outvars] == [
+        (x.aval.shape, x.aval.dtype) for x in eqn.outvars
+    ]
+    return (
+        (jaxpr, consts) if same and all(e.primitive is not eqn.primitive for e in equations(jaxpr)) else None
+    )
+
+
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" in eqn.params:
@@ -82,6 +103,17 @@ def holds_only_arrays(closed: Any) -> bool:
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     return jaxprs_in_params(eqn.params)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations at any depth. Those of a jaxpr that is called twice come once."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            inner = [body for body in inner_jaxprs(eqn) if id(body) not in seen]
+            seen.update(map(id, inner))
+            pending += inner
 
 
 def is_transposed(eqn: JaxprEqn, enclosing: bool) -> bool:

@@ -46,6 +46,8 @@ def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kern
     """`op` as a jitted function, optionally with another primitive or other parameters."""
     if (move := op.move) is not None:
         return lambda x: [move(x)]
+    if op.function is not None:
+        return op.function
     params = tuple(sorted((op.params | overrides).items()))
     return _kernel(primitive or op.primitive, params, op.axes, tuple(var.key_dtype for var in op.ins))
 
@@ -54,7 +56,7 @@ def numpy_kernel(op: Op) -> Callable[..., Arrays]:
     """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays."""
     if move := numpy_move(op):
         return move
-    if not any(var.key_dtype for var in op.ins):
+    if op.function is None and not any(var.key_dtype for var in op.ins):
         if op.name == "select_n":
             return _select
         if op.name == "reduce_sum" and op.outs[0].dtype.itemsize >= 4:

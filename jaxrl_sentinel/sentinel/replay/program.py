@@ -35,7 +35,7 @@ class Var:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Op:
-    """One operation: a JAX primitive, a `move` that the replay added, or control flow."""
+    """One operation: a JAX primitive, a `move` or a `function` that the replay added, or control flow."""
 
     name: str
     ins: list[Var]
@@ -46,6 +46,8 @@ class Op:
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     move: Callable[..., Any] | None = None  # rearranges one NumPy or JAX array
     unmerge: Callable[..., Any] | None = None  # if `move` merges device copies, the inverse move
+    function: Callable[..., list[Any]] | None = None  # of all the operands, with their device axes
+    is_check: bool = False  # it is kept even if nothing reads its results
 
     @property
     def blocks(self) -> list["Block"]:
@@ -56,8 +58,15 @@ class Op:
         return 1 + sum(block.size for block in self.blocks)
 
     @property
+    def holds_check(self) -> bool:
+        return any(op.is_check for op in self.walk()) if self.blocks else self.is_check
+
+    @property
     def is_large(self) -> bool:
         return bool(self.blocks) and self.size > LARGE
+
+    def with_blocks(self, blocks: list["Block"]) -> "Op":
+        raise NotImplementedError
 
     def walk(self) -> Iterator["Op"]:
         """This operation and all those nested in it."""
@@ -93,13 +102,24 @@ class Block:
         return uses | dict.fromkeys(self.outs, len(self.ops))
 
     def pruned_to(self, outs: list[Var]) -> "Block":
-        """A block of only the operations that `outs` depend on."""
+        """A block of only the operations that `outs`, or any checks, depend on."""
         needed, ops = set(outs), []
         for op in reversed(self.ops):
-            if not needed.isdisjoint(op.outs):
+            if not needed.isdisjoint(op.outs) or op.holds_check:
                 needed.update(op.ins)
                 ops.append(op)
         return Block(self.ins, ops[::-1], outs)
+
+    def rewritten(self, change: Callable[[Op], list[Op]]) -> "Block":
+        """The block with `change(op)` in place of each operation, at any depth.
+
+        A part in which nothing changes stays the same object, so a `Runner` need not compile it again.
+        """
+        ops: list[Op] = []
+        for op in self.ops:
+            blocks = [block.rewritten(change) for block in op.blocks]
+            ops += change(op) if blocks == op.blocks else [op.with_blocks(blocks)]
+        return self if ops == self.ops else Block(self.ins, ops, self.outs)
 
     def section(self, start: int, stop: int) -> "Block":
         """`ops[start:stop]` as a block, which takes what they read and returns what is read later."""
@@ -118,11 +138,18 @@ class Loop(Op):
     n_carry: int
     length: int = 0
     reverse: bool = False
-    cond: Block | None = None  # a while loop's condition, on (consts, carry)
+
+    @property
+    def is_while(self) -> bool:
+        """A while loop goes on for as long as any element of its last carry is true."""
+        return self.name == "while"
 
     @property
     def blocks(self) -> list[Block]:
-        return [self.body] if self.cond is None else [self.body, self.cond]
+        return [self.body]
+
+    def with_blocks(self, blocks: list[Block]) -> "Loop":
+        return dataclasses.replace(self, body=blocks[0])
 
     def split(self, ins: Any) -> tuple[list[Any], list[Any], list[Any]]:
         """One item per operand, divided into (consts, carry, xs)."""
@@ -139,3 +166,6 @@ class Branch(Op):
     @property
     def blocks(self) -> list[Block]:
         return self.branches
+
+    def with_blocks(self, blocks: list[Block]) -> "Branch":
+        return dataclasses.replace(self, branches=blocks)

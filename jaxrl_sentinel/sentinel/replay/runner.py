@@ -104,7 +104,7 @@ class Runner:
         stacks = [np.empty((count, *var.shape), var.dtype) for var in loop.body.outs]
         for i in range(count):
             carry = take_step(carries, i) if restart or i == 0 else take_step(stacks[: loop.n_carry], i - 1)
-            if not (restart or loop.cond is None or self.compiled(loop.cond, [*consts, *carry])[0].any()):
+            if loop.is_while and not (restart or carry[-1].any()):
                 return i, [stack[:i] for stack in stacks]
             for stack, out in zip(
                 stacks, self.compiled(loop.body, [*consts, *carry, *take_step(xs, i)]), strict=True
@@ -128,12 +128,31 @@ class LoopRun:
         return [x[::-1] if self.loop.reverse and x is not None else x for x in stacks]
 
     def step(self, iteration: int) -> int:
-        """An iteration's number in forward time: its position in `xs`."""
+        """An iteration's number in forward time: its position in `xs`, or the step that it differentiates."""
+        if self._countdown is not None:
+            return int(self._countdown[iteration] - self._countdown[-1] - 1)
         return self.loop.length - 1 - iteration if self.loop.reverse else iteration
 
     @functools.cached_property
+    def _countdown(self) -> np.ndarray | None:
+        """In the backward pass of a while loop, the counter of the steps that are left, at each iteration.
+
+        Such a loop is written by hand. In Diffrax's, some iterations only recompute forward steps.
+        """
+        if not (self.loop.is_while and self.loop.site.backward):
+            return None
+        scalars = [
+            i for i, x in enumerate(self.init) if x.dtype.kind == "i" and x.ndim == len(self.loop.axes)
+        ]
+        parts = {i: [self.init[i].ravel()[:1]] for i in scalars}
+        for start, stop, stacks in self.chunks(self.init, 0, math.inf):
+            for i in scalars:
+                parts[i].append(stacks[i].reshape(stop - start, -1)[:, 0].copy())
+        return max(filter(_counts_down, map(np.concatenate, parts.values())), key=np.ptp, default=None)
+
+    @functools.cached_property
     def length(self) -> int:
-        if self.loop.cond is None:
+        if not self.loop.is_while:
             return self.loop.length
         return max((stop for _, stop, _ in self.chunks(self.init, 0, math.inf)), default=0)
 
@@ -163,7 +182,7 @@ class LoopRun:
         return [*self.consts, *self.advance(self.init, 0, iteration), *take_step(self.xs, iteration)]
 
     def results(self) -> Arrays:
-        if self.loop.cond is not None:
+        if self.loop.is_while:
             return self.advance(self.init, 0, math.inf)
         carry, n_carry = self.init, self.loop.n_carry
         ys = [np.empty(var.shape, var.dtype) for var in self.loop.outs[n_carry:]]
@@ -206,8 +225,14 @@ def taken_branches(op: Branch, which: np.ndarray) -> Iterator[tuple[Block, np.nd
 def chunk_size(loop: Loop) -> int:
     moving = loop.body.outs if loop.is_large else loop.body.ins[loop.n_consts :] + loop.body.outs
     step_bytes = sum(math.prod(var.shape) * var.dtype.itemsize for var in moving)
-    steps = CHUNK_STEPS if loop.cond is not None else min(CHUNK_STEPS, loop.length)
+    steps = CHUNK_STEPS if loop.is_while else min(CHUNK_STEPS, loop.length)
     return max(1, min(steps, CHUNK_BYTES // max(1, step_bytes)))
+
+
+def _counts_down(values: np.ndarray) -> bool:
+    """By ones, to 0 or -1, which it reaches with its last value."""
+    changes = np.diff(values)
+    return values[-1] in (0, -1) and changes[-1:].tolist() == [-1] and np.isin(changes, (0, -1)).all()
 
 
 def _read(env: dict[Var, np.ndarray], variables: list[Var]) -> list[np.ndarray]:
@@ -243,9 +268,9 @@ def _compile_chunk(stager: Stager, loop: Loop) -> Callable[..., Any]:
     def chunk(consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any) -> Any:
         def unfinished(state: Any) -> Any:
             i, carry, _ = state
-            if loop.cond is None:
+            if not loop.is_while:
                 return i < count
-            return (i < count) & (restart | stager(loop.cond, consts + carry)[0].any())
+            return (i < count) & (restart | carry[-1].any())
 
         def step(state: Any) -> Any:
             i, carry, stacks = state

@@ -1,5 +1,6 @@
 """Finds the lines of source that traced an equation."""
 
+import ast
 import contextlib
 import dataclasses
 import itertools
@@ -16,6 +17,7 @@ from jaxrl_sentinel.sentinel.replay import jaxprs
 
 _JAX, _SENTINEL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 _HIDDEN = (_JAX, _SENTINEL, contextlib.__file__)
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,19 @@ class Frame:
     function: str
     code: str
 
+    @property
+    def library_path(self) -> Path | None:
+        """The path within its installed package, if the file is in one."""
+        parts = Path(self.file).parts
+        return next((Path(*parts[i + 1 :]) for i, part in enumerate(parts) if part in _PACKAGE_FOLDERS), None)
+
+    @property
+    def position(self) -> str:
+        """As in "file.py:12", with the path as short as it can be."""
+        path = Path(self.file)
+        nearby = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        return f"{self.library_path or nearby}:{self.line}"
+
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Site:
@@ -35,6 +50,7 @@ class Site:
     eqn: JaxprEqn
     parent: "Site | None"
     backward: bool  # whether it belongs to a backward pass
+    call: "Site | None" = None  # in a custom derivative rule, the call that the rule belongs to
 
     @classmethod
     def of(cls, eqn: JaxprEqn, parent: "Site | None") -> "Site":
@@ -50,29 +66,58 @@ class Site:
         """The call stack, innermost first, without JAX's own files."""
         frames = [_frame(*call) for eqn in self.outwards() for call in _own_calls(eqn)]
         # A derivative rule can repeat the stack of the call that it belongs to.
-        return tuple(dict.fromkeys(frames))
+        return tuple(dict.fromkeys([*frames, *(self.call.frames() if self.call else ())]))
 
     def expression(self) -> tuple[CodeType, int] | None:
         """Identifies the innermost expression, outside JAX, that staged this equation."""
         return next((call for eqn in self.outwards() for call in _own_calls(eqn)), None)
 
+    def stack(self) -> tuple[tuple[CodeType, int], ...]:
+        """Identifies that expression with its callers. It is the same in each round of a Python loop."""
+        return tuple(call for eqn in self.outwards() for call in _own_calls(eqn))
+
+    def written(self) -> ast.expr | None:
+        """That expression as it is written, if its source can be read."""
+        if (expression := self.expression()) is None:
+            return None
+        code, offset = expression
+        first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+        if first is None or last is None:
+            return None
+        lines = [linecache.getline(code.co_filename, n).encode() for n in range(first, last + 1)]
+        try:
+            return ast.parse(b"(%b)" % b"".join([*lines[:-1], lines[-1][:end]])[start:], mode="eval").body
+        except (SyntaxError, ValueError):
+            return None
+
     def jax_functions(self) -> set[str]:
         """The jitted JAX functions, such as "norm", that lie between this equation and that expression."""
-        names = set()
-        for eqn in self.outwards():
-            if eqn is not self.eqn and eqn.primitive.name == "jit":
-                names.add(eqn.params["name"].lstrip("_"))
-            if _own_calls(eqn):
-                break
-        return names
+        return {call.lstrip("_") for call in self._inside_jax() if isinstance(call, str)}
+
+    def routines(self) -> list[str]:
+        """All of JAX's functions between the two, jitted or not, outermost first."""
+        names = [call if isinstance(call, str) else call.co_name for call in self._inside_jax()]
+        return [name.lstrip("_") for name in reversed(names)]
+
+    def jax_files(self) -> list[Path]:
+        """Likewise, their files within JAX. A jitted function may be missing."""
+        codes = [call for call in self._inside_jax() if isinstance(call, CodeType)]
+        return [Path(code.co_filename).relative_to(_JAX) for code in reversed(codes)]
 
     def is_in_scipy_or_linalg(self) -> bool:
         """Whether that expression called into `jax.scipy` or `jax.numpy.linalg` to stage this equation."""
-        files = (code.co_filename for eqn in self.outwards() for code, _ in jaxprs.call_stack(eqn))
-        inside_jax = itertools.takewhile(lambda file: file.startswith(_JAX), files)
-        return any(
-            {"scipy", "linalg.py"}.intersection(Path(file).relative_to(_JAX).parts) for file in inside_jax
-        )
+        return any({"scipy", "linalg.py"}.intersection(file.parts) for file in self.jax_files())
+
+    def _inside_jax(self) -> Iterator[CodeType | str]:
+        """From this equation out to that expression: JAX's frames, and the name of each `jit`."""
+        for eqn in self.outwards():
+            if eqn is not self.eqn and eqn.primitive.name == "jit":
+                yield eqn.params["name"]
+            for code, _ in jaxprs.call_stack(eqn):
+                if not code.co_filename.startswith(_HIDDEN):
+                    return
+                if code.co_filename.startswith(_JAX):
+                    yield code
 
     def loop_depth(self) -> int:
         return sum(eqn.primitive.name in ("scan", "while") for eqn in list(self.outwards())[1:])
@@ -83,16 +128,8 @@ def primitives_of_expression(site: Site, jaxpr: Jaxpr) -> set[str]:
 
     A fault in the derivative of `arccos` lies in an `rsqrt`. The `acos` in this set shows what was written.
     """
-    expression, names, pending = site.expression(), set(), [jaxpr]
-    seen: set[int] = set()
-    while pending:
-        for eqn in pending.pop().eqns:
-            if _own_calls(eqn)[:1] == [expression]:
-                names.add(eqn.primitive.name)
-            inner = [body for body in jaxprs.inner_jaxprs(eqn) if id(body) not in seen]
-            seen.update(map(id, inner))
-            pending += inner
-    return names
+    expression = site.expression()
+    return {eqn.primitive.name for eqn in jaxprs.equations(jaxpr) if _own_calls(eqn)[:1] == [expression]}
 
 
 def _own_calls(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:

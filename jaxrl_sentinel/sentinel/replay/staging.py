@@ -56,8 +56,8 @@ def _loop(op: Loop, ins: Values, inner: Stager) -> Values:
         outs = list(inner(op.body, consts + carry + x))
         return outs[: op.n_carry], outs[op.n_carry :]
 
-    if (cond := op.cond) is not None:
-        return lax.while_loop(lambda c: inner(cond, consts + c)[0].any(), lambda c: step(c, [])[0], carry)
+    if op.is_while:
+        return lax.while_loop(lambda c: c[-1].any(), lambda c: step(c, [])[0], carry)
     carry, ys = lax.scan(step, carry, xs, length=op.length, reverse=op.reverse)
     return carry + ys
 

@@ -62,6 +62,7 @@ class Options(NamedTuple):
     bootstrap_on_timeout: bool | None = None
     wrapped: bool = False
     """Whether `info` is treated as in the training wrappers of Brax and Playground."""
+    num_envs: int = 1
 
     def adapt(self, env: Any, model: str) -> BraxEnv:
         """`model` is the attribute that holds the environment's physics."""
@@ -69,7 +70,7 @@ class Options(NamedTuple):
             if not hasattr(env.unwrapped, model):
                 raise UsageError(f"{type(env).__name__} has no `{model}`, so its physics cannot be changed.")
             randomize = user_code.obtain("randomization_fn", self.randomization_fn)
-            env = Remodelled(env, model, self.solver_iterations, randomize)
+            env = Remodelled(env, model, self.solver_iterations, randomize, self.num_envs)
         return BraxEnv(env, self)
 
 

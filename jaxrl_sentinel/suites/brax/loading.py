@@ -11,7 +11,7 @@ from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites.base import Loaded, is_factory
 from jaxrl_sentinel.suites.brax import setup
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
-from jaxrl_sentinel.suites.construction import construct
+from jaxrl_sentinel.suites.construction import arguments, construct
 from jaxrl_sentinel.tables import Table
 
 BACKENDS = ("generalized", "mjx", "positional", "spring")
@@ -83,6 +83,13 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
             raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
         adapted = options.adapt(env, model="sys")
         return loaded._replace(env=adapted, notes=adapted.notes)
+
+
+def check_config(env: str, env_config: Table) -> None:
+    """Holds the keys and values against the constructor's parameters, without calling it."""
+    envs = setup.import_envs()
+    if is_factory(factory := user_code.load(env) if user_code.is_reference(env) else envs._envs.get(env)):
+        arguments(factory, env_config)
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool
 from jaxrl_sentinel.errors import unknown
 
 PRESERVED, DONE_COUNT, STEPS = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count", "steps"
+EPISODE_DONE, TRUNCATION = "episode_done", "truncation"
 """The entries of `info` that Playground's and Brax's wrappers give a meaning."""
 
 
@@ -40,13 +41,17 @@ def as_wrapped(previous: Any, start: Any, cached: Bool[Array, ""]) -> Any:
     )
     info[STEPS] = jnp.zeros_like(info[STEPS])
     info[DONE_COUNT] = previous.info[DONE_COUNT] + 1
+    info[EPISODE_DONE] = jnp.asarray(cached, info[EPISODE_DONE].dtype)
+    info[TRUNCATION] = jnp.asarray(cached & (previous.done == 0), info[TRUNCATION].dtype)
     return start.replace(info=info, metrics=metrics)
 
 
 def with_counters(state: Any) -> Any:
-    """A first state, with the counts that those wrappers keep for the environment to read."""
-    return state.replace(info=state.info | {STEPS: jnp.zeros(()), DONE_COUNT: jnp.zeros((), jnp.int32)})
+    """A first state, with the counts and flags that those wrappers keep for the environment to read."""
+    zeros = dict.fromkeys([STEPS, EPISODE_DONE, TRUNCATION], jnp.zeros(()))
+    return state.replace(info=state.info | zeros | {DONE_COUNT: jnp.zeros((), jnp.int32)})
 
 
 def counted(state: Any) -> Any:
-    return state.replace(info=state.info | {STEPS: state.info[STEPS] + 1})
+    flags = dict.fromkeys([EPISODE_DONE, TRUNCATION], jnp.zeros(()))
+    return state.replace(info=state.info | flags | {STEPS: state.info[STEPS] + 1})

@@ -24,17 +24,19 @@ class PhysicsConfig(Configurable):
     bootstrap_on_timeout: bool | None = setting(
         None, "Take an end with info['time_out'] as a truncation. On, except for inverted_pendulum."
     )
+    wrapper_info: bool = setting(
+        False, "Give `info` the entries of the libraries' training wrappers. Cached starts always do."
+    )
 
     def options(self, request: Request) -> Options:
-        kept = self.keep_info or ()
-        wrapped = request.resets == "cached"
         return Options(
-            self.solver_iterations,
-            self.randomization_fn,
-            request.dtype,
-            kept,
-            self.bootstrap_on_timeout,
-            wrapped,
+            solver_iterations=self.solver_iterations,
+            randomization_fn=self.randomization_fn,
+            dtype=request.dtype,
+            keep_info=self.keep_info or (),
+            bootstrap_on_timeout=self.bootstrap_on_timeout,
+            wrapped=self.wrapper_info or request.resets == "cached",
+            num_envs=request.num_envs,
         )
 
 
@@ -71,6 +73,8 @@ class Brax(Suite):
         return {"backend": default, "backends": backends}
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
+        if self.config.env_config:  # so that a dry run finds a mistake too
+            loading.check_config(env, self.config.env_config)
         return presets.lookup(env, algo, accelerator)
 
     def load(self, env: Any, request: Request) -> Loaded:

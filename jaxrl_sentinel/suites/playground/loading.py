@@ -83,10 +83,14 @@ def _own(env: Any, changes: dict[str, Any]) -> Any:
     found = user_code.obtain("env", env)
     defaults = construction.parameters(found)[0] if is_factory(found) else {}
     if "config_overrides" in defaults:
-        if not tables.is_table(config := defaults.get("config")):
-            return found(config_overrides=changes or None)
+        config = defaults.get("config")
+        # Other parameters, such as Go1's `task`, are keywords, unless the config has a key of that name.
+        taken = {"config", "config_overrides", *(config if tables.is_table(config) else ())}
+        keywords = {key: changes.pop(key) for key in list(changes) if key in defaults.keys() - taken}
+        if not tables.is_table(config):
+            return found(**keywords, config_overrides=changes or None)
         # The constructor changes its config in place, and the default one is shared by every instance.
-        return found(config=copy.deepcopy(config), config_overrides=overrides(config, changes))
+        return found(**keywords, config=copy.deepcopy(config), config_overrides=overrides(config, changes))
     if changes.get("impl") == "jax" and "impl" not in defaults:  # which is applied afterwards
         changes = {key: value for key, value in changes.items() if key != "impl"}
     return construction.construct(found, Table(changes)).env

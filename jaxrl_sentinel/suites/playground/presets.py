@@ -4,7 +4,7 @@ import importlib
 import math
 from typing import Any
 
-from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Derived, Preset
 
 _FAMILIES = ("dm_control_suite", "locomotion", "manipulation")
 
@@ -67,7 +67,8 @@ def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     preset = _BRAX_DEFAULTS | {_RENAMED.get(name, name): value for name, value in given.items()}
     if not accelerator:
         preset = _scaled_down(preset, "network_factory" in published)
-    return preset | ({"reset_every": _steps_between_resets(preset, resets)} if resets else {})
+    every = Derived(lambda settings: _steps_between_resets(preset | settings, resets))
+    return preset | ({"reset_every": every} if resets else {})
 
 
 def published_for(task: str) -> dict[str, Any] | None:
@@ -95,4 +96,4 @@ def _steps_between_resets(preset: Preset, resets_per_eval: int) -> int:
         preset["batch_size"] * preset["num_minibatches"] * preset["unroll_length"] * preset["action_repeat"]
     )
     updates = math.ceil(preset["steps"] / (max(preset["num_evals"] - 1, 1) * resets_per_eval * update))
-    return updates * update // preset["num_envs"]
+    return max(updates * update // preset["num_envs"], 1)

@@ -9,7 +9,7 @@ import jax
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Derived, Preset
 from jaxrl_sentinel.schema import settings_of
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings.run import Settings, algorithms_with
@@ -46,7 +46,10 @@ def apply(given: Mapping[str, Any], accelerator: bool) -> Settings:
     if asked.run.resets not in (None, "cached"):
         preset.pop("reset_every", None)
     steps = given.get("steps", preset.get("steps", asked.run.steps))
-    return Settings.parse({name: steps if x is WHOLE_RUN else x for name, x in preset.items()} | dict(given))
+    values = {name: steps if x is WHOLE_RUN else x for name, x in preset.items()} | dict(given)
+    derived = {name: values.pop(name) for name, x in list(values.items()) if isinstance(x, Derived)}
+    others = Settings.parse(values).to_dict() if derived else {}
+    return Settings.parse(values | {name: x.from_others(others) for name, x in derived.items()})
 
 
 def _lookup(asked: Settings, accelerator: bool) -> Preset:

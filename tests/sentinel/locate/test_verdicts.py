@@ -60,7 +60,7 @@ def rounding_error(a, b):
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
-def test_a_fault_of_fusion_is_unreproduced(in_loop):
+def test_a_fault_of_fusion_has_a_line_and_a_remedy_that_works(in_loop):
     a = np.linspace(1.1, 1.9, 16, dtype=np.float32)
     fn = jax.jit(
         (lambda a, b: lax.map(lambda ab: rounding_error(*ab), (a, b))) if in_loop else rounding_error
@@ -68,7 +68,8 @@ def test_a_fault_of_fusion_is_unreproduced(in_loop):
     if np.isfinite(fn(a, a * a)).all():
         pytest.skip("this processor does not fuse multiply and add")
     diagnosis = locate(fn, a, a * a)
-    assert (diagnosis.verdict, diagnosis.origin) == ("unreproduced", None)
+    assert (diagnosis.verdict, diagnosis.cause, diagnosis.cured) == ("located", "fusion", True)
+    assert diagnosis.origin.frames[0].code == "return jnp.sqrt(residual) * scaled"
     assert diagnosis.piece.primitives == ("mul", "sub", "sqrt")
     assert diagnosis.piece.lines[0].code == "residual = a * a - b"
     assert diagnosis.piece.steps == ((int(np.isnan(fn(a, a * a)).argmax()),) if in_loop else ())

@@ -1,21 +1,32 @@
-"""Recognises an overflow that comes from gradual growth over the steps of a loop."""
+"""Recognises an overflow that comes from gradual growth over the steps, or the substeps, of a loop."""
 
+import collections
 import itertools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
 from jaxrl_sentinel.sentinel.locate.search.events import Event
-from jaxrl_sentinel.sentinel.replay.arrays import is_float, magnitude
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float, magnitude
 from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
-from jaxrl_sentinel.sentinel.replay.program import Loop
+from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op
 from jaxrl_sentinel.sentinel.replay.runner import LoopRun
 
 # Growth is gradual if it multiplies the carry by at least this much, over at least this many steps, of which
 # none accounts for more than this share of its logarithm. Repeated squaring has a share of one half.
 _FACTOR, _STEPS, _SHARE = 100.0, 3, 0.6
+
+Path = tuple[int, ...]
+
+
+class _History(NamedTuple):
+    sizes: np.ndarray  # of the carry, before each step and after the last one that stayed finite
+    backward: bool
+    skipped: int = 0  # the steps before the first of `sizes`
+    substeps: int | None = None
 
 
 def find_growth(top: BlockRun, origin: Event) -> Growth | None:
@@ -23,35 +34,100 @@ def find_growth(top: BlockRun, origin: Event) -> Growth | None:
     largest = float(jnp.finfo(origin.result.dtype).max)
     sizes = [abs(x) for o in origin.operands for x in (o.value, o.min, o.max) if x is not None]
     at_pole = any(operand.value == 0 for operand in origin.operands)
-    if origin.kind != "created" or at_pole or max(sizes, default=0) < largest**0.25:
+    # A high power overflows from a smaller base.
+    huge = largest ** (0.1 if origin.op.name in ("integer_pow", "pow") else 0.25)
+    if origin.kind != "created" or at_pole or max(sizes, default=0) < huge:
         return None
-    path = origin.position.path
-    for loop_run, stop in itertools.chain(_enclosing_loops(top, path), _upstream_loops(top, path)):
-        history = _magnitudes(loop_run, stop)
-        if history[-1] >= largest**0.25 and (rate := _gradual_rate(history)):
-            safe = int(np.argmax(np.append(history, np.inf) > largest**0.5)) - 1
-            return Growth("gradient" if loop_run.loop.site.backward else "value", rate, stop, max(safe, 0))
+    for history in _histories(top, origin.position.path):
+        if rate := _gradual_rate(history.sizes, min(huge, largest**0.25), largest):
+            safe = int(np.argmax(np.append(history.sizes, np.inf) > largest**0.5)) - 1
+            of: Any = "gradient" if history.backward else "value"
+            horizon = history.skipped + len(history.sizes) - 1
+            return Growth(of, rate, horizon, history.skipped + max(safe, 0), history.substeps)
     return None
 
 
-def _enclosing_loops(top: BlockRun, path: tuple[int, ...]) -> Iterator[tuple[LoopRun, int]]:
-    """The loops that enclose `path`, outermost first, and the iteration that each is in."""
-    for run, index in itertools.islice(top.follow(path), len(path) // 2):
-        if isinstance(loop := run.block.ops[index], Loop):
-            yield LoopRun(top.runner, loop, run.operands(index)), path[len(run.position.path) + 1]
+def _histories(top: BlockRun, path: Path) -> Iterator[_History]:
+    """Those of the loops around `path`, outermost first, and then of the finished ones that feed it.
 
-
-def _upstream_loops(top: BlockRun, path: tuple[int, ...]) -> Iterator[tuple[LoopRun, int]]:
-    """The finished backward loops that feed `path`, and their lengths.
-
-    A growing gradient often leaves its loop finite, and overflows when a norm or an optimiser squares it.
+    A growing value often leaves its loop finite, and overflows when a norm or an optimiser squares it.
     """
-    for run, index in reversed(list(top.follow(path))):
-        feeding = run.block.pruned_to(run.block.ops[index].ins).ops
-        for loop in reversed(feeding):
-            if isinstance(loop, Loop) and loop.site.backward:
-                operands = top.runner.step_through(run.block.pruned_to(loop.ins), run.ins).outs
-                yield LoopRun(top.runner, loop, operands), loop.length
+    runs = list(top.follow(path))
+    for run, index in runs[:-1]:
+        if isinstance(run.block.ops[index], Loop):
+            yield from _of_loop(run, index, path[len(run.position.path) + 1 :])
+    for run, index in reversed(runs):
+        feeding = set(run.block.pruned_to(run.block.ops[index].ins).ops)
+        whole = BlockRun.of(run.runner, run.block, run.ins, lambda op, _: bool(op.blocks), run.position)
+        for earlier in reversed(range(index)):
+            if isinstance(loop := run.block.ops[earlier], Loop) and loop in feeding:
+                yield from _of_loop(whole, earlier, None)
+        if len(sizes := _unrolled(run, index)):
+            yield _History(sizes, run.block.ops[index].site.backward)
+
+
+def _of_loop(run: BlockRun, index: int, until: Path | None) -> Iterator[_History]:
+    """By steps, and then by the substeps of its last few steps. `until` starts with an iteration."""
+    loop_run = _loop_run(run, index)
+    stop, backward = until[0] if until else loop_run.length, loop_run.loop.site.backward
+    yield _History(_magnitudes(loop_run, stop), backward)
+    first = max(stop - _STEPS, 0)
+    parts = [_of_substeps(run, index, iteration, None) for iteration in range(first, stop)]
+    if parts and len(parts[0]) > 1:
+        substeps = len(parts[0])
+        parts += [_of_substeps(run, index, stop, until[1:])] if until else []
+        yield _History(np.concatenate(parts), backward, first * substeps + 1, substeps)
+
+
+def _of_substeps(outer: BlockRun, index: int, iteration: int, until: Path | None) -> np.ndarray:
+    """The size after each substep of one iteration. They are those of its largest loop, or are unrolled."""
+    loop_run = _loop_run(outer, index)
+    body = loop_run.loop.body
+    run = BlockRun.of(outer.runner, body, loop_run.inputs(iteration), lambda op, _: bool(op.blocks))
+    loops = [i for i, op in enumerate(body.ops) if isinstance(op, Loop)]
+    if not loops:
+        return _unrolled(run, until[0] if until else len(body.ops))
+    inner = max(loops, key=lambda i: body.ops[i].size)
+    if until and until[0] < inner:
+        return np.zeros(0)
+    substeps = _loop_run(run, inner)
+    return _magnitudes(substeps, until[1] if until and until[0] == inner else substeps.length)[1:]
+
+
+def _unrolled(run: BlockRun, stop: int) -> np.ndarray:
+    """For a Python loop: the size of the largest result in each of its rounds that end before `stop`."""
+    ends = [index for index in _round_ends(run.block) if index < stop]
+    if not ends:
+        return np.zeros(0)
+    sizes: list[float] = []
+
+    def measure(_: Op, results: Arrays) -> bool:
+        sizes.append(max((float(magnitude(x)) for x in results if is_float(x.dtype)), default=0.0))
+        return False
+
+    run.runner.step_through(Block(run.block.ins, run.block.ops[: ends[-1] + 1], []), run.ins, measure)
+    return np.array([sizes[end] for end in ends])
+
+
+def _round_ends(block: Block) -> list[int]:
+    """The indices of the last expression that is computed again and again, each time from its last result."""
+    repeats: dict[object, list[int]] = collections.defaultdict(list)
+    for index, op in enumerate(block.ops):
+        if op.name in ("add", "add_any", "mul", "sub", "dot_general") and is_float(op.outs[0].dtype):
+            repeats[op.name, op.outs[0].shape, op.site.backward, op.site.stack()].append(index)
+    rounds = sorted(
+        (indices for indices in repeats.values() if len(indices) > 1), key=lambda x: (len(x), x[-1])
+    )
+    for indices in reversed(rounds[-8:]):
+        if block.ops[indices[0]] in block.pruned_to(block.ops[indices[-1]].ins).ops:
+            return indices
+    return []
+
+
+def _loop_run(run: BlockRun, index: int) -> LoopRun:
+    loop = run.block.ops[index]
+    assert isinstance(loop, Loop)
+    return LoopRun(run.runner, loop, run.operands(index))
 
 
 def _magnitudes(loop_run: LoopRun, stop: int) -> np.ndarray:
@@ -66,10 +142,16 @@ def _magnitudes(loop_run: LoopRun, stop: int) -> np.ndarray:
     return np.concatenate([np.max(size, axis=0) for size in sizes])
 
 
-def _gradual_rate(history: np.ndarray) -> float | None:
+def _gradual_rate(sizes: np.ndarray, huge: float, largest: float) -> float | None:
     """The factor per step since the carry was last near its smallest."""
-    start = np.flatnonzero(history <= 2 * history[history > 0].min())[-1]
-    rises = np.diff(np.log(history[start + (history[start] == 0) :]))
-    if len(rises) < _STEPS or rises.sum() < np.log(_FACTOR) or rises.max() > _SHARE * rises.sum():
+    if not (sizes > 0).any():
         return None
-    return float(np.exp(rises.mean()))
+    start = np.flatnonzero(sizes <= 2 * sizes[sizes > 0].min())[-1]
+    rises = np.diff(np.log(sizes[start + (sizes[start] == 0) :]))
+    if len(rises) < _STEPS or rises.sum() < np.log(_FACTOR):
+        return None
+    steady = sizes[-1] >= huge and rises.max() <= _SHARE * rises.sum()
+    # With a cubic force or a drag, each rise is a few times the last, and the next one overflows.
+    last = rises[-_STEPS:]
+    runaway = last.min() > 0 and (np.diff(last) > 0).all() and (last[1:] < 20 * last[:-1]).all()
+    return float(np.exp(rises.mean())) if steady or (runaway and sizes[-1] >= largest**0.1) else None

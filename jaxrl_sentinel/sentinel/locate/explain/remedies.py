@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
+from jaxrl_sentinel.sentinel.locate.explain import routines
 from jaxrl_sentinel.sentinel.locate.nonfinite import has_infinite_float16_factor
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.search.events import Event
@@ -117,7 +118,7 @@ def advise(
     if not origin.tag & FORWARD and any(map(_meets_masked_cotangent, [origin, *later])):
         return "where_guard", REMEDIES["where_guard"]
     found = _cause(origin, staged)
-    return found, REMEDIES.get(found or "")
+    return found, routines.reworded(origin, found, REMEDIES.get(found or ""), staged)
 
 
 def _cause(origin: Event, staged: set[str]) -> str | None:

@@ -9,4 +9,5 @@ Read it in this order:
     loops         carries tags through a loop
     skip          avoids stepping through most iterations: `skip_alike` in small loops, `skip_oldest` in
                   large ones, and `suppress` where a fault recurs
+    decisions     starts a search where a non-finite value became a condition, an index or an error
 """

@@ -5,6 +5,7 @@ and a value that was masked on the way is never examined.
 """
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import (
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Flow, Move, Test, flow_of
 from jaxrl_sentinel.sentinel.locate.search.events import Event, EventLog, Kind, describe_event
 from jaxrl_sentinel.sentinel.locate.search.loops import LoopSearch
-from jaxrl_sentinel.sentinel.locate.search.suppress import stage_suppressed
 from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD, UNABSORBED, Tags, mask_tags, merge_tags
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.block_run import Position
@@ -39,11 +39,12 @@ class Mismatch:
 
 
 class Search:
-    """Holds the findings of one search. Of each kind, only the earliest is kept."""
+    """Holds the findings of one search. `suppressed_runner` stages blocks with `stage_suppressed`."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.suppressed_runner, self.events = runner, Runner(stage_suppressed), EventLog()
-        self.origin: Event | None = None
+    def __init__(self, runner: Runner, suppressed_runner: Runner) -> None:
+        self.runner, self.suppressed_runner, self.events = runner, suppressed_runner, EventLog()
+        self.origin: Event | None = None  # the earliest
+        self._by_line: dict[object, Event] = {}
         self.mismatch: Mismatch | None = None
         # An infinite constant that a function such as `slogdet` returns for an argument it cannot handle.
         self.singularity: Event | None = None
@@ -51,10 +52,24 @@ class Search:
         self.infinities: dict[Site, int] = {}
         self.findings = 0  # counts everything seen that a report could mention
 
+    @property
+    def origins(self) -> list[Event]:
+        """`origin`, and then the earliest origin on each other line."""
+        if self.origin is None:
+            return []
+        others = [event for line, event in self._by_line.items() if line != self.origin.line]
+        return [self.origin, *sorted(others, key=lambda event: event.position.path)]
+
     def block(
-        self, block: Block, ins: Arrays, tags: Tags, position: Position, recording: Recording | None = None
+        self,
+        block: Block,
+        ins: Arrays,
+        tags: Tags,
+        position: Position,
+        recording: Recording | None = None,
+        seeds: Mapping[int, Tags] | None = None,
     ) -> Tags:
-        """Carries the tags of a block's outputs back to its inputs."""
+        """Carries tags back to a block's inputs, from its outputs and from the operands in `seeds`."""
         if recording is None:
             if block.is_large:
                 report_progress(
@@ -70,11 +85,22 @@ class Search:
         for index, (operands, results) in reversed(recording.kept.items()):
             op = block.ops[index]
             result_tags = [tagged.pop(var, None) for var in op.outs]
+            pulled = [seeds[index]] if seeds and index in seeds else []
             if any(tag is not None for tag in result_tags):
-                pulled = self._op(op, operands, results, result_tags, position.inside(index))
-                for var, tag in zip(op.ins, pulled, strict=True):
+                pulled.append(self._op(op, operands, results, result_tags, position.inside(index)))
+            for each in pulled:
+                for var, tag in zip(op.ins, each, strict=True):
                     tagged[var] = merge_tags(tagged.get(var), tag)
         return [tagged.get(var) for var in block.ins]
+
+    def out_of(self, op: Op, ins: Arrays, number: int, tags: Tags, position: Position) -> Tags:
+        """Carries tags from the inputs of one iteration or branch to the operands of its loop or cond."""
+        if not isinstance(op, Loop):
+            return [None, *tags]
+        consts, carry, xs = op.split(tags)
+        earlier = LoopSearch(self, op, ins, [], carry, position)
+        earlier.start_from(number, consts, xs)
+        return earlier.run()
 
     def _op(self, op: Op, ins: Arrays, outs: Arrays, tags: Tags, position: Position) -> Tags:
         if isinstance(op, Loop):
@@ -126,6 +152,11 @@ class Search:
                 self.infinities[op.site] = int(tags[k][created].max())  # a chosen fill value
             elif created.any():
                 self._consider_origin(describe_event("created", op, position, ins, out, tags[k], created))
+            if op.name == "div" and op.site.backward:
+                # A cotangent that is NaN already hides a division by zero, which would fail by itself.
+                hidden = (tags[k] > 0) & inherited[k] & (align(ins[1], out.ndim) == 0)
+                if hidden.any():
+                    self._note_line(describe_event("created", op, position, ins, out, tags[k], hidden))
             # This is the origin if the infinity is deliberate. If not, an earlier origin will replace it.
             if from_nan and (converted := (tags[k] > 0) & inherited[k] & ~from_nan[k] & nans(out)).any():
                 self._consider_origin(
@@ -170,6 +201,12 @@ class Search:
         self.findings += 1
         if self.origin is None or event.position.path < self.origin.position.path:
             self.origin = event
+        if event.kind != "inf_to_nan":
+            self._note_line(event)
+
+    def _note_line(self, event: Event) -> None:
+        if event.position.path < self._by_line.setdefault(line := event.line, event).position.path:
+            self._by_line[line] = event
 
 
 def _pull_back(flow: Flow, tags: Arrays, from_nan: Arrays | None) -> Tags:

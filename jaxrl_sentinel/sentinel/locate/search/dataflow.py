@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfinite
+from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, made_finite, nans, nonfinite
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float
 from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, Kernel, kernel
@@ -236,7 +236,7 @@ class Opaque(Flow):
     def inherited(self) -> Arrays:
         if not any(map(any_nonfinite, self.ins)):
             return [np.zeros(out.shape, bool) for out in self.outs]
-        rerun = kernel(self.op)(*map(_made_finite, self.ins))
+        rerun = kernel(self.op)(*map(made_finite, self.ins))
         return [
             nonfinite(out) & ~nonfinite(np.asarray(new)) for out, new in zip(self.outs, rerun, strict=True)
         ]
@@ -267,7 +267,7 @@ _SUMS = {
 }
 
 _KINDS: dict[type[Flow], str] = {
-    Elementwise: " ".join(ELEMENTWISE),
+    Elementwise: " ".join([*ELEMENTWISE, "mend"]),
     Reduction: "reduce_prod reduce_sum",
     Contraction: "dot_general",
     FixedPattern: """all_gather all_gather_invariant all_to_all conv_general_dilated cumprod cumsum
@@ -288,14 +288,6 @@ def flow_of(op: Op) -> type[Flow]:
 
 def _set_nan(where: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where(where, np.asarray(np.nan, x.dtype), x)
-
-
-def _made_finite(x: np.ndarray) -> np.ndarray:
-    """`x` with a typical element of its own in place of each non-finite one."""
-    if not any_nonfinite(x):
-        return x
-    finite = x[np.isfinite(x)]
-    return np.where(nonfinite(x), finite[finite.size // 2] if finite.size else np.ones((), x.dtype), x)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,13 +12,15 @@ from jaxrl_sentinel.sentinel.locate.search.tags import FLAGS, FORWARD
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, first_index
 from jaxrl_sentinel.sentinel.replay.block_run import Position
 from jaxrl_sentinel.sentinel.replay.program import Op
+from jaxrl_sentinel.sentinel.replay.source import Frame
 
 # created:     finite operands gave a non-finite result.
 # constant:    a non-finite constant was used.
 # inf_to_nan:  infinities gave a NaN.
 # derivative:  a cotangent was multiplied or divided by a non-finite factor.
+# decision:    it became a condition, an index or an error.
 # collective, probe:  the value passed through one.
-Kind = Literal["created", "constant", "inf_to_nan", "derivative", "collective", "probe"]
+Kind = Literal["created", "constant", "inf_to_nan", "derivative", "decision", "collective", "probe"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Event:
     index: tuple[int, ...]
     count: int
     replicas: tuple[int, ...]
+
+    @property
+    def line(self) -> tuple[Frame | None, Frame | None]:
+        """What a user would have to mend: the innermost line, and the innermost outside any library."""
+        frames = self.op.site.frames()
+        return next(iter(frames), None), next((frame for frame in frames if not frame.library_path), None)
 
     def operation(self) -> Operation:
         return Operation(

@@ -50,6 +50,11 @@ class LoopSearch:
         self.recurrences = 0  # how many stepped-through iterations had a finding
         self.misses = self.cooldown = 0  # skippers that skip nothing are tried less and less often
 
+    def start_from(self, iteration: int, const_tags: Tags, x_tags: Tags) -> None:
+        """Makes the search begin at the inputs of this iteration, and not at the loop's results."""
+        self.loop_run.length, self.const_tags = iteration, const_tags
+        self._tag_xs(x_tags, iteration, iteration + 1)
+
     def run(self) -> Tags:
         if self.loop.is_large and not self.position.steps:
             report_progress(f"searching a loop of {self.loop_run.length:,} steps")

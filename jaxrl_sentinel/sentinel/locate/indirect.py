@@ -1,0 +1,89 @@
+"""Blames a non-finite value that did its harm as a condition, a mask or an index."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxrl_sentinel.sentinel.locate import trials
+from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
+from jaxrl_sentinel.sentinel.locate.located import located
+from jaxrl_sentinel.sentinel.locate.nonfinite import made_finite, nans
+from jaxrl_sentinel.sentinel.locate.search import decisions
+from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.locate.tracing import Traced
+from jaxrl_sentinel.sentinel.replay.alarms import Alarm
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+
+Suspect = Event | int
+"""An origin, or the number of an argument."""
+
+
+class Suspects:
+    """The origins and arguments whose values rang these alarms. `until` and `large` are `follow`'s."""
+
+    def __init__(
+        self, traced: Traced, alarms: Sequence[Alarm], until: decisions.Path | None = None, large: bool = True
+    ) -> None:
+        self._traced, self._search = traced, traced.new_search()
+        self._tags = decisions.follow(self._search, traced.top, alarms, until, large) if alarms else []
+        self._reached = {i: np.asarray(tag > 0) for i, tag in enumerate(self._tags) if tag is not None}
+        traced.enter_custom_rules([origin.op.site for origin in self._search.origins])
+        with_nans = [i for i, where in self._reached.items() if (where & nans(traced.ins[i])).any()]
+        # An infinite argument may be a deliberate bound, so it comes last.
+        self.all: list[Suspect] = [*with_nans, *self._search.origins]
+        self.all += [i for i in self._reached if i not in with_nans]
+
+    def guilty(self, helps: Callable[[Traced], bool], suspects: Sequence[Suspect]) -> list[Suspect]:
+        """The fewest that must be mended before `helps` accepts the replay, or none if even all fail."""
+
+        def suffice(some: Sequence[Suspect]) -> bool:
+            report_progress("trying without a suspect value")
+            return bool(some) and any(helps(self.mended(some, guards)) for guards in (True, False))
+
+        if not suffice(needed := list(suspects)):
+            return []
+        for suspect in reversed(suspects):
+            if suffice(others := [other for other in needed if other is not suspect]):
+                needed = others
+        return needed
+
+    def mended(self, suspects: Sequence[Suspect], guards: bool = True) -> Traced:
+        traced, origins = self._traced, [suspect for suspect in suspects if isinstance(suspect, Event)]
+        numbers = {suspect for suspect in suspects if isinstance(suspect, int)}
+        ins = [made_finite(x) if i in numbers else x for i, x in enumerate(traced.ins)]
+        return traced.changed(trials.mended(traced.program, origins, guards), ins)
+
+    def decision(self, suspect: Suspect) -> Event:
+        """Where the suspect's value rang an alarm."""
+        tag = (
+            suspect.tag
+            if isinstance(suspect, Event)
+            else np.asarray(self._tags[suspect])[self._where(suspect)][0]
+        )
+        return next(event for event in self._search.events.follow(int(tag)) if event.kind == "decision")
+
+    def _where(self, argument: int) -> np.ndarray:
+        reached = self._reached[argument]
+        return with_nans if (with_nans := reached & nans(self._traced.ins[argument])).any() else reached
+
+    def blame(self, suspects: Sequence[Suspect], consequence: str) -> Diagnosis:
+        """`consequence` ends the sentence that says how the first of them did its harm."""
+        first, traced, decision = suspects[0], self._traced, self.decision(suspects[0])
+        if isinstance(first, int):
+            element = Element.of(list(traced.given)[first], traced.ins[first], self._where(first))
+            diagnosis = Diagnosis("input", input=element)
+        else:
+            diagnosis = located(traced, self._search, [each for each in suspects if isinstance(each, Event)])
+        at = next((f" at {frame.position}" for frame in decision.op.site.frames()), "")
+        note = f"The value went into `{decision.op.name}`{at}, {consequence}"
+        return dataclasses.replace(diagnosis, note=note)
+
+    def blame_guilty(
+        self, guilty: Sequence[Suspect], consequence: str, is_cured: Callable[[Traced], bool]
+    ) -> Diagnosis:
+        """Likewise, and says whether the remedy works, if it is what the trial applied."""
+        diagnosis = self.blame(guilty, consequence)
+        if all(isinstance(suspect, Event) and trials.is_mended_by_guard(suspect) for suspect in guilty):
+            return dataclasses.replace(diagnosis, cured=is_cured(self.mended(guilty)))
+        return diagnosis

@@ -1,0 +1,107 @@
+"""Mends lines in the replay, to see whether a fault goes away."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+
+MOST_OPERATIONS = 20_000
+"""A trial is left out if it would compile more than this, which takes about a minute."""
+
+
+def _nonzero(x: Any, _: Any) -> Any:
+    return jnp.where(x == 0, 1, x)
+
+
+def _positive(x: Any, limits: Any) -> Any:
+    return jnp.where(x > 0, x, limits.eps)
+
+
+def _within_one(x: Any, limits: Any) -> Any:
+    return jnp.clip(x, limits.eps - 1, 1 - limits.eps)
+
+
+def _moderate(x: Any, limits: Any) -> Any:
+    return jnp.minimum(x, limits.maxexp / 4)
+
+
+# For each primitive: the operand to guard, and the guard, which is the one that the remedies advise.
+_GUARDS: dict[str, tuple[int, Callable[[Any, Any], Any]]] = {
+    **dict.fromkeys(["div", "rem"], (1, _nonzero)),
+    **dict.fromkeys(["log", "log2", "rsqrt", "sqrt"], (0, _positive)),
+    **dict.fromkeys(["acos", "asin", "atanh"], (0, _within_one)),
+    **dict.fromkeys(["exp", "exp2", "expm1"], (0, _moderate)),
+    **dict.fromkeys(["integer_pow", "pow"], (0, _nonzero)),
+    "acosh": (0, lambda x, limits: jnp.maximum(x, 1 + limits.eps)),
+    "log1p": (0, lambda x, limits: jnp.maximum(x, limits.eps - 1)),
+}
+
+
+def has_guard(op: Op) -> bool:
+    """Whether `op` can be mended as a user would mend it, by keeping an operand within its domain."""
+    if op.name not in _GUARDS or (op.name == "integer_pow" and op.params["y"] >= 0):
+        return False
+    return jnp.issubdtype(op.outs[0].dtype, jnp.floating)
+
+
+def is_mended_by_guard(origin: Event) -> bool:
+    if origin.kind != "created" or not has_guard(origin.op):
+        return False
+    operand, guard = _GUARDS[origin.op.name]
+    return guard is not _nonzero or origin.operands[operand].value == 0
+
+
+def mended(program: Block, origins: Sequence[Event], guards: bool = True) -> Block:
+    """`program` with a guard on all that each origin's expression computes, derivatives included.
+
+    Without `guards`, or where none helps, the origin's non-finite results become 1.
+    """
+    expressions = {x.op.site.expression() for x in origins if guards and is_mended_by_guard(x)}
+    replaced = {x.op.site for x in origins if not (guards and is_mended_by_guard(x))}
+
+    def change(op: Op) -> list[Op]:
+        if op.site in replaced and op.name != "mend" and not op.blocks:
+            return _with_finite_results(op)
+        return _with_guard(op) if has_guard(op) and op.site.expression() in expressions else [op]
+
+    return program.rewritten(change)
+
+
+def is_affordable(program: Block, changed: Block) -> bool:
+    """The outermost block is stepped through, so only its changed loops and conds are compiled."""
+    unchanged = set(program.ops)
+    return sum(op.size for op in changed.ops if op.blocks and op not in unchanged) <= MOST_OPERATIONS
+
+
+def _with_guard(op: Op) -> list[Op]:
+    operand, guard = _GUARDS[op.name]
+    x, ins = op.ins[operand], list(op.ins)
+    ins[operand] = Var(x.shape, x.dtype)
+    return [_mend(op, guard, x, ins[operand]), dataclasses.replace(op, ins=ins)]
+
+
+def _with_finite_results(op: Op) -> list[Op]:
+    raw = {out: Var(out.shape, out.dtype) for out in op.outs if is_float(out.dtype)}
+    inner = dataclasses.replace(op, outs=[raw.get(out, out) for out in op.outs])
+    return [inner, *(_mend(op, None, x, out) for out, x in raw.items())]
+
+
+def _mend(op: Op, guard: Callable[[Any, Any], Any] | None, x: Var, out: Var) -> Op:
+    return Op(name="mend", function=_compiled(guard), ins=[x], outs=[out], site=op.site, axes=op.axes)
+
+
+@functools.cache
+def _compiled(guard: Callable[[Any, Any], Any] | None) -> Callable[[Any], list[Any]]:
+    def function(x: Any) -> list[Any]:
+        if guard is None:
+            return [jnp.where(jnp.isfinite(x), x, 1)]
+        return [jnp.where(jnp.isfinite(x), guard(x, jnp.finfo(x.dtype)).astype(x.dtype), x)]
+
+    return jax.jit(function, inline=True)

@@ -1,0 +1,54 @@
+"""Finds the lines of a `custom_vjp` or `custom_jvp` rule.
+
+JAX may record what such a rule computes under the line that calls the function. Tracing again, with that
+turned off, gives the same program with the rule's own lines.
+"""
+
+import contextlib
+import dataclasses
+import sys
+import traceback
+from collections.abc import Iterator
+from unittest import mock
+
+import jax
+from jax._src import source_info_util
+
+from jaxrl_sentinel.sentinel.replay.program import Block
+from jaxrl_sentinel.sentinel.replay.source import Site
+
+_RULES = ("_flatten_bwd", "_flatten_fwd", "_flatten_jvp")
+_INTERPRETERS = ("eval_jaxpr", "backward_pass")
+
+_again = jax.make_user_context(default_value=False)  # which keeps `jit` from reusing an earlier trace
+
+
+def hides_a_rule(site: Site) -> bool:
+    """Whether the expression at `site` is the call of a function with a custom derivative."""
+    files = [file.name for file in site.jax_files() if file.name != "traceback_util.py"]
+    return files[:1] == ["custom_derivatives.py"]
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[None]:
+    """What is traced within this context has the lines of its rules."""
+    current = source_info_util.current
+
+    def within_rules() -> source_info_util.SourceInfo:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name.startswith(_INTERPRETERS):
+                break
+            if frame.f_code.co_name in _RULES:
+                return current().replace(traceback=source_info_util.Traceback.get_traceback())
+        return current()
+
+    with _again(True), mock.patch.object(source_info_util, "current", within_rules):
+        yield
+
+
+def copy_sites(source: Block, target: Block) -> None:
+    """Gives `target` the sites that `source` has in rules. Both are the same function, traced twice."""
+    if [op.name for op in source.walk()] == [op.name for op in target.walk()]:
+        for new, old in zip(source.walk(), target.walk(), strict=True):
+            if new.site.expression() != old.site.expression() and hides_a_rule(old.site):
+                old.site = dataclasses.replace(new.site, call=old.site)

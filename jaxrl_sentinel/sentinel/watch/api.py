@@ -1,0 +1,104 @@
+"""The public entry point, `watch`."""
+
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+
+from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.replay.context import is_replaying
+from jaxrl_sentinel.sentinel.watch import reports, taps
+from jaxrl_sentinel.sentinel.watch.calls import Caught, TracedCall
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def watch(fn: Callable[P, R]) -> "Watched[P, R]":
+    """Wraps `fn` so that its first bad call is caught, even inside `jit`, `vmap`, `scan`, `pmap` or `grad`.
+
+    A call is bad if its arguments are finite, and its result or its gradient is not. The wrapper then sends
+    that call to the host and warns, and the program goes on. A healthy call costs one check of its result.
+
+    Args:
+        fn: Any function that `jax.jit` could trace, such as an environment's `step`.
+
+    Returns:
+        A function with the same values and derivatives as `fn`. Its `diagnosis` is None while every call has
+        been healthy, and then `locate`'s diagnosis of the first bad one.
+
+    Raises:
+        TypeError: `fn` is not callable.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxrl_sentinel as js
+        >>> def step(x):
+        ...     return jnp.sqrt(x) - 1
+        >>> watched = js.watch(step)
+        >>> final = jax.jit(lambda x: jax.lax.fori_loop(0, 9, lambda _, x: watched(x), x))(4.0)
+        >>> watched.diagnosis.origin.frames[0].code
+        'return jnp.sqrt(x) - 1'
+    """
+    if not callable(fn):
+        raise TypeError(f"watch needs a function, not a {type(fn).__name__}: write watch(env.step).")
+    return Watched(fn)
+
+
+class Watched(Generic[P, R]):
+    """What `watch` returns."""
+
+    def __init__(self, fn: Callable[P, R]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._lock = fn, threading.Lock()
+        self._caught: list[Caught] = []
+
+    def __get__(self, owner: Any, _: Any = None) -> Any:
+        return self if owner is None else types.MethodType(self, owner)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_replaying():
+            return self._fn(*args, **kwargs)
+        call, operands = TracedCall.of(self._fn, args, kwargs, self._receive)
+        tapped, links = taps.enter(call, operands)
+        results = call.run(*tapped)
+        reports.check(call, operands, results)
+        return call.unflatten(taps.leave(results, links))
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """The first reading waits for the running programs, and replays the call."""
+        found = (caught.diagnosis for caught in self.caught())
+        return next((diagnosis for diagnosis in found if diagnosis.verdict != "clean"), None)
+
+    def caught(self) -> list[Caught]:
+        """The calls that were kept. Those whose result was bad come before those whose gradient was."""
+        jax.effects_barrier()
+        return sorted(self._caught, key=lambda caught: caught.is_backward)
+
+    def _receive(self, caught: Caught) -> None:
+        """This runs in a callback, where JAX must not compute. So the replay waits for `diagnosis`."""
+        with self._lock:
+            # An infinity may be deliberate, and a collective may have brought the NaN from elsewhere.
+            alike = sum(
+                (old.is_backward, old.is_nan) == (caught.is_backward, caught.is_nan) for old in self._caught
+            )
+            if alike >= caught.call.replicas:
+                return
+            self._caught.append(caught)
+            is_first = len(self._caught) == 1
+        if is_first:
+            self._warn(caught)
+
+    def _warn(self, caught: Caught) -> None:
+        name = getattr(self, "__qualname__", type(self._fn).__name__)
+        what = ("a NaN" if caught.is_nan else "an infinity") + " in its gradient" * caught.is_backward
+        message = (
+            f"{name} made {what} from finite arguments. For the line, print the `diagnosis` of its js.watch."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

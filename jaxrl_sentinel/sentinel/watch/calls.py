@@ -1,0 +1,174 @@
+"""One call of a watched function as a jaxpr, so that its replay needs nothing of the program around it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+
+from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.locate.tracing import is_data
+from jaxrl_sentinel.sentinel.locate.verdict import diagnose_without_running
+from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+
+Levels = tuple[tuple[bool, ...], ...]
+"""For each `vmap`, outermost first, which values it maps. Their batch axes lead, in that order."""
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedCall:
+    """Its operands are the tracers that the function closes over, and then the arrays among its arguments."""
+
+    jaxpr: Any
+    consts: Sequence[Any]  # with None for each of those tracers
+    unflatten: Callable[[Sequence[Any]], Any]
+    names: tuple[str, ...]  # of the operands
+    axes: tuple[tuple[Any, int], ...]  # the name and size of each axis that its collectives use
+    mesh: Any  # of the `shard_map` around it, if the types of its values say which axes they vary over
+    receive: Callable[["Caught"], None]
+
+    @classmethod
+    def of(
+        cls, fn: Callable[..., Any], args: Any, kwargs: Any, receive: Callable[["Caught"], None]
+    ) -> tuple["TracedCall", list[Any]]:
+        """Also returns the operands."""
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        untraced: list[Any] = []
+
+        def flat(*arrays: Any) -> list[Any]:
+            supply = iter(arrays)
+            args, kwargs = jax.tree.unflatten(structure, [next(supply) if is_data(x) else x for x in leaves])
+            results, layout = jax.tree.flatten(fn(*args, **kwargs))
+            untraced[:] = layout, *(None if _is_traced(x) else x for x in results)
+            return list(filter(_is_traced, results))
+
+        arrays = list(filter(is_data, leaves))
+        jaxpr, consts = jaxprs.split(jax.make_jaxpr(flat)(*arrays))
+        closed_over = list(filter(_is_traced, consts))
+        names = [f"closure[{i}]" for i in range(len(closed_over))]
+        for root, tree in (("args", args), ("kwargs", kwargs)):
+            names += [
+                root + jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(tree) if is_data(x)
+            ]
+        used = {effect.name for effect in jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"}
+        variables = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
+        call = cls(
+            jaxpr=jaxpr,
+            consts=[None if _is_traced(x) else x for x in consts],
+            unflatten=functools.partial(_unflatten, untraced[0], untraced[1:]),
+            names=tuple(names),
+            axes=tuple((name, jax.lax.axis_size(name)) for name in used),
+            mesh=jax.sharding.get_abstract_mesh() if any(map(_varying, variables)) else None,
+            receive=receive,
+        )
+        return call, [*closed_over, *arrays]
+
+    def __repr__(self) -> str:
+        return "<watched call>"
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The jaxpr's variable for each operand."""
+        closed_over = [var for var, x in zip(self.jaxpr.constvars, self.consts, strict=True) if x is None]
+        return [*closed_over, *self.jaxpr.invars]
+
+    @property
+    def float_results(self) -> list[int]:
+        return [i for i, var in enumerate(self.jaxpr.outvars) if is_float(var.aval.dtype)]
+
+    def run(self, *operands: Any) -> list[Any]:
+        supply = iter(operands)
+        consts = [next(supply) if x is None else x for x in self.consts]
+        return jax.core.eval_jaxpr(self.jaxpr, consts, *supply)
+
+
+def _varying(var: Any) -> tuple[Any, ...]:
+    return tuple(var.aval.manual_axis_type.varying)
+
+
+def _unflatten(layout: Any, untraced: Sequence[Any], results: Sequence[Any]) -> Any:
+    supply = iter(results)
+    return jax.tree.unflatten(layout, [next(supply) if x is None else x for x in untraced])
+
+
+@dataclasses.dataclass(frozen=True)
+class Caught:
+    """A bad call, on the host."""
+
+    call: TracedCall
+    operands: Sequence[np.ndarray]  # PRNG keys are their raw data
+    cotangents: Sequence[np.ndarray]  # of the float results, if it was the gradient that went wrong
+    perturbed: tuple[int, ...]  # the operands that the gradient was taken of
+    row: tuple[int, ...]  # its index in the outer `vmap`s
+    levels: Levels  # the inner `vmap`s that it could not be taken out of, for the operands
+    is_nan: bool
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.perturbed)
+
+    @functools.cached_property
+    def diagnosis(self) -> Diagnosis:
+        arguments = list(self.operands), list(self.cotangents)
+        found = diagnose_without_running(self._replay, *arguments, can_run=self.call.mesh is None)
+        # The replay gives every device this one call, so the devices that it names mean nothing.
+        origins, chain = (
+            tuple(dataclasses.replace(each, replica=None, replicas=()) for each in operations)
+            for operations in (found.origins, found.chain)
+        )
+        place = f"The call was at index {list(self.row)} of its vmap." if self.row else None
+        note = " ".join(filter(None, [found.note, place])) or None
+        return found.amended(origin=next(iter(origins), None), origins=origins, chain=chain, note=note)
+
+    def _replay(self, raw: list[Any], cotangents: list[Any]) -> Any:
+        call, dtypes = self.call, [var.aval.dtype for var in self.call.inputs]
+        run = call.run if call.mesh is None else functools.partial(_first_device, call)
+        operands = [
+            jax.random.wrap_key_data(x, dtype=dtype) if jnp.issubdtype(dtype, jax.dtypes.prng_key) else x
+            for x, dtype in zip(raw, dtypes, strict=True)
+        ]
+        for name, size in call.axes:  # as if every replica had made this call
+            if call.mesh is None or name not in call.mesh.manual_axes:
+                run = functools.partial(_first_replica, run, name, size)
+        for mapped in reversed(self.levels):
+            run = jax.vmap(run, tuple(0 if flag else None for flag in mapped))
+        if not self.is_backward:
+            return call.unflatten(run(*operands))
+
+        def floats(varied: dict[int, Any]) -> list[Any]:
+            results = run(*(varied.get(i, x) for i, x in enumerate(operands)))
+            return [results[i] for i in call.float_results]
+
+        (gradients,) = jax.vjp(floats, {i: operands[i] for i in self.perturbed})[1](cotangents)
+        return {f"gradient of {call.names[i]}": x for i, x in gradients.items()}
+
+
+def _first_device(call: TracedCall, *operands: Any) -> list[Any]:
+    def on_each(*copies: Any) -> list[Any]:
+        pairs = zip(copies, map(_varying, call.inputs), strict=True)
+        return [x[None] for x in call.run(*(jax.lax.pcast(x, axes, to="varying") for x, axes in pairs))]
+
+    axes = call.mesh.manual_axes
+    mesh = call.mesh.update_axis_types(dict.fromkeys(axes, AxisType.Auto))
+    return [
+        x[0] for x in jax.shard_map(on_each, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(axes))(*operands)
+    ]
+
+
+def _first_replica(run: Callable[..., Any], name: Any, size: int, *operands: Any) -> Any:
+    copies = [jnp.broadcast_to(x, (size, *jnp.shape(x))) for x in operands]
+    return [x[0] for x in jax.vmap(run, axis_name=name, axis_size=size)(*copies)]

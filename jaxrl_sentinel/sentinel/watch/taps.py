@@ -1,0 +1,117 @@
+"""Identities before and after a watched call, through which the backward pass reports on it.
+
+The report needs the call's operands, the cotangents that came in, and the gradients that went out. So beside
+the operands, `enter` passes on a zero for each result, a link. `leave` adds each link's tangent to that of
+its result. The transpose of that sum takes the result's cotangent back along the link to `enter`.
+
+A `custom_vjp` would be simpler, but it rules out forward mode.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.watch.calls import Levels, TracedCall
+from jaxrl_sentinel.sentinel.watch.reports import batch_first, report_p
+
+# On values, it takes the call's operands and the links, and returns them. On tangents, it takes the operands,
+# the links and the tangents of the `perturbed` operands, and returns the last two.
+enter_p = Primitive("watch_enter")
+enter_p.multiple_results = True
+# It takes a result and its link, and returns the result.
+leave_p = Primitive("watch_leave")
+
+
+def enter(call: TracedCall, operands: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+    """The operands again, and the link of each float result."""
+    links = [ad.zeros_like_aval(call.jaxpr.outvars[i].aval) for i in call.float_results]
+    passed = enter_p.bind(*operands, *links, call=call, perturbed=(), levels=())
+    # The other operands keep their identity, in case something needs to know them while tracing.
+    tapped = [
+        new if is_float(jnp.result_type(new)) else old for old, new in zip(operands, passed, strict=False)
+    ]
+    return tapped, dict(zip(call.float_results, passed[len(operands) :], strict=True))
+
+
+def leave(results: Sequence[Any], links: dict[int, Any]) -> list[Any]:
+    return [leave_p.bind(x, links[i]) if i in links else x for i, x in enumerate(results)]
+
+
+def _passed(*values: Any, call: TracedCall, perturbed: tuple[int, ...], levels: Levels) -> list[Any]:
+    return list(values[len(call.names) :] if perturbed else values)
+
+
+def _enter_jvp(
+    primals: Any, tangents: Any, *, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
+) -> Any:
+    outs, count = enter_p.bind(*primals, call=call, perturbed=perturbed, levels=levels), len(call.names)
+    varied = tuple(i for i, tangent in enumerate(tangents[:count]) if not isinstance(tangent, ad.Zero))
+    if perturbed or not varied or not call.float_results:
+        return outs, _passed(*tangents, call=call, perturbed=perturbed, levels=levels)
+    levels = tuple((*mapped, *(mapped[i] for i in varied)) for mapped in levels)
+    tapped = enter_p.bind(
+        *primals, *(tangents[i] for i in varied), call=call, perturbed=varied, levels=levels
+    )
+    links, new = tapped[: -len(varied)], dict(zip(varied, tapped[-len(varied) :], strict=True))
+    return outs, [*(new.get(i, tangents[i]) for i in range(count)), *links]
+
+
+def _enter_transpose(
+    cotangents: Any, *values: Any, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
+) -> Any:
+    if not perturbed:  # the watched function is linear, and is being transposed itself
+        return [c if ad.is_undefined_primal(x) else None for c, x in zip(cotangents, values, strict=True)]
+    operands = values[: len(call.names)]
+    if not any(map(ad.is_undefined_primal, operands)):
+        filled = map(ad.instantiate_zeros, cotangents)
+        report_p.bind(*operands, *filled, call=call, perturbed=perturbed, levels=levels)
+    pairs = zip(cotangents, values[len(operands) :], strict=True)
+    return [None] * len(operands) + [c if ad.is_undefined_primal(x) else None for c, x in pairs]
+
+
+def _enter_batch(
+    values: Any, dims: Any, *, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
+) -> Any:
+    """Every link gets the batch axis, since any result may have it."""
+    size = next(x.shape[dim] for x, dim in zip(values, dims, strict=True) if dim is not None)
+    values, mapped = batch_first(values, dims), [dim is not None for dim in dims]
+    for i in range(len(call.names), len(call.names) + len(call.float_results)):
+        if not mapped[i]:
+            values[i], mapped[i] = jnp.broadcast_to(values[i], (size, *values[i].shape)), True
+    outs = enter_p.bind(*values, call=call, perturbed=perturbed, levels=(tuple(mapped), *levels))
+    return outs, [0 if flag else None for flag in mapped[len(mapped) - len(outs) :]]
+
+
+def _leave_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    tangent, link = tangents
+    silent = isinstance(tangent, ad.Zero) or isinstance(link, ad.Zero)
+    return leave_p.bind(*primals), tangent if silent else tangent + link
+
+
+def _leave_batch(values: Any, dims: Any) -> tuple[Any, int | None]:
+    result, link = batch_first(values, dims)
+    if dims[0] is None:
+        return leave_p.bind(result, link.sum(0)), None
+    return leave_p.bind(result, jnp.broadcast_to(link, result.shape)), 0
+
+
+enter_p.def_impl(_passed)
+enter_p.def_abstract_eval(_passed)
+mlir.register_lowering(enter_p, lambda _, *values, **params: _passed(*values, **params))
+ad.primitive_jvps[enter_p] = _enter_jvp
+ad.primitive_transposes[enter_p] = _enter_transpose
+batching.primitive_batchers[enter_p] = _enter_batch
+
+leave_p.def_impl(lambda result, _: result)
+leave_p.def_abstract_eval(lambda result, _: result)
+mlir.register_lowering(leave_p, lambda _, result, link: [result])
+ad.primitive_jvps[leave_p] = _leave_jvp
+ad.primitive_transposes[leave_p] = lambda cotangent, result, _: [
+    cotangent if ad.is_undefined_primal(result) else None,
+    None,
+]
+batching.primitive_batchers[leave_p] = _leave_batch

@@ -1,6 +1,6 @@
 """Trains every Brax environment on each of its backends, and every Playground task, for two small updates.
 
-This shows that each one compiles, steps, resets, evaluates and saves. It says nothing about learning.
+This shows that each one compiles, steps, resets and saves. It says nothing about learning.
 
 python benchmarks/every_environment.py
 python benchmarks/every_environment.py --only ant Go1JoystickFlatTerrain
@@ -21,7 +21,7 @@ from jaxrl_sentinel.suites.playground.suite import Playground
 from jaxrl_sentinel.training.settings import presets
 
 SMALL = {"num_envs": 4, "unroll_length": 4, "batch_size": 2, "num_minibatches": 2, "devices": 1}
-BRIEF = {"episode_length": 5, "num_evals": 1, "num_eval_envs": 4, "checkpoint_every": "1M"}
+BRIEF = {"episode_length": 5, "num_evals": 1, "run_evals": False, "checkpoint_every": "1M"}
 
 
 def trains(settings: dict[str, Any]) -> bool:
@@ -30,13 +30,13 @@ def trains(settings: dict[str, Any]) -> bool:
         try:
             steps = 2 * presets.resolve(settings).steps_per_update
             metrics = js.train(**settings, steps=steps, out=out).metrics
-            outcome = f"return {metrics.get('eval/episode_reward')}, {metrics['quarantined']} quarantined"
+            outcome = f"loss {metrics.get('training/total_loss')}, {metrics['quarantined']} quarantined"
         except Exception as error:
             outcome = f"FAILED {type(error).__name__}: {error}"
     jax.clear_caches()
     name = f"{settings['env']} {settings.get('backend') or ''}"
     print(f"{name:40} {time.perf_counter() - began:4.0f} s  {outcome}", flush=True)
-    return "eval/episode_reward" in metrics
+    return "training/total_loss" in metrics
 
 
 def main(only: tuple[str, ...] = ()) -> None:

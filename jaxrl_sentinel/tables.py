@@ -62,6 +62,15 @@ def as_json(value: Any) -> Any:
     return value if isinstance(value, bool | int | str | None) else user_code.stand_in(value)
 
 
+def as_source(value: Any) -> str:
+    """As Python writes it."""
+    if is_table(value):
+        return "{" + ", ".join(f"{key!r}: {as_source(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_source, value))}]"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+
 def checked(name: str, changes: Mapping[str, Any], defaults: Mapping[str, Any], *, closed: bool) -> dict:
     """`changes` in the types of the `defaults`. A key may be new, unless the table is `closed`."""
     for key in changes:

@@ -76,6 +76,18 @@ def _reference_to(kind: type) -> str:
     return absolute(f"{file}:{name}") if by_file and _is_users(file) else f"{kind.__module__}:{name}"
 
 
+def import_source(thing: Any) -> str | None:
+    """Python that imports a class or a function under its own name. None if it is in a script or notebook."""
+    reference = _reference_to(thing) if hasattr(thing, "__qualname__") else "<>"
+    source, _, name = reference.rpartition(":")
+    if reference.startswith(("<", "__main__:")):
+        return None
+    if not source.endswith(".py"):
+        return f"from {source} import {name}"
+    neighbours = f"sys.path.append({str(Path(source).parent)!r})"
+    return f"import runpy\nimport sys\n\n{neighbours}\n{name} = runpy.run_path({source!r})[{name!r}]"
+
+
 def obtain(setting: str, given: Any) -> Any:
     """The object that a setting holds or names."""
     if not isinstance(given, str):

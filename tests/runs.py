@@ -1,6 +1,9 @@
 """Helpers for tests that make and read run folders."""
 
+import contextlib
+import io
 import json
+import runpy
 from pathlib import Path
 
 from tests.toys import SMALL, STEPS
@@ -27,6 +30,13 @@ def rows(run_dir):
 
 def incident(run_dir, number=1):
     return strict((run_dir / "incidents" / str(number) / "report.json").read_text())
+
+
+def repro(run_dir, number=1):
+    """What the incident's script prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(run_dir / "incidents" / str(number) / "repro.py"))
+    return printed.getvalue()
 
 
 def flags(**settings):

@@ -157,3 +157,20 @@ class Levels(Reach):
 
     def reward(self, x, key):
         return -self.scales["distance"] * jnp.abs(x) - self.scales["effort"]
+
+
+class Latent(Reach):
+    """A NaN is born in `info` at step 3, and reaches the reward at step 15. `best` is infinite on purpose."""
+
+    def __init__(self, born=3):
+        self.born = born
+
+    def reset(self, rng):
+        state = super().reset(rng)
+        return state.replace(info=state.info | {"wear": jnp.zeros(()), "best": jnp.inf})
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        state.info["wear"] += jnp.log(jnp.where(state.info["t"] == self.born, -1.0, 1.0))  # the latent NaN
+        cost = jnp.where(state.info["t"] >= 15, state.info["wear"], 0.0)
+        return state.replace(reward=jnp.minimum(state.reward - cost, state.info["best"]))

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.kept_steps import Keeper, KeptSteps
 from jaxrl_sentinel.envs.rows import finite_rows, keep_rows, select_rows
 from jaxrl_sentinel.envs.starts import Spare, Start, reset_rows
 from jaxrl_sentinel.sentinel.probe import probe
@@ -38,6 +39,9 @@ class Episodes(NamedTuple):
     """The length at which the episode is truncated."""
     metric_sums: MetricSums | None = None
     spare: Spare | None = None
+    start_key: UInt32[Array, "B *key"] | None = None
+    """The raw key of the episode's reset. It is there only with `kept_steps`."""
+    kept_steps: KeptSteps | None = None
 
 
 class Outcome(NamedTuple):
@@ -63,6 +67,7 @@ class Outcome(NamedTuple):
 class EnvBatch:
     def __init__(self, env: Env, episode_length: int) -> None:
         self.env, self.episode_length = CheckedEnv.of(env), episode_length
+        self.keeper = Keeper(self.env) if self.env.rules.keeps_steps else None
 
     def mapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, which is the environment's `reset` or `step`, for many at once."""
@@ -73,7 +78,8 @@ class EnvBatch:
         spare = Spare(start, jnp.full(len(keys), resets == "ahead"), keys, jnp.zeros(len(keys), jnp.int32))
         if resets == "ahead":  # the first start is in use, so the next comes from other keys
             spare = spare._replace(keys=jax.vmap(lambda key: jax.random.fold_in(key, 2**31))(keys))
-        return self._begin(start)._replace(spare=None if resets == "fresh" else spare)
+        kept = self.keeper and self.keeper.nothing(jax.random.key_data(keys))
+        return self._begin(start, keys)._replace(spare=None if resets == "fresh" else spare, kept_steps=kept)
 
     def stagger(self, episodes: Episodes) -> Episodes:
         """Cuts these episodes short at evenly spread times, so that later ones do not run in lockstep.
@@ -90,7 +96,7 @@ class EnvBatch:
         """Steps every environment. Those whose episode ends begin another, with `keys` for any reset."""
         state, step = self.mapped(self.env.step)(episodes.state, actions)
         obs, reward = probe((step.obs, step.reward), "simulator")
-        after = self._advanced(episodes._replace(state=state, obs=obs), reward, step.metrics)
+        after = self._advanced(episodes._replace(state=state, obs=obs, kept_steps=None), reward, step.metrics)
         timed_out = step.terminated & jax.vmap(self.env.timed_out, axis_size=len(obs))(state)
         terminated = step.terminated & ~timed_out
         broken = ~(finite_rows(episodes.obs) & finite_rows(obs) & finite_rows(after.total_reward))
@@ -105,19 +111,22 @@ class EnvBatch:
             total_reward=after.total_reward,
             metric_sums=after.metric_sums,
         )
-        return lax.cond(
-            outcome.ended.any(), lambda: self._restart(after, outcome, keys), lambda: after
-        ), outcome
+        after = lax.cond(outcome.ended.any(), lambda: self._restart(after, outcome, keys), lambda: after)
+        if self.keeper and episodes.kept_steps:
+            kept = self.keeper.updated(episodes.kept_steps, episodes, actions, state, broken)
+            after = after._replace(kept_steps=kept)
+        return after, outcome
 
     def _draw(self, keys: PRNGKeyArray) -> Start:
         state, first = self.mapped(self.env.reset)(keys)
         return state, first.obs
 
-    def _begin(self, start: Start) -> Episodes:
+    def _begin(self, start: Start, keys: PRNGKeyArray) -> Episodes:
         count, dtype, names = len(start[1]), self.env.dtype, self.env.metric_names
         zeros, shape = jnp.zeros(count, jnp.int32), (count, len(names))
         sums = MetricSums(jnp.zeros(shape, dtype), jnp.ones(shape, bool)) if names else None
-        return Episodes(*start, zeros, jnp.zeros(count, dtype), zeros + self.episode_length, sums)
+        episodes = Episodes(*start, zeros, jnp.zeros(count, dtype), zeros + self.episode_length, sums)
+        return episodes._replace(start_key=jax.random.key_data(keys) if self.keeper else None)
 
     def _advanced(self, episodes: Episodes, reward: Array, metrics: dict[str, Array]) -> Episodes:
         sums, spare, steps = episodes.metric_sums, episodes.spare, self.env.rules.action_repeat
@@ -149,7 +158,7 @@ class EnvBatch:
             spare = spare._replace(age=keep_rows(~due, spare.age))
         # No gradient passes from one episode to the next.
         state = jax.vmap(self.env.restart)(lax.stop_gradient(after.state), start[0], ~anew, outcome.broken)
-        begun, left = self._begin((state, start[1])), after.limit - after.length
+        begun, left = self._begin((state, start[1]), keys), after.limit - after.length
         # An episode that was cut short by `reset_every` hands on its time limit, so they stay staggered.
         begun = begun._replace(limit=jnp.where(due & (left > 0), left, begun.limit))
         return select_rows(ended, begun, after._replace(spare=None))._replace(spare=spare)

@@ -45,6 +45,7 @@ class CheckedEnv:
                 if [leaf.dtype for leaf in jax.tree.leaves(state)] == self._types:
                     break
         self.metric_names = tuple(step.metrics)
+        self.step_arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, action))
 
     @classmethod
     def of(cls, env: Env, dtype: str = "float32") -> "CheckedEnv":
@@ -84,6 +85,13 @@ class CheckedEnv:
         if it was quarantined.
         """
         return start
+
+    def as_source(self) -> str:
+        """Python that defines `reset(key)` and `step(state, action)` from an `env`, without this package.
+
+        Each returns the state, and anything else that the environment gives.
+        """
+        return "reset, step = env.reset, env.step"
 
     def _checked_reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         return self._checked(self._env.reset(key), "reset")

@@ -15,11 +15,13 @@ Step = Callable[[Any, Array], tuple[Any, TimeStep]]
 
 
 class Rules(NamedTuple):
-    """Each is the run's setting of the same name."""
+    """All but the last are the run's settings of the same name."""
 
     action_repeat: int = 1
     resets: Resets = "fresh"
     reset_every: int | None = None
+    keeps_steps: bool = False
+    """Whether the steps that made a non-finite value are kept, for replaying them."""
 
 
 def repeated(step: Step, count: int, state: Any, action: Array, like: TimeStep) -> tuple[Any, TimeStep]:

@@ -54,6 +54,8 @@ class Loaded(NamedTuple):
     """Its own `episode_length` and `action_repeat`, for where the preset has None."""
     notes: tuple[str, ...] = ()
     """For the user, at the start of training: where the run departs from the library's own trainer."""
+    source: str | None = None
+    """Python that makes the environment as `env`, without this package, for an incident's `repro.py`."""
 
 
 class Suite(abc.ABC):

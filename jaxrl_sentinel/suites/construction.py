@@ -25,10 +25,22 @@ def construct(env: Any, env_config: Table | None, **fixed: Any) -> Loaded:
     if not is_factory(found):
         if env_config:
             raise UsageError(f"{label} is already made, so env_config cannot reach it. Pass its class.")
-        return Loaded(found)
+        return Loaded(found, source=as_source(found, {}))
     keywords, whole = arguments(found, env_config)
     with user_code.blamed(f"Making {label}"):
-        return Loaded(found(**fixed | keywords), whole | fixed)
+        return Loaded(found(**fixed | keywords), whole | fixed, source=as_source(found, fixed | keywords))
+
+
+def as_source(env: Any, keywords: dict[str, Any]) -> str | None:
+    """Python that calls a class or a factory. For an instance it calls its class, and says so."""
+    maker = env if is_factory(env) else type(env)
+    if (imported := user_code.import_source(maker)) is None:
+        return None
+    call = (
+        f"env = {maker.__name__}({', '.join(f'{key}={tables.as_source(x)}' for key, x in keywords.items())})"
+    )
+    remark = "" if maker is env else "  # The run was given an instance, so add any arguments that it had."
+    return f"{imported}\n\n{call}{remark}"
 
 
 def arguments(

@@ -45,6 +45,7 @@ def train(
     max_consecutive_skips: int | None = None,
     max_quarantine_rate: float | None = None,
     debug_nans: bool | None = None,
+    diagnose: bool | None = None,
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
@@ -54,6 +55,7 @@ def train(
     randomization_fn: object = None,
     keep_info: Sequence[str] | None = None,
     bootstrap_on_timeout: bool | None = None,
+    wrapper_info: bool | None = None,
     backend: str | None = None,
     env_batch_size: int | None = None,
     subprocesses: bool | None = None,
@@ -129,6 +131,7 @@ def train(
         max_consecutive_skips: Stop once this many updates in a row were skipped.
         max_quarantine_rate: Stop once a larger share of recent episodes went non-finite.
         debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
+        diagnose: Replay the first fault of each kind, and print the line that made it.
         coordinator: HOST:PORT at which process 0 listens, and nowhere else.
         num_processes: How many processes take part.
         process_id: This process's number, from 0.
@@ -139,6 +142,8 @@ def train(
         keep_info: (brax, playground) Entries of `info` that outlive their episode.
         bootstrap_on_timeout: (brax, playground) Take an end with info['time_out'] as a truncation. On, except
             for inverted_pendulum.
+        wrapper_info: (brax, playground) Give `info` the entries of the libraries' training wrappers. Cached
+            starts always do.
         backend: (brax) Brax's physics: generalized, mjx, positional or spring.
         env_batch_size: (envpool) Makes EnvPool asynchronous: act on this many at a time.
         subprocesses: (gymnasium) Give each Gymnasium environment a process of its own.
@@ -209,6 +214,7 @@ def resume(
     max_consecutive_skips: int | None = None,
     max_quarantine_rate: float | None = None,
     debug_nans: bool | None = None,
+    diagnose: bool | None = None,
     stall_timeout: float | None = None,
     lanes: bool | None = None,
     matmul_precision: Literal["default", "high", "highest"] | None = None,
@@ -235,6 +241,7 @@ def resume(
         max_consecutive_skips: Stop once this many updates in a row were skipped.
         max_quarantine_rate: Stop once a larger share of recent episodes went non-finite.
         debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
+        diagnose: Replay the first fault of each kind, and print the line that made it.
         stall_timeout: Stop after this many seconds without progress.
         lanes: Batch the physics with the environment axis last. By default where faster.
         matmul_precision: Of float32 matrix products on a GPU or TPU. By default highest for a simulator in

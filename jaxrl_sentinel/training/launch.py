@@ -85,7 +85,8 @@ def _on_device(settings: Settings, env: Any, processes: Processes, sink: Sink) -
     def prepared(one: Loaded) -> CheckedEnv:
         return _with_lanes(CheckedEnv.of(one.env, settings.algorithm.dtype), run.lanes, sink).under(rules)
 
-    for_training = for_evaluation = prepared(loaded)
+    for_evaluation = prepared(loaded)
+    for_training = for_evaluation.under(rules._replace(keeps_steps=True))
     if run.eval_env is not None:
         for_evaluation = prepared(_load(settings, _by_name("eval_env", run.eval_env), processes))
         if for_evaluation.spec != for_training.spec:

@@ -8,6 +8,7 @@ from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.training.attempts import Attempts
 from jaxrl_sentinel.training.faults import detection
+from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.detection import Attempt
 from jaxrl_sentinel.training.faults.recovery import Halted, Recovery
 from jaxrl_sentinel.training.job import Job
@@ -22,9 +23,11 @@ class _Abandoned(Exception):
     pass
 
 
-def run(job: Job, folder: RunFolder, state: State | None, sink: Sink) -> tuple[State, Row]:
+def run(
+    job: Job, folder: RunFolder, state: State | None, diagnoses: Diagnoses, sink: Sink
+) -> tuple[State, Row]:
     """Trains from `state`, or from the start. Returns the final state and the row of its evaluation."""
-    loop = _Loop(job, folder, state, sink)
+    loop = _Loop(job, folder, state, diagnoses, sink)
     with contextlib.closing(job):
         try:
             with job.processes.watched():
@@ -40,8 +43,10 @@ def run(job: Job, folder: RunFolder, state: State | None, sink: Sink) -> tuple[S
 class _Loop:
     """Every process takes the same path through it, because it decides only by what all of them know."""
 
-    def __init__(self, job: Job, folder: RunFolder, state: State | None, sink: Sink) -> None:
-        self.job, self.sink, self.resumed = job, sink, state
+    def __init__(
+        self, job: Job, folder: RunFolder, state: State | None, diagnoses: Diagnoses, sink: Sink
+    ) -> None:
+        self.job, self.sink, self.resumed, self.diagnoses = job, sink, state, diagnoses
         self.done = int(state.counters.updates) if state else 0
         self.schedule = Schedule.of(job.settings)
         self.history = History(folder.rows_up_to(int(state.counters.env_steps) if state else 0))
@@ -49,7 +54,10 @@ class _Loop:
         self.meter = Meter(job.algorithm, walltime)
         self.recorder = Recorder(job, folder, self.history, sink)
         self.stopper = job.processes.stopper(job.mesh, job.watchdog)
-        self.attempts, self.recovery = Attempts(job, self.stopper), Recovery(job, self.recorder, sink)
+        self.attempts, self.recovery = (
+            Attempts(job, self.stopper),
+            Recovery(job, self.recorder, diagnoses, sink),
+        )
         self.previous: Attempt | None = None
         self.warned: set[str] = set()
 
@@ -102,6 +110,7 @@ class _Loop:
                 self.state = self.recovery.roll_back_or_halt(fault)
                 return False
             self.recovery.note(fault)
+        self.diagnoses.after_update(attempt)
         self.meter.add(attempt.update)
         self.state, self.done, self.previous = attempt.result, self.done + 1, attempt
         self.report()

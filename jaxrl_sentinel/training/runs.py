@@ -15,6 +15,7 @@ from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import launch, loop
 from jaxrl_sentinel.training.faults import explain
+from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.faults.recovery import Halted
 from jaxrl_sentinel.training.job import Job
@@ -138,15 +139,17 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
         total_steps=settings.total_updates * job.algorithm.steps_per_update,
         notes=(*job.loaded.notes, *processes.notes()),
     )
-    with contextlib.closing(sinks):
+    with contextlib.closing(sinks), contextlib.closing(Diagnoses(job, folder, sinks)) as diagnoses:
         with processes.together():
             sinks.open(run, processes.is_first)
         sinks.phase("compiling")
         try:
-            state, metrics = loop.run(job, folder, state, sinks)
+            state, metrics = loop.run(job, folder, state, diagnoses, sinks)
         except Halted as halted:
-            diagnosis = explain.after_halt(job, halted.fault, halted.incident, sinks)
+            diagnoses.finish()
+            diagnosis = explain.in_training(job, halted.fault, halted.incident, sinks)
             raise TrainingFault(f"{halted.fault}\n\n{diagnosis}", halted.incident.path, diagnosis) from None
+        diagnoses.finish()
     return Result(job.algorithm.policy(jax.device_get(state.learner)), state, metrics, folder.path)
 
 

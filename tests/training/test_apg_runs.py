@@ -6,7 +6,7 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from tests import user_envs
-from tests.runs import USER_ENVS, incident, rows, summary
+from tests.runs import USER_ENVS, incident, repro, rows, summary
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -51,8 +51,8 @@ def test_a_rare_nan_derivative_is_dropped_counted_and_explained(tmp_path, capsys
     assert summary(tmp_path)["dropped"] > 1 and summary(tmp_path)["skipped"] == 0
     assert [path.name for path in (tmp_path / "incidents").iterdir()] == ["1"]
     assert (incident(tmp_path)["kind"], incident(tmp_path)["halted"]) == ("dropped", False)
-    assert main(["explain", str(tmp_path)]) == 0
     assert incident(tmp_path)["locate"]["origin"]["frames"][0]["code"].endswith("# the kink")
+    assert "gradient of" in repro(tmp_path)
 
 
 @pytest.mark.filterwarnings("error:.*dtype")

@@ -20,7 +20,7 @@ from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
-from tests.runs import TINY, incident, rows, summary
+from tests.runs import TINY, incident, repro, rows, summary
 from tests.toys import STEPS, Point, assert_close, flip_bit, on_replica
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -123,6 +123,7 @@ def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):
     assert leaf["replicas"] == [0, 1, 2, 3] and leaf["max_difference"] > 0
     assert (report["replay"]["recurs"], report["replay"]["stage"]) == (True, "averaged gradients")
     assert "suspect the program" in message
+    assert "['averaged gradients'] differs between the devices" in repro(tmp_path)
     assert_stopped_before(tmp_path, 3)
 
 
@@ -162,7 +163,7 @@ def test_a_flipped_bit_is_traced_to_its_leaf_and_device(tmp_path, devices, check
 
 @pytest.mark.parametrize("checkpoint_every", ["1M", STEPS], ids=["at the next update", "before a checkpoint"])
 def test_skip_rolls_a_flipped_bit_back_and_ends_as_a_sound_run_does(tmp_path, checkpoint_every):
-    job = make_job(on_fault="skip", checkpoint_every=checkpoint_every)
+    job = make_job(on_fault="skip", checkpoint_every=checkpoint_every, diagnose=False)
     with pytest.warns(UserWarning, match="Rolled back"):
         result = run(flipping(job, after_update=3), tmp_path)
     assert_close(store.flatten(result.state), sound_state(8))
@@ -197,6 +198,7 @@ def test_a_nonfinite_update_is_traced_to_its_stage_and_line(
     origin = report["locate"]["origin"]
     assert (origin["frames"][0]["file"], origin["phase"], origin["replica"]) == (__file__, phase, replicas[0])
     assert primitive in origin["frames"][0]["code"] and origin["frames"][0]["code"] in message
+    assert stage in repro(tmp_path)
     assert_stopped_before(tmp_path, 3)
 
 
@@ -208,7 +210,8 @@ def stumbling():
 def test_skip_drops_and_counts_bad_updates(tmp_path, stumbling):
     with pytest.warns(UserWarning, match="Update 3 was not finite") as warned:
         result = run(stumbling(steps=6 * STEPS, max_consecutive_skips=3, checkpoint_every=STEPS), tmp_path)
-    assert len(warned) == len(list((tmp_path / "incidents").iterdir())) == 1
+    assert len(list((tmp_path / "incidents").iterdir())) == 1
+    assert len(warned) == 2 and "poison, batch = jnp.log" in str(warned[1].message)
     assert (summary(tmp_path)["status"], summary(tmp_path)["skipped"]) == ("finished", 3)
     assert [row["skipped"] for row in rows(tmp_path)] == [0, 0, 1, 1, 2, 3]
     assert ["training/total_loss" in row for row in rows(tmp_path)] == [True, True, False, True, False, False]
@@ -219,7 +222,7 @@ def test_skip_drops_and_counts_bad_updates(tmp_path, stumbling):
 
 def test_skip_stops_after_the_stated_number_in_a_row(tmp_path, stumbling):
     with pytest.warns(UserWarning, match="Update 3"):
-        assert "2 in a row" in halt(stumbling(max_consecutive_skips=2), tmp_path)
+        assert "2 in a row" in halt(stumbling(max_consecutive_skips=2, diagnose=False), tmp_path)
     assert incident(tmp_path, 2)["update"] == 6
 
 

@@ -169,7 +169,7 @@ def test_discrete_actions_learn(tmp_path):
 def test_rare_nans_are_quarantined_and_training_goes_on(tmp_path):
     with pytest.warns(UserWarning, match="quarantined") as warned:
         result = js.train(user_envs.Flaky, out=tmp_path, **LEARNS | {"num_eval_envs": 63})
-    assert sum("quarantined" in str(warning.message) for warning in warned) == 1
+    assert sum("went non-finite" in str(warning.message) for warning in warned) == 1
     assert (summary(tmp_path)["status"], summary(tmp_path)["skipped"]) == ("finished", 0)
     # 0.3% of 3,840 steps is 11.5, and the normaliser saw none of those episodes' last steps.
     quarantined = summary(tmp_path)["quarantined"]

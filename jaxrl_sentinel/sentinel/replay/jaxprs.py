@@ -37,11 +37,19 @@ def split(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
 
 def prune(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Like `split`, without the equations at any depth that the outputs do not need."""
-    # In newer versions, some functions stage a high-level primitive that stands for a jaxpr of ordinary ones.
-    if split(closed)[0].is_high and hasattr(partial_eval, "lower_jaxpr2"):
-        closed = partial_eval.lower_jaxpr2(closed)
-    jaxpr, consts = split(closed)
+    jaxpr, consts = split(_lowered(closed))
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
+
+
+def needed_inputs(closed: Any, outputs: Sequence[bool]) -> list[bool]:
+    """For each input, whether any of these outputs depends on it."""
+    return list(partial_eval.dce_jaxpr(split(_lowered(closed))[0], outputs)[1])
+
+
+def _lowered(closed: Any) -> Any:
+    """In newer versions, some functions stage a high-level primitive that stands for ordinary ones."""
+    is_high = split(closed)[0].is_high and hasattr(partial_eval, "lower_jaxpr2")
+    return partial_eval.lower_jaxpr2(closed) if is_high else closed  # type: ignore[attr-defined, unused-ignore]
 
 
 def callee(eqn: JaxprEqn, operands: list[Any]) -> tuple[Any, list[Any]] | None:

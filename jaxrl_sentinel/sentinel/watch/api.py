@@ -53,9 +53,9 @@ def watch(fn: Callable[P, R]) -> "Watched[P, R]":
 class Watched(Generic[P, R]):
     """What `watch` returns."""
 
-    def __init__(self, fn: Callable[P, R]) -> None:
+    def __init__(self, fn: Callable[P, R], warns: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._lock = fn, threading.Lock()
+        self._fn, self._warns, self._lock = fn, warns, threading.Lock()
         self._caught: list[Caught] = []
 
     def __get__(self, owner: Any, _: Any = None) -> Any:
@@ -92,7 +92,7 @@ class Watched(Generic[P, R]):
                 return
             self._caught.append(caught)
             is_first = len(self._caught) == 1
-        if is_first:
+        if is_first and self._warns:
             self._warn(caught)
 
     def _warn(self, caught: Caught) -> None:

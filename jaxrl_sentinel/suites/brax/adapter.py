@@ -21,6 +21,15 @@ _TIME_OUT = (
     "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
     "--no-bootstrap-on-timeout turns that off."
 )
+_SOURCE = """
+
+def reset(key):
+    state = env.reset(jax.random.key_data(key)){counters}
+    return state, None
+
+
+def step(state, action):
+    return env.step(state, action), None"""
 
 
 class BraxEnv(CheckedEnv):
@@ -52,6 +61,10 @@ class BraxEnv(CheckedEnv):
     def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
         start = restarts.with_kept_info(previous, start, self._kept, broken)
         return restarts.as_wrapped(previous, start, cached) if self._options.wrapped else start
+
+    def as_source(self) -> str:
+        changes = self.unwrapped.as_source() if isinstance(self.unwrapped, Remodelled) else ""
+        return changes + _SOURCE.format(counters=restarts.COUNTERS_SOURCE * self._options.wrapped)
 
 
 class Options(NamedTuple):

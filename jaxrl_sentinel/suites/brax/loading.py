@@ -11,7 +11,7 @@ from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites.base import Loaded, is_factory
 from jaxrl_sentinel.suites.brax import setup
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
-from jaxrl_sentinel.suites.construction import arguments, construct
+from jaxrl_sentinel.suites.construction import arguments, as_source, construct, parameters
 from jaxrl_sentinel.tables import Table
 
 BACKENDS = ("generalized", "mjx", "positional", "spring")
@@ -81,6 +81,8 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
             raise UsageError("solver_iterations is a setting of the mjx backend.")
         if options.randomization_fn == "default":
             raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
+        if loaded.config is None and "backend" in parameters(type(env))[0]:  # it was given as an instance
+            loaded = loaded._replace(source=as_source(env, {"backend": env.backend}))
         adapted = options.adapt(env, model="sys")
         return loaded._replace(env=adapted, notes=adapted.notes)
 

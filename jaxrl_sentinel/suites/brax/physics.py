@@ -31,6 +31,7 @@ class Remodelled:
     ) -> None:
         self._env, self._attribute, self._randomize = env, attribute, randomize
         self._model = getattr(env.unwrapped, attribute)
+        self._iterations = solver_iterations
         self._batch: dict[str, jax.Array] = {}
         if solver_iterations is not None:
             self._model = self._model.tree_replace({"opt.iterations": solver_iterations})
@@ -73,6 +74,17 @@ class Remodelled:
         with self._using(drawn := state.info[MODEL_KEY]):
             state = self._env.step(state, action)
         return state.replace(info=state.info | {MODEL_KEY: drawn})
+
+    def as_source(self) -> str:
+        """Python that makes these changes to an `env`, with the model that the `arrays` of a step hold."""
+        model, lines = f"env.unwrapped.{self._attribute}", []
+        if self._iterations is not None:
+            lines.append(f"{model} = {model}.tree_replace({{'opt.iterations': {self._iterations}}})")
+        if self._randomize is not None:
+            lines.append(f"""drawn = "state.info['{MODEL_KEY}'][{{!r}}]".format  # the episode's own model""")
+            each = "lambda path, x: arrays.get(drawn(jax.tree_util.keystr(path)), x)"
+            lines.append(f"{model} = jax.tree.map_with_path({each}, {model})")
+        return "".join(f"{line}\n" for line in lines)
 
     @contextlib.contextmanager
     def _using(self, drawn: dict[str, jax.Array]) -> Iterator[None]:

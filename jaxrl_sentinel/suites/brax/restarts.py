@@ -12,6 +12,10 @@ from jaxrl_sentinel.errors import unknown
 PRESERVED, DONE_COUNT, STEPS = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count", "steps"
 EPISODE_DONE, TRUNCATION = "episode_done", "truncation"
 """The entries of `info` that Playground's and Brax's wrappers give a meaning."""
+COUNTERS_SOURCE = (
+    f"\n    state.info.update({STEPS}=0.0, {EPISODE_DONE}=0.0, {TRUNCATION}=0.0, {DONE_COUNT}=0)"
+)
+"""What `with_counters` does, for a script."""
 
 
 def keys_to_keep(asked: Collection[str], info: Collection[str]) -> list[str]:

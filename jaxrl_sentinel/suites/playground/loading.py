@@ -50,7 +50,20 @@ def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
     own: dict[str, Any] = {
         name: config[name] for name in ("episode_length", "action_repeat") if name in config
     }
-    return Loaded(made, config, own, tuple(notes))
+    return Loaded(made, config, own, tuple(notes), _as_source(env, dict(env_config or {}), config))
+
+
+def _as_source(env: Any, changes: dict[str, Any], config: dict[str, Any]) -> str | None:
+    overridden = changes | {name: config[name] for name in ["impl"] if name in config}
+    if is_name(env):
+        call = f"env = registry.load({env!r}, config_overrides={tables.as_source(overridden)})"
+        return f"from mujoco_playground import registry\n\n{call}"
+    found = user_code.obtain("env", env)
+    defaults = construction.parameters(found if is_factory(found) else type(found))[0]
+    keywords = {key: overridden.pop(key) for key in changes if key in defaults}
+    return construction.as_source(
+        found, keywords | {"config_overrides": overridden} if "config_overrides" in defaults else keywords
+    )
 
 
 def config_of(env: Any) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.algorithms.state import Proposal, State
+from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint
 from jaxrl_sentinel.sentinel.audit.report import name_replicas
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.faults import replays
@@ -35,6 +36,11 @@ def explain(job: Job, state: State, batch: Any, report: Mapping[str, Any]) -> tu
         devices=tuple(report["devices"][i] for i in replicas),
     )
     return replay, f"{_of_the_replicas(replay, bool(changed))}\n{replay}"
+
+
+def stages(proposal: Proposal) -> dict[str, Any]:
+    """The fingerprints that every device should agree on."""
+    return proposal.diagnostics.fingerprints | {"the new learner state": fingerprint(proposal.learner)}
 
 
 def _of_the_program(replay: Replay) -> str:
@@ -78,11 +84,11 @@ def _outvoted(report: Mapping[str, Any]) -> set[int]:
 
 def _parting_stage(job: Job, state: State, batch: Any) -> str:
     """Stages repeat for each minibatch, so the earliest repeat decides, and then the order of the stages."""
-    stages = jax.device_get(
+    found = jax.device_get(
         devices.gathered(job.inspector(lambda proposal: proposal.diagnostics.fingerprints)(state, batch))
     )
     partings = {}
-    for stage, fingerprints in stages.items():
+    for stage, fingerprints in found.items():
         differs = np.atleast_1d((fingerprints != fingerprints[0]).any(axis=0))
         if differs.any():
             partings[stage] = differs.argmax()

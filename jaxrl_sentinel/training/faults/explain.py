@@ -10,8 +10,9 @@ from typing import Any
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.locate import locate_progress
 from jaxrl_sentinel.training import devices, launch
-from jaxrl_sentinel.training.faults import divergence, nonfinite, replays
+from jaxrl_sentinel.training.faults import divergence, nonfinite, replays, repro
 from jaxrl_sentinel.training.faults.detection import Fault
+from jaxrl_sentinel.training.faults.env_steps import Finding, StepReplay
 from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.faults.replays import Replay
 from jaxrl_sentinel.training.job import Job
@@ -23,13 +24,27 @@ _NO_STATE = "There is no good state to replay from: the earliest one at hand was
 _ALONE = "Process 0 searched the whole update on its own devices, so devices and elements are counted there."
 
 
-def after_halt(job: Job, fault: Fault, incident: Incident, sink: Sink) -> str:
+def in_training(job: Job, fault: Fault, incident: Incident, sink: Sink) -> str:
     """The diagnosis. A replay that fails does not hide the fault that it was meant to explain."""
+    if not job.settings.run.diagnose:
+        return how_to_ask(incident)
     if (attempt := fault.replay) is None:
         return _NO_STATE
     diagnose = functools.partial(_diagnose, job, incident, attempt.state, attempt.batch, sink)
     # Where the processes work together, an error may be the loss of one, which must end the others.
     return _guarded(diagnose, incident) if job.processes.count == 1 else diagnose()
+
+
+def how_to_ask(incident: Incident) -> str:
+    return f"To find the cause, run: jaxrl-sentinel explain {incident.path}"
+
+
+def file_finding(job: Job, incident: Incident, finding: Finding) -> str:
+    """Adds the replay of one step to the incident, and returns it as text."""
+    incident.amend({"locate": finding.diagnosis.to_dict()})
+    script = _scripted(lambda: repro.of_step(job, incident, finding.diagnosis, finding.arrays), incident)
+    replay = Replay(True, None, (), True, devices.is_deterministic(job.mesh.local_devices[0]), (), "program")
+    return _file(incident, replay, f"{finding.diagnosis}\n{finding.story}{script}")
 
 
 def later(
@@ -63,13 +78,20 @@ def _load(job: Job, incident: Incident) -> tuple[Any, Any]:
 def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) -> str:
     """Adds the findings to the incident's `report.json`, and returns them as text.
 
-    The step runs on every device, since any of them may be at fault. The search for a line needs one process.
+    A quarantine is explained by one step of one environment, if it can be. Otherwise the whole update is
+    replayed. It runs on every device, since any may be at fault. The search for a line needs one process.
     """
     on_first, report = job.processes.on_first, job.processes.on_first(incident.read)
     sink.phase("replaying")
     if report["kind"] == "diverged":
         replay, text = divergence.explain(job, state, batch, report)
+        if replay.recurs and job.processes.count == 1:
+            text += _scripted(
+                lambda: repro.of_update(job, incident, divergence.stages, state, batch), incident
+            )
         return str(on_first(lambda: _file(incident, replay, text)))
+    if text := on_first(lambda: _from_one_step(job, incident, sink)):
+        return str(text)
     replay, _ = replays.run(job, state, batch, report)
     if job.processes.count == 1:
         return _locate(job, incident, state, batch, replay, sink)
@@ -82,6 +104,14 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
     return f"{on_first(lambda: _guarded(alone, incident))}\n{_ALONE}"
 
 
+def _from_one_step(job: Job, incident: Incident, sink: Sink) -> str | None:
+    if (broke := incident.load_break()) is None:
+        return None
+    with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
+        finding = StepReplay(job).explain(broke)
+    return finding and file_finding(job, incident, finding)
+
+
 def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay, sink: Sink) -> str:
     kind = incident.read()["kind"]
     with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
@@ -90,7 +120,24 @@ def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay
         replay = dataclasses.replace(replay, recurs=True, suspect="program")
     incident.amend({"locate": diagnosis.to_dict()})
     text = nonfinite.describe(diagnosis, replay, from_host=kind == "quarantine" and batch is not None)
-    return _file(incident, replay, f"{text}\n{replay}")
+
+    def write_script() -> None:
+        in_simulator = job.algorithm.differentiates_env and diagnosis.origin and not diagnosis.growth
+        if not (in_simulator and repro.of_gradient(job, incident, diagnosis, state)):
+            repro.of_update(job, incident, nonfinite.SUSPECTS[kind], state, batch)
+
+    return _file(
+        incident, replay, f"{text}\n{replay}{_scripted(write_script, incident) if replay.recurs else ''}"
+    )
+
+
+def _scripted(write: Callable[[], None], incident: Incident) -> str:
+    """A line about `repro.py`. The diagnosis stands even if that cannot be written."""
+    try:
+        write()
+    except Exception as error:  # a program with a callback cannot be exported, for one
+        return f"\nThere is no repro.py: {str(error).partition(chr(10))[0]}"
+    return f"\nTo see the fault without this package, run {incident.path / 'repro.py'}"
 
 
 def _file(incident: Incident, replay: Replay, text: str) -> str:

@@ -12,7 +12,7 @@ from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.sentinel.audit import remote
-from jaxrl_sentinel.training.faults import outcomes
+from jaxrl_sentinel.training.faults import env_steps, outcomes
 from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.storage import store
@@ -78,10 +78,19 @@ class Incident:
 
     def load(self, name: str, template: Any) -> Any:
         """The stored "state" or "batch", or None if there is none."""
+        leaves = self._leaves(name)
+        return None if leaves is None else store.rebuild(template, leaves)
+
+    def load_break(self) -> env_steps.Break | None:
+        """The steps that one of its quarantined episodes kept, if the environments run in JAX."""
+        leaves = self._leaves("steps")
+        return None if leaves is None else env_steps.Break(*leaves.values())
+
+    def _leaves(self, name: str) -> store.Leaves | None:
         if not (self.path / name).exists():
             return None
         try:
-            return store.rebuild(template, store.load(self.path / name))
+            return store.load(self.path / name)
         except store.DamagedError as error:
             raise UsageError(f"{self.path / name} is damaged ({error}).") from error
 
@@ -105,7 +114,11 @@ def describe(fault: Fault, job: Job) -> dict[str, Any]:
 
 
 def evidence(fault: Fault) -> dict[str, store.Leaves]:
-    trees = {} if fault.replay is None else {"state": fault.replay.state, "batch": fault.replay.batch}
+    """Every process must call this."""
+    if (attempt := fault.replay) is None:
+        return {}
+    broke = env_steps.first_break(attempt.state, attempt.result) if fault.kind == "quarantine" else None
+    trees = {"state": attempt.state, "batch": attempt.batch, "steps": broke}
     return {name: store.flatten(tree) for name, tree in trees.items() if tree is not None}
 
 

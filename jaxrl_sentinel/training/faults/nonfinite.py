@@ -13,7 +13,7 @@ from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
 from jaxrl_sentinel.training.faults.replays import RUNS, Replay
 from jaxrl_sentinel.training.job import Job
 
-_SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
+SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
     "nonfinite": lambda proposal: proposal.diagnostics.stages | {"learner": nonfinite_sum(proposal.learner)},
     "quarantine": lambda proposal: proposal.environment,
     "dropped": lambda proposal: proposal.dropped,
@@ -34,7 +34,7 @@ _UNSTEADY = "Since the update does not repeat, the fault may come and go by chan
 
 
 def search(job: Job, state: State, batch: Any, kind: str, replay: Replay) -> Diagnosis:
-    suspect = job.inspector(_SUSPECTS[kind])
+    suspect = job.inspector(SUSPECTS[kind])
     for _ in range(1 if replay.repeats else RUNS):  # a fault that comes and goes gets more chances
         if (diagnosis := locate(suspect, state, batch)).verdict in ("located", "input"):
             break

@@ -4,7 +4,9 @@ import dataclasses
 from typing import NoReturn
 
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.detection import Fault
+from jaxrl_sentinel.training.faults.explain import how_to_ask
 from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.metrics import SET_ASIDE, counted
@@ -22,15 +24,15 @@ class Halted(Exception):
 
 
 class Recovery:
-    def __init__(self, job: Job, recorder: Recorder, sink: Sink) -> None:
-        self._job, self._recorder, self._sink = job, recorder, sink
+    def __init__(self, job: Job, recorder: Recorder, diagnoses: Diagnoses, sink: Sink) -> None:
+        self._job, self._recorder, self._diagnoses, self._sink = job, recorder, diagnoses, sink
         self._rolled_back: int | None = None
 
     def note(self, fault: Fault) -> None:
-        path = self._recorder.incident(fault).path
-        self._sink.warning(
-            fault.kind, f"{fault.message} To find the cause, run: jaxrl-sentinel explain {path}"
-        )
+        incident = self._recorder.incident(fault)
+        comes = self._diagnoses.take_up(fault, incident)
+        advice = f"The cause will be printed, and saved in {incident.path}" if comes else how_to_ask(incident)
+        self._sink.warning(fault.kind, f"{fault.message} {advice}")
 
     def roll_back_or_halt(self, fault: Fault) -> State:
         """The state from which to make the faulty update again."""

@@ -66,6 +66,7 @@ class RunConfig(Schema):
         0.2, "Stop once a larger share of recent episodes went non-finite.", high=1, zero=True
     )
     debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
+    diagnose: bool = setting(True, "Replay the first fault of each kind, and print the line that made it.")
 
 
 RESUMABLE = (
@@ -76,6 +77,7 @@ RESUMABLE = (
     "max_consecutive_skips",
     "max_quarantine_rate",
     "debug_nans",
+    "diagnose",
     "stall_timeout",
     "lanes",
     "matmul_precision",

@@ -152,6 +152,9 @@ class RunFolder:
         except UsageError:
             return {}
 
+    def add_to_summary(self, facts: dict[str, Any]) -> None:
+        write_json(self.summary, self.read_summary() | facts)
+
     def update_summary(self, status: Status, facts: dict[str, Any]) -> None:
         header = {"format_version": FORMAT_VERSION, "status": status}
         write_json(

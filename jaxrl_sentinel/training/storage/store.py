@@ -28,8 +28,8 @@ Leaves = dict[str, np.ndarray]
 _MANIFEST, _ARRAYS = "manifest.json", "arrays"
 _RENAMED = {".obs_residue": ".obs_nonfinite"}
 """Paths in a stored batch that earlier releases wrote under another name."""
-_ADDED = ".local.episodes.metric_sums."
-"""Format 1 may lack these leaves. As zeros, they mark the sums of the episodes under way as unknown."""
+_ADDED = tuple(f".local.episodes.{name}" for name in ("metric_sums.", "start_key", "kept_steps."))
+"""Format 1 may lack these leaves. As zeros, they say that nothing is known of the episodes under way."""
 
 
 class DamagedError(Exception):

@@ -95,8 +95,8 @@ def test_a_fault_in_odeints_adjoint_is_traced_into_the_dynamics():
         (lambda p: jax.scipy.special.logit(p), 1.0, ["logit", "probability"]),
         (lambda t: jax.scipy.linalg.expm(-t * jnp.eye(2)), 1e7, ["expm", "max_squarings"]),
         (
-            lambda b: jax.scipy.sparse.linalg.cg(jnp.diag(jnp.array([1.0, -1])), b)[0],
-            [1.0, 1],
+            lambda b: jax.scipy.sparse.linalg.cg(jnp.diag(jnp.array([1.0, 1e-37])), b, tol=0)[0],
+            [1.0, 1e3],
             ["`jax.scipy.sparse.linalg.cg`", "definite"],
         ),
         (lambda x: jnp.mean(x, where=x > 1), [0.0], ["`jnp.mean`", "count"]),

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 from jaxrl_sentinel import locate
+from jaxrl_sentinel.sentinel.locate import trials
 from jaxrl_sentinel.sentinel.replay import program, runner
 from tests.sentinel.locate.expect import expect
 
@@ -25,7 +26,8 @@ def every_way(request, monkeypatch):
 
 @pytest.fixture
 def openings(monkeypatch):
-    """The blocks that were run one operation at a time."""
+    """The blocks that the search ran one operation at a time. Trying a remedy is left out."""
+    monkeypatch.setattr(trials, "MOST_OPERATIONS", -1)
     opened, original = [], runner.Runner.step_through
 
     def counting(self, block, *args, **kwargs):

@@ -70,7 +70,7 @@ def test_custom_vjp_rule():
     origin = locate(jax.grad(loss), X).origin
     assert (origin.phase, origin.primitive, origin.index) == ("backward", "div", (1,))
     named = [frame.code.rpartition("# ")[2] for frame in origin.frames]
-    assert named == ["the rule"] * (jax.__version_info__ >= (0, 12, 2)) + ["the call"]
+    assert named == ["the rule", "the call"]
 
 
 def test_the_primal_of_custom_derivatives():

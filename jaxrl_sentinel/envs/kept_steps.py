@@ -1,0 +1,124 @@
+"""Keeps the state and action of the steps that explain a quarantine, so that one step can be replayed alone.
+
+A NaN can sit in an environment's state for many updates before it reaches a reward. So each environment keeps
+the step that first put an infinity in its state, and the one that first put a NaN there. When its episode
+breaks, those two are set aside together with the step that broke it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt8, UInt32
+
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rows import select_rows
+from jaxrl_sentinel.sentinel.audit.copies import is_key
+from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+
+
+class KeptSteps(NamedTuple):
+    """Each step is held as `N` bytes, so that no NaN outlives its episode as a number. Zeros mean none."""
+
+    first: UInt8[Array, "B 2 N"]
+    """The steps that made the state's first infinity and its first NaN."""
+    threshold: Int[Array, "B 2"]
+    """Each of those holds for as long as the state has this many. Any fewer were there on purpose."""
+    last_break: UInt8[Array, "B 3 N"]
+    """Of the last episode that broke: those two, and the step that broke it."""
+    start_key: UInt32[Array, "B *key"]
+    """The key of that episode's reset."""
+    breaks: Int[Array, "B"]
+
+
+class Step(NamedTuple):
+    """One kept step, on the host."""
+
+    number: int
+    """Within its episode, counted from 1."""
+    leaves: list[np.ndarray]
+    """The leaves of the state, and then the action. Those that do not matter are zero."""
+
+
+class Keeper:
+    """It keeps only the leaves of the state that can affect an observation, a reward or a termination."""
+
+    def __init__(self, env: CheckedEnv) -> None:
+        state, action = env.step_arguments
+        self._shapes = [_raw_shape(x) for x in [*jax.tree.leaves(state), action]]
+        self.live = _live_leaves(env.traced_step.jaxpr, len(self._shapes) - 1)
+        self._stored = [*self.live, len(self._shapes) - 1]
+        self._bytes = [
+            math.prod(self._shapes[i].shape) * self._shapes[i].dtype.itemsize for i in self._stored
+        ]
+
+    def nothing(self, start_key: UInt32[Array, "B *key"]) -> KeptSteps:
+        count, size = len(start_key), 4 + sum(self._bytes)
+        return KeptSteps(
+            first=jnp.zeros((count, 2, size), jnp.uint8),
+            threshold=jnp.zeros((count, 2), jnp.int32),
+            last_break=jnp.zeros((count, 3, size), jnp.uint8),
+            start_key=jnp.zeros_like(start_key),
+            breaks=jnp.zeros(count, jnp.int32),
+        )
+
+    def updated(
+        self, kept: KeptSteps, before: Any, actions: Array, after: Any, broken: Bool[Array, "B"]
+    ) -> KeptSteps:
+        """`before` is the `Episodes` that took `actions`, and `after` the state that they led to."""
+        old, new, actions = lax.stop_gradient((self._matter(before.state), self._matter(after), actions))
+
+        def record() -> KeptSteps:
+            step = self._packed([before.length + 1, *old, actions.astype(self._shapes[-1].dtype)])[:, None]
+            had, has = _counts(old, len(broken)), _counts(new, len(broken))
+            held = (kept.threshold > 0) & (had >= kept.threshold)
+            born = (has > had) & ~held
+            first = select_rows(born, step, select_rows(held, kept.first, jnp.zeros_like(step)))
+            return KeptSteps(
+                first=first,
+                threshold=jnp.where(born, had + 1, jnp.where(held, kept.threshold, 0)),
+                last_break=select_rows(broken, jnp.concatenate([first, step], axis=1), kept.last_break),
+                start_key=select_rows(broken, before.start_key, kept.start_key),
+                breaks=kept.breaks + broken,
+            )
+
+        healthy = [~broken.any(), *(jnp.isfinite(x).all() for x in new if is_float(x.dtype))]
+        return lax.cond(jnp.stack(healthy).all(), lambda: kept, record)
+
+    def unpacked(self, packed: np.ndarray) -> Step | None:
+        number, *parts = np.split(packed, np.cumsum([4, *self._bytes[:-1]]))
+        leaves = [np.zeros(x.shape, x.dtype) for x in self._shapes]
+        for i, part in zip(self._stored, parts, strict=True):
+            leaves[i] = part.copy().view(leaves[i].dtype).reshape(leaves[i].shape)
+        return Step(int(number.copy().view(np.int32)[0]), leaves) if number.any() else None
+
+    def _matter(self, state: Any) -> list[Array]:
+        leaves = jax.tree.leaves(state)
+        return [jax.random.key_data(leaves[i]) if is_key(leaves[i]) else leaves[i] for i in self.live]
+
+    def _packed(self, leaves: list[Array]) -> UInt8[Array, "B N"]:
+        return jnp.concatenate([x.reshape(len(x), -1).view(jnp.uint8) for x in leaves if x.size], axis=1)
+
+
+def _counts(leaves: list[Array], rows: int) -> Int[Array, "B 2"]:
+    """Of infinities and of NaNs, in each row."""
+    floats = [x.reshape(rows, -1) for x in leaves if is_float(x.dtype) and x.size]
+    each = (jnp.stack([jnp.isinf(x), jnp.isnan(x)], axis=1).sum(2, jnp.int32) for x in floats)
+    return sum(each, jnp.zeros((rows, 2), jnp.int32))
+
+
+def _raw_shape(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(jax.random.key_data, x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def _live_leaves(step: Any, count: int) -> list[int]:
+    """`step` is a jaxpr that takes and gives `count` leaves of state, and gives a `TimeStep`'s after them."""
+    metrics = len(jaxprs.split(step)[0].outvars) - count - 3
+    live = [False] * count
+    while (needed := jaxprs.needed_inputs(step, live + [True] * 3 + [False] * metrics)[:count]) != live:
+        live = needed
+    return [i for i in range(count) if live[i]]

@@ -1,0 +1,122 @@
+"""A quarantine is explained unasked, from the very step that made the NaN, and comes with a script."""
+
+import os
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.algorithms.state import Local, State
+from jaxrl_sentinel.cli.main import main
+from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.training.faults import env_steps
+from tests.runs import USER_ENVS, incident, summary
+from tests.user_algorithms import Reinforce
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+BRIEF = {"algo": Reinforce, "devices": 2, "num_envs": 8, "unroll_length": 4, "episode_length": 20}
+BRIEF |= {"num_evals": 1, "run_evals": False, "checkpoint_every": "1M", "max_quarantine_rate": 1}
+
+
+def test_a_nan_from_an_earlier_update_is_named_unasked_and_its_script_needs_no_sentinel(tmp_path):
+    with pytest.warns(UserWarning) as warned:
+        js.train(f"{USER_ENVS}:Latent", env_config={"born": 2}, steps=32 * 6, out=tmp_path, **BRIEF)
+    report, printed = incident(tmp_path), "\n".join(str(warning.message) for warning in warned)
+    origin = report["locate"]["origin"]
+    assert (report["update"], origin["steps"], origin["replica"]) == (4, [1], 1)
+    assert "# the latent NaN" in printed and "broke 13 steps later" in printed
+
+    (blocker := tmp_path / "blocker").mkdir()
+    (blocker / "jaxrl_sentinel.py").write_text("raise ImportError")
+    script, environ = tmp_path / "incidents/1/repro.py", os.environ | {"PYTHONPATH": str(blocker)}
+    ran = subprocess.run([sys.executable, script], env=environ, cwd=blocker, capture_output=True, text=True)
+    assert "state.info['wear'] is not finite: nan" in ran.stdout, ran.stderr
+
+
+class TwoFaults(js.Env):
+    """Its episodes break at their fifth step: a quarter of them on one line, and the rest on another."""
+
+    spec = js.Spec(observation_shape=(1,), action_size=1)
+
+    def reset(self, key):
+        return (0, jax.random.bernoulli(key, 0.25)), js.TimeStep(jnp.zeros(1))
+
+    def step(self, state, action):
+        time, rare = state[0] + 1, state[1]
+        reward = jnp.sqrt(jnp.where(rare & (time == 5), -1.0, 1.0))  # the rare one
+        reward += jnp.log(jnp.where(~rare & (time == 5), -1.0, 1.0))  # the common one
+        return (time, rare), js.TimeStep(jnp.zeros(1), reward)
+
+
+def test_recurring_faults_are_counted_by_line_in_the_output_and_the_report(tmp_path):
+    with pytest.warns(UserWarning) as warned:
+        js.train(TwoFaults, steps=32 * 8, out=tmp_path, **BRIEF)
+    counts = {line["code"].partition("# ")[2]: line["episodes"] for line in summary(tmp_path)["fault_lines"]}
+    assert sum(counts.values()) == summary(tmp_path)["quarantined"]
+    assert counts["the common one"] > counts["the rare one"] > 0
+    _, common, rare = str(warned[-1].message).splitlines()
+    assert int(common.split()[0]) == counts["the common one"] and rare.endswith("# the rare one")
+    assert f"<td>{counts['the rare one']}</td>" in js.report(tmp_path).read_text()
+
+
+def test_the_flag_turns_it_off_and_explain_still_names_the_line(tmp_path, capsys):
+    with pytest.warns(UserWarning, match="jaxrl-sentinel explain"):
+        js.train(TwoFaults, steps=32 * 2, out=tmp_path, diagnose=False, **BRIEF)
+    assert incident(tmp_path)["locate"] is None and "fault_lines" not in summary(tmp_path)
+    assert main(["explain", str(tmp_path)]) == 0
+    assert " one\n" in capsys.readouterr().out and (tmp_path / "incidents/1/repro.py").exists()
+
+
+class Carrier(js.Env):
+    """`x` goes bad in some way, is copied to `y` at step 5, and reaches the reward at step 8."""
+
+    spec = js.Spec(observation_shape=(1,), action_size=1)
+
+    def __init__(self, change=lambda t: 0.0, start=lambda key: 0.0):
+        self.change, self.start = change, start
+
+    def reset(self, key):
+        state = {"t": 0, "x": jnp.float32(self.start(key)), "y": jnp.float16(0), "limit": jnp.float32(9)}
+        return state | {"unused": jnp.float32(0), "key": key, "on": True}, js.TimeStep(jnp.zeros(1))
+
+    def step(self, state, action):
+        t = state["t"] + 1
+        y = jnp.where((t == 5) & state["on"], state["x"].astype("float16"), state["y"])
+        limit = jnp.where(t == 4, jnp.inf, state["limit"])  # on purpose
+        reward = jnp.minimum(jnp.where(t == 8, y, 0), limit) + jax.random.uniform(state["key"])
+        new = {"t": t, "x": state["x"] + self.change(t), "y": y, "limit": limit, "unused": action[0] / 0}
+        return state | new, js.TimeStep(jnp.zeros(1), reward)
+
+
+@pytest.mark.parametrize(
+    ("env", "resets", "primitive", "steps"),
+    [
+        (Carrier(lambda t: jnp.sqrt(jnp.abs(t - 2) - 0.5)), "fresh", "sqrt", (1,)),
+        (Carrier(lambda t: -jnp.exp(100.0 * (t == 3))), "cached", "exp", (2,)),
+        (Carrier(lambda t: jnp.arccos(2.0 * (t == 4))), "fresh", "acos", (3,)),
+        (Carrier(start=lambda key: jnp.log(jax.random.uniform(key) - 0.3)), "ahead", "log", ()),
+    ],
+    ids=["a NaN that spreads", "an overflow", "beside a deliberate infinity", "from a reset"],
+)
+def test_the_kept_steps_lead_to_the_line(env, resets, primitive, steps):
+    envs = EnvBatch(CheckedEnv(env).under(Rules(resets=resets, keeps_steps=True)), 9)
+    keys = jax.random.split(jax.random.key(0), (19, 6))
+
+    def play(episodes, keys):
+        return lax.scan(lambda e, key: (envs.step(e, jnp.zeros((6, 1)), key)[0], None), episodes, keys)[0]
+
+    before = jax.jit(lambda: play(envs.reset(keys[0]), keys[1:10]))()
+    states = [State(None, None, Local(x, None)) for x in (before, jax.jit(play)(before, keys[10:]))]
+    algorithm = types.SimpleNamespace(envs=envs, config=types.SimpleNamespace(num_envs=6))
+    replay = env_steps.StepReplay(types.SimpleNamespace(algorithm=algorithm, mesh=np.zeros(1)))
+    origins = [replay.explain(broke).diagnosis.origin for broke in env_steps.local_breaks(*states, 6)]
+    assert {(origin.primitive, origin.steps) for origin in origins} == {(primitive, steps)}

@@ -78,7 +78,7 @@ class EnvBatch:
         spare = Spare(start, jnp.full(len(keys), resets == "ahead"), keys, jnp.zeros(len(keys), jnp.int32))
         if resets == "ahead":  # the first start is in use, so the next comes from other keys
             spare = spare._replace(keys=jax.vmap(lambda key: jax.random.fold_in(key, 2**31))(keys))
-        kept = self.keeper and self.keeper.nothing(jax.random.key_data(keys))
+        kept = self.keeper.nothing(jax.random.key_data(keys)) if self.keeper else None
         return self._begin(start, keys)._replace(spare=None if resets == "fresh" else spare, kept_steps=kept)
 
     def stagger(self, episodes: Episodes) -> Episodes:

@@ -1,5 +1,6 @@
 """`watch` catches the first bad call inside any transformation, and changes nothing."""
 
+import atexit
 import warnings
 
 import jax
@@ -120,6 +121,15 @@ def test_a_deliberate_infinity_does_not_hide_a_later_nan():
         assert Masker.logits.diagnosis is None
         Masker().logits(jnp.float32(-1))
     assert marked(Masker.logits.diagnosis.origin.frames)
+
+
+def test_a_diagnosis_that_nobody_read_is_printed_at_exit(monkeypatch, capsys):
+    handlers = []
+    monkeypatch.setattr(atexit, "register", handlers.append)
+    with pytest.warns(RuntimeWarning) as warned:
+        js.watch(lambda x: jnp.log(x))(jnp.float32(-1))
+    handlers[-1]()
+    assert "located: log made nan" in capsys.readouterr().err and warned[0].filename == __file__
 
 
 def test_a_result_with_no_derivative_gains_none():

@@ -74,6 +74,10 @@ def test_the_interval_between_resets_follows_the_users_steps():
     assert [presets.apply(given | {"steps": x}, True).run.reset_every for x in ("60M", "300M")] == [480, 1920]
 
 
+def test_reacher_loads_although_playground_misreads_mujocos_version():
+    assert loading.load("ReacherEasy", None, Request()).env.action_size == 2
+
+
 def test_a_dry_run_loads_no_robot_and_follows_env_config(monkeypatch, capsys):
     monkeypatch.setattr(loading.library().registry, "load", None)
     command = ["train", "playground", "Go1JoystickFlatTerrain", "--preset=accelerator", "--dry-run"]

@@ -72,7 +72,7 @@ def test_the_flag_turns_it_off_and_explain_still_names_the_line(tmp_path, capsys
     with pytest.warns(UserWarning, match="jaxrl-sentinel explain"):
         js.train(TwoFaults, steps=32 * 2, out=tmp_path, diagnose=False, **BRIEF)
     assert incident(tmp_path)["locate"] is None and "fault_lines" not in summary(tmp_path)
-    assert main(["explain", str(tmp_path)]) == 0
+    assert main(["explain", str(tmp_path), f"--env={__file__}:TwoFaults"]) == 0
     assert " one\n" in capsys.readouterr().out and (tmp_path / "incidents/1/repro.py").exists()
 
 

@@ -14,7 +14,7 @@ from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.source import primitives_of_expression
 
-_ROUNDS = 4
+_ROUNDS = 6
 
 
 def located(

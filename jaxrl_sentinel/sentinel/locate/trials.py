@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
 
@@ -16,8 +17,13 @@ MOST_OPERATIONS = 20_000
 """A trial is left out if it would compile more than this, which takes about a minute."""
 
 
-def _nonzero(x: Any, _: Any) -> Any:
-    return jnp.where(x == 0, 1, x)
+def _is_tiny(x: Any, limits: Any) -> Any:
+    """Whether dividing by its square, as the derivative of a division does, comes near to overflowing."""
+    return abs(x) < float(limits.tiny) ** 0.4
+
+
+def _nonzero(x: Any, limits: Any) -> Any:
+    return jnp.where(_is_tiny(x, limits), 1, x)
 
 
 def _positive(x: Any, limits: Any) -> Any:
@@ -52,10 +58,18 @@ def has_guard(op: Op) -> bool:
 
 
 def is_mended_by_guard(origin: Event) -> bool:
+    if origin.kind == "compiled":
+        return True
     if origin.kind != "created" or not has_guard(origin.op):
         return False
     operand, guard = _GUARDS[origin.op.name]
-    return guard is not _nonzero or origin.operands[operand].value == 0
+    return guard is not _nonzero or _is_tiny(origin.operands[operand].value, jnp.finfo(origin.result.dtype))
+
+
+def is_tiny_divisor(origin: Event) -> bool:
+    """Whether the derivative of a division overflowed, although its divisor is not known to be zero."""
+    squared = origin.op.name == "integer_pow" and origin.op.params["y"] == -2
+    return squared and origin.operands[0].value != 0 and not origin.tag & FORWARD
 
 
 def mended(program: Block, origins: Sequence[Event], guards: bool = True) -> Block:

@@ -26,6 +26,7 @@ from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.devices import to_host
 
+_ROUNDING = "The infinity appears only in the compiled program, so a rounding error is behind it."
 _BECAME = "and became an ordinary condition or index."
 
 
@@ -197,6 +198,7 @@ class Analysis:
         else:
             diagnosis = with_remedy_tried(located(traced, self.search, origins), traced, origins)
         note = diagnosis.note or (self._source_of_infinity(origin) if origin.kind == "inf_to_nan" else None)
+        note = _ROUNDING if origin.kind == "compiled" else note
         return dataclasses.replace(diagnosis, output=self._output(origin.tag), note=note)
 
     def _behind(self, origins: list[Event]) -> Diagnosis | None:
@@ -238,7 +240,7 @@ class Analysis:
         for site, tag in self.search.infinities.items():
             if leads_here(tag):
                 return f"The infinity is a constant, {text.written_at(site.frames())}."
-        return None
+        return _ROUNDING if self.search.mismatch is not None else None
 
     def _output(self, tag: int | None = None) -> Element:
         """The output that `tag` leads to, or else the first that is not finite."""

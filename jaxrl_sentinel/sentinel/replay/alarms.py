@@ -28,8 +28,8 @@ def first_rings(runner: Runner, loop: Loop, ins: Arrays, alarms: Sequence[Alarm]
     run = LoopRun(runner, wired, [*ins[: loop.n_consts], silent, *ins[loop.n_consts :]])
     found: dict[Alarm, int] = {}
     for start, stop, stacks in run.chunks(run.init, 0, np.inf if loop.is_while else loop.length):
-        rung = stacks[0].reshape(stop - start, -1, len(alarms)).any(1)
-        for number in np.flatnonzero(rung[-1]):
+        rung = np.asarray(stacks[0].reshape(stop - start, -1, len(alarms)).any(1))
+        for number in np.flatnonzero(rung[-1]).tolist():
             found.setdefault(alarms[number], start + int(rung[:, number].argmax()))
     return found
 

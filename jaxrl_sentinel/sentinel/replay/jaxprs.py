@@ -68,19 +68,18 @@ def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]] | None:
     module = getattr(getattr(impl, "func", impl), "__module__", None) or ""
     if module.partition(".")[0] == "jax" or eqn.primitive.name == "probe":
         return None
-    operands = [
-        jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in eqn.invars
-    ]
+    operands, results = _shapes(eqn.invars), _shapes(eqn.outvars)
     try:
         jaxpr, consts = prune(jax.make_jaxpr(lambda *xs: impl(*xs, **eqn.params))(*operands))
     except Exception:  # it needs concrete values
         return None
-    same = [(x.aval.shape, x.aval.dtype) for x in jaxpr.outvars] == [
-        (x.aval.shape, x.aval.dtype) for x in eqn.outvars
-    ]
-    return (
-        (jaxpr, consts) if same and all(e.primitive is not eqn.primitive for e in equations(jaxpr)) else None
-    )
+    same = [(x.shape, x.dtype) for x in _shapes(jaxpr.outvars)] == [(x.shape, x.dtype) for x in results]
+    binds_itself = any(inner.primitive is eqn.primitive for inner in equations(jaxpr))
+    return (jaxpr, consts) if same and not binds_itself else None
+
+
+def _shapes(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in variables]
 
 
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
@@ -115,13 +114,18 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """The equations at any depth. Those of a jaxpr that is called twice come once."""
-    pending, seen = [jaxpr], set()
+    pending, seen = [jaxpr], set[int]()
     while pending:
         for eqn in pending.pop().eqns:
             yield eqn
             inner = [body for body in inner_jaxprs(eqn) if id(body) not in seen]
             seen.update(map(id, inner))
             pending += inner
+
+
+def axis_names(jaxpr: Any) -> set[Any]:
+    """The names of the mapped axes that its collectives use."""
+    return {effect.name for effect in jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"}
 
 
 def is_transposed(eqn: JaxprEqn, enclosing: bool) -> bool:

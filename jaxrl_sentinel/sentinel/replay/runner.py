@@ -232,7 +232,7 @@ def chunk_size(loop: Loop) -> int:
 def _counts_down(values: np.ndarray) -> bool:
     """By ones, to 0 or -1, which it reaches with its last value."""
     changes = np.diff(values)
-    return values[-1] in (0, -1) and changes[-1:].tolist() == [-1] and np.isin(changes, (0, -1)).all()
+    return values[-1] in (0, -1) and changes[-1:].tolist() == [-1] and set(changes.tolist()) <= {0, -1}
 
 
 def _read(env: dict[Var, np.ndarray], variables: list[Var]) -> list[np.ndarray]:

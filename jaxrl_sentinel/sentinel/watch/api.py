@@ -1,6 +1,8 @@
 """The public entry point, `watch`."""
 
+import atexit
 import functools
+import sys
 import threading
 import types
 import warnings
@@ -29,7 +31,8 @@ def watch(fn: Callable[P, R]) -> "Watched[P, R]":
 
     Returns:
         A function with the same values and derivatives as `fn`. Its `diagnosis` is None while every call has
-        been healthy, and then `locate`'s diagnosis of the first bad one.
+        been healthy, and then `locate`'s diagnosis of the first bad one. If the program ends before
+        that has been read, it is printed.
 
     Raises:
         TypeError: `fn` is not callable.
@@ -56,6 +59,8 @@ class Watched(Generic[P, R]):
     def __init__(self, fn: Callable[P, R], warns: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._warns, self._lock = fn, warns, threading.Lock()
+        self._name, caller = getattr(fn, "__qualname__", type(fn).__name__), sys._getframe(2)
+        self._made_at, self._was_read = (caller.f_code.co_filename, caller.f_lineno), False
         self._caught: list[Caught] = []
 
     def __get__(self, owner: Any, _: Any = None) -> Any:
@@ -73,7 +78,8 @@ class Watched(Generic[P, R]):
     @property
     def diagnosis(self) -> Diagnosis | None:
         """The first reading waits for the running programs, and replays the call."""
-        found = (caught.diagnosis for caught in self.caught())
+        self._was_read = bool(calls := self.caught())
+        found = (caught.diagnosis for caught in calls)
         return next((diagnosis for diagnosis in found if diagnosis.verdict != "clean"), None)
 
     def caught(self) -> list[Caught]:
@@ -96,9 +102,17 @@ class Watched(Generic[P, R]):
             self._warn(caught)
 
     def _warn(self, caught: Caught) -> None:
-        name = getattr(self, "__qualname__", type(self._fn).__name__)
         what = ("a NaN" if caught.is_nan else "an infinity") + " in its gradient" * caught.is_backward
-        message = (
-            f"{name} made {what} from finite arguments. For the line, print the `diagnosis` of its js.watch."
+        advice = (
+            "The watched function's `diagnosis` names the line, and is printed at exit if it is not read."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        atexit.register(self._print_if_unread)
+        warnings.warn_explicit(
+            f"{self._name} made {what} from finite arguments. {advice}", RuntimeWarning, *self._made_at
+        )
+
+    def _print_if_unread(self) -> None:
+        """A trainer may well crash on the NaN, before the line that would have read the diagnosis."""
+        if not self._was_read:
+            print(f"Replaying the call of {self._name} that js.watch caught...", file=sys.stderr)
+            print(self.diagnosis or "Its infinity is deliberate.", file=sys.stderr)

@@ -60,14 +60,13 @@ class TracedCall:
             names += [
                 root + jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(tree) if is_data(x)
             ]
-        used = {effect.name for effect in jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"}
         variables = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
         call = cls(
             jaxpr=jaxpr,
             consts=[None if _is_traced(x) else x for x in consts],
             unflatten=functools.partial(_unflatten, untraced[0], untraced[1:]),
             names=tuple(names),
-            axes=tuple((name, jax.lax.axis_size(name)) for name in used),
+            axes=tuple((name, jax.lax.axis_size(name)) for name in jaxprs.axis_names(jaxpr)),
             mesh=jax.sharding.get_abstract_mesh() if any(map(_varying, variables)) else None,
             receive=receive,
         )

@@ -25,9 +25,13 @@ _WARP_LIMITS = (
 def library() -> Any:
     try:
         with contextlib.redirect_stdout(io.StringIO()), setup.quiet():
-            return importlib.import_module("mujoco_playground")
+            playground = importlib.import_module("mujoco_playground")
     except ImportError as error:
         raise missing_extra("playground", error) from error
+    # Its Reacher compares versions as text, takes MuJoCo 3.10 for older than 3.3, and calls a former name.
+    spec = importlib.import_module("mujoco").MjSpec
+    spec.find_body = spec.body
+    return playground
 
 
 def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
@@ -98,7 +102,7 @@ def _own(env: Any, changes: dict[str, Any]) -> Any:
     if "config_overrides" in defaults:
         config = defaults.get("config")
         # Other parameters, such as Go1's `task`, are keywords, unless the config has a key of that name.
-        taken = {"config", "config_overrides", *(config if tables.is_table(config) else ())}
+        taken = {"config", "config_overrides", *tables.flattened(config or {})}
         keywords = {key: changes.pop(key) for key in list(changes) if key in defaults.keys() - taken}
         if not tables.is_table(config):
             return found(**keywords, config_overrides=changes or None)

@@ -49,7 +49,7 @@ def first_break(before: State, after: State) -> Break | None:
     """Of the first environment that broke in an update. Every process must call this."""
     if (kept := kept_in(after)) is None:
         return None
-    return next(iter(_breaks(*devices.gathered((kept_in(before), kept)), 0, 1)), None)
+    return next(iter(_breaks(devices.gathered((kept_in(before), kept)), 0, 1)), None)
 
 
 def local_breaks(before: State, after: State, most: int) -> list[Break]:
@@ -59,11 +59,12 @@ def local_breaks(before: State, after: State, most: int) -> list[Break]:
     found: list[Break] = []
     for i, shard in enumerate(kept.breaks.addressable_shards):
         shards = jax.tree.map(lambda x, i=i: x.addressable_shards[i].data, (kept_in(before), kept))
-        found += _breaks(*shards, shard.index[0].start or 0, most - len(found))
+        found += _breaks(shards, shard.index[0].start or 0, most - len(found))
     return found
 
 
-def _breaks(before: KeptSteps, after: KeptSteps, offset: int, most: int) -> list[Break]:
+def _breaks(pair: tuple[KeptSteps, KeptSteps], offset: int, most: int) -> list[Break]:
+    before, after = pair
     rows = np.flatnonzero(np.asarray(after.breaks) != np.asarray(before.breaks))[: max(most, 0)]
     return [
         Break(

@@ -43,6 +43,14 @@ def test_every_line_that_must_be_mended_is_named(fn):
     assert diagnosis.cured and all(origin.frames[0].code in str(diagnosis) for origin in diagnosis.origins)
 
 
+def test_a_divisor_that_is_tiny_but_not_zero_gets_a_remedy_that_works():
+    def fn(d, guard=lambda d: d):
+        return jnp.where(d > 1, d / guard(d), d)  # origin
+
+    assert expect(jax.grad(fn), jnp.float32(1e-22), cause="tiny_divisor").cured
+    assert jax.grad(fn)(jnp.float32(1e-22), lambda d: jnp.where(jnp.abs(d) < 1e-15, 1.0, d)) == 1
+
+
 def test_a_remedy_that_does_not_cure_is_said_not_to():
     diagnosis = locate(lambda x: jnp.exp(x) ** 9, jnp.float32(100))
     assert diagnosis.cured is False and "remains" in str(diagnosis)

@@ -8,6 +8,7 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import has_infinite_float16_factor
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
+from jaxrl_sentinel.sentinel.locate.trials import is_tiny_divisor
 from jaxrl_sentinel.sentinel.replay.program import Op, Var
 
 REMEDIES = {
@@ -70,6 +71,11 @@ REMEDIES = {
     "division_by_zero": (
         "A divisor is zero. Add an epsilon, or replace it first: `jnp.where(d == 0, 1.0, d)`."
     ),
+    "tiny_divisor": (
+        "The derivative of a division divides by the square of the divisor, which overflows in float32 once "
+        "that is below about 1e-19. A test for exactly zero misses this, and so does a `where` on the "
+        "result. Replace the divisor first: `jnp.where(jnp.abs(d) < 1e-15, 1.0, d)`."
+    ),
     "cholesky": (
         "The matrix is not positive definite, at least not in this precision. Add jitter, `a + eps * "
         "jnp.eye(n)`, and use `try_precision()` to see whether rounding is to blame."
@@ -115,6 +121,8 @@ def advise(
     if growth is not None:
         cause = "gradient_growth" if growth.of == "gradient" else "growth"
         return cause, REMEDIES[cause].format(safe_horizon=growth.safe_horizon)
+    if is_tiny_divisor(origin) and origin.result.dtype != "float16":
+        return "tiny_divisor", REMEDIES["tiny_divisor"]
     if not origin.tag & FORWARD and any(map(_meets_masked_cotangent, [origin, *later])):
         return "where_guard", REMEDIES["where_guard"]
     found = _cause(origin, staged)
@@ -138,7 +146,7 @@ def _cause(origin: Event, staged: set[str]) -> str | None:
         return "log_of_zero" if values[0] == (-1 if name == "log1p" else 0) else "log_of_negative"
     if name in ("div", "rem", "rsqrt", "pow", "integer_pow"):
         divisor = 1 if name in ("div", "rem") else 0
-        if values[divisor] == 0:
+        if values[divisor] == 0 or origin.kind == "compiled":
             return _zero_divisor(origin, origin.op.ins[divisor], staged)
     if name in ("sqrt", "rsqrt", "pow") and origin.result.value != origin.result.value:
         return "root_of_negative"

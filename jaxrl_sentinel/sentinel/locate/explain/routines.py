@@ -109,7 +109,7 @@ def reworded(origin: Event, cause: str | None, remedy: str | None, staged: set[s
         remedy = _BY_ROUTINE[known]
     elif "pow" in staged and cause in _OF_A_PRIMITIVE and origin.op.name in ("log", "pow"):
         remedy = _POWER if origin.operands[0].value == 0 else _NEGATIVE_BASE
-    elif is_jax and name not in _PLAIN and (cause is None or cause in _OF_A_PRIMITIVE):
+    elif is_jax and name not in _PLAIN and origin.kind != "inf_to_nan" and cause in (None, *_OF_A_PRIMITIVE):
         remedy = (
             f"It has no finite {'derivative' if backward else 'value'} for this argument. Keep the argument "
             "within its domain, and away from the edge: clip it, or replace it first with `jnp.where`."

@@ -9,5 +9,6 @@ Read it in this order:
     loops         carries tags through a loop
     skip          avoids stepping through most iterations: `skip_alike` in small loops, `skip_oldest` in
                   large ones, and `suppress` where a fault recurs
+    compiled_only names the division behind an infinity that only a compiled run gives
     decisions     starts a search where a non-finite value became a condition, an index or an error
 """

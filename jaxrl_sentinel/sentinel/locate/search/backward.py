@@ -16,6 +16,7 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import (
     nans,
     nonfinite,
 )
+from jaxrl_sentinel.sentinel.locate.search.compiled_only import origin_of
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Flow, Move, Test, flow_of
 from jaxrl_sentinel.sentinel.locate.search.events import Event, EventLog, Kind, describe_event
 from jaxrl_sentinel.sentinel.locate.search.loops import LoopSearch
@@ -79,8 +80,10 @@ class Search:
         tagged: dict[Var, np.ndarray | None] = {}
         for var, out, tag in zip(block.outs, recording.outs, tags, strict=True):
             if tag is not None:
-                if (np.isfinite(out) & (tag > 0)).any():
+                if (lost := mask_tags(tag, np.isfinite(out))) is not None:
                     self.mismatch = Mismatch(block, ins, position)
+                    if not (lost & FORWARD).any() and (event := origin_of(block, var, lost, position)):
+                        self._consider_origin(event)
                 tagged[var] = merge_tags(tagged.get(var), mask_tags(tag, nonfinite(out)))
         for index, (operands, results) in reversed(recording.kept.items()):
             op = block.ops[index]

@@ -15,12 +15,15 @@ from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.source import Frame
 
 # created:     finite operands gave a non-finite result.
+# compiled:    the same, but only in a compiled run, so the operands are not known.
 # constant:    a non-finite constant was used.
 # inf_to_nan:  infinities gave a NaN.
 # derivative:  a cotangent was multiplied or divided by a non-finite factor.
 # decision:    it became a condition, an index or an error.
 # collective, probe:  the value passed through one.
-Kind = Literal["created", "constant", "inf_to_nan", "derivative", "decision", "collective", "probe"]
+Kind = Literal[
+    "created", "compiled", "constant", "inf_to_nan", "derivative", "decision", "collective", "probe"
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,7 +58,7 @@ def contestant(settling_steps: int, resets: str, falls: float) -> Callable[[], f
     return turn
 
 
-def main(turns: int = 3, falls: float = 1e-3) -> None:
+def main(turns: int = 2, falls: float = 1e-3) -> None:
     for resets in ("fresh", "ahead"):
         free, costly = contestant(0, resets, falls), contestant(100, resets, falls)
         shares = [free() / costly() for _ in range(turns)]

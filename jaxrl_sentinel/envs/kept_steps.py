@@ -5,7 +5,7 @@ the step that first put an infinity in its state, and the one that first put a N
 breaks, those two are set aside together with the step that broke it.
 """
 
-import math
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -51,10 +51,11 @@ class Keeper:
         state, action = env.step_arguments
         self._shapes = [_raw_shape(x) for x in [*jax.tree.leaves(state), action]]
         self.live = _live_leaves(env.traced_step.jaxpr, len(self._shapes) - 1)
-        self._stored = [*self.live, len(self._shapes) - 1]
-        self._bytes = [
-            math.prod(self._shapes[i].shape) * self._shapes[i].dtype.itemsize for i in self._stored
-        ]
+        self._by_dtype: dict[Any, list[int]] = {}
+        for i in self.live:
+            self._by_dtype.setdefault(self._shapes[i].dtype, []).append(i)
+        self._stored = [*itertools.chain(*self._by_dtype.values()), len(self._shapes) - 1]
+        self._bytes = [self._shapes[i].size * self._shapes[i].dtype.itemsize for i in self._stored]
 
     def nothing(self, start_key: UInt32[Array, "B *key"]) -> KeptSteps:
         count, size = len(start_key), 4 + sum(self._bytes)
@@ -72,7 +73,7 @@ class Keeper:
         """`before` is the `Episodes` that took `actions`, and `after` the state that they led to."""
         old, new, actions = lax.stop_gradient((self._matter(before.state), self._matter(after), actions))
 
-        def record() -> KeptSteps:
+        def record(kept: KeptSteps) -> KeptSteps:
             step = self._packed([before.length + 1, *old, actions.astype(self._shapes[-1].dtype)])[:, None]
             had, has = _counts(old, len(broken)), _counts(new, len(broken))
             held = (kept.threshold > 0) & (had >= kept.threshold)
@@ -87,7 +88,11 @@ class Keeper:
             )
 
         healthy = [~broken.any(), *(jnp.isfinite(x).all() for x in new if is_float(x.dtype))]
-        return lax.cond(jnp.stack(healthy).all(), lambda: kept, record)
+        # A loop that never runs copies nothing, unlike a `cond`. The `cond` within keeps XLA from moving the
+        # work out of the loop.
+        return lax.fori_loop(
+            0, 1 - jnp.stack(healthy).all(), lambda i, x: lax.cond(i == 0, record, lambda x: x, x), kept
+        )
 
     def unpacked(self, packed: np.ndarray) -> Step | None:
         number, *parts = np.split(packed, np.cumsum([4, *self._bytes[:-1]]))
@@ -97,8 +102,12 @@ class Keeper:
         return Step(int(number.copy().view(np.int32)[0]), leaves) if number.any() else None
 
     def _matter(self, state: Any) -> list[Array]:
-        leaves = jax.tree.leaves(state)
-        return [jax.random.key_data(leaves[i]) if is_key(leaves[i]) else leaves[i] for i in self.live]
+        """The live leaves, joined into one matrix for each dtype, which is cheaper to check and to hold."""
+        leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
+        return [
+            jnp.concatenate([leaves[i].reshape(len(leaves[i]), self._shapes[i].size) for i in group], axis=1)
+            for group in self._by_dtype.values()
+        ]
 
     def _packed(self, leaves: list[Array]) -> UInt8[Array, "B N"]:
         return jnp.concatenate([x.reshape(len(x), -1).view(jnp.uint8) for x in leaves if x.size], axis=1)
@@ -106,7 +115,7 @@ class Keeper:
 
 def _counts(leaves: list[Array], rows: int) -> Int[Array, "B 2"]:
     """Of infinities and of NaNs, in each row."""
-    floats = [x.reshape(rows, -1) for x in leaves if is_float(x.dtype) and x.size]
+    floats = [x for x in leaves if is_float(x.dtype)]
     each = (jnp.stack([jnp.isinf(x), jnp.isnan(x)], axis=1).sum(2, jnp.int32) for x in floats)
     return sum(each, jnp.zeros((rows, 2), jnp.int32))
 

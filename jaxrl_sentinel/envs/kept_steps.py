@@ -1,8 +1,8 @@
 """Keeps the state and action of the steps that explain a quarantine, so that one step can be replayed alone.
 
 A NaN can sit in an environment's state for many updates before it reaches a reward. So each environment keeps
-the step that first put an infinity in its state, and the one that first put a NaN there. When its episode
-breaks, those two are set aside together with the step that broke it.
+the step that first put an infinity in its state, the one that first put a NaN there, and the last one that
+added either. When its episode breaks, those three are set aside together with the step that broke it.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, UInt8, UInt32
 
 from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.envs.rows import select_rows
+from jaxrl_sentinel.envs.rows import keep_rows, select_rows
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
@@ -24,12 +24,12 @@ from jaxrl_sentinel.sentinel.replay.arrays import is_float
 class KeptSteps(NamedTuple):
     """Each step is held as `N` bytes, so that no NaN outlives its episode as a number. Zeros mean none."""
 
-    first: UInt8[Array, "B 2 N"]
-    """The steps that made the state's first infinity and its first NaN."""
+    made: UInt8[Array, "B 3 N"]
+    """The steps that made the state's first infinity, its first NaN, and its latest of either."""
     threshold: Int[Array, "B 2"]
-    """Each of those holds for as long as the state has this many. Any fewer were there on purpose."""
-    last_break: UInt8[Array, "B 3 N"]
-    """Of the last episode that broke: those two, and the step that broke it."""
+    """Each of the first two holds for as long as the state has this many. Any fewer were there on purpose."""
+    last_break: UInt8[Array, "B 4 N"]
+    """Of the last episode that broke: those three, and the step that broke it."""
     start_key: UInt32[Array, "B *key"]
     """The key of that episode's reset."""
     breaks: Int[Array, "B"]
@@ -50,19 +50,31 @@ class Keeper:
     def __init__(self, env: CheckedEnv) -> None:
         state, action = env.step_arguments
         self._shapes = [_raw_shape(x) for x in [*jax.tree.leaves(state), action]]
-        self.live = _live_leaves(env.traced_step.jaxpr, len(self._shapes) - 1)
+        self._step = env.traced_step.jaxpr
+        self.live = self.leaves_behind(None)
         self._by_dtype: dict[Any, list[int]] = {}
         for i in self.live:
             self._by_dtype.setdefault(self._shapes[i].dtype, []).append(i)
         self._stored = [*itertools.chain(*self._by_dtype.values()), len(self._shapes) - 1]
         self._bytes = [self._shapes[i].size * self._shapes[i].dtype.itemsize for i in self._stored]
 
+    def leaves_behind(self, leaf: int | None) -> list[int]:
+        """The leaves of the state that can affect this one in a later step. With None, a time step."""
+        count = len(self._shapes) - 1
+        metrics = len(jaxprs.split(self._step)[0].outvars) - count - 3
+        found = [i == leaf for i in range(count)]
+        while True:
+            needed = jaxprs.needed_inputs(self._step, found + [leaf is None] * 3 + [False] * metrics)
+            if (more := [a or b for a, b in zip(found, needed, strict=False)]) == found:
+                return [i for i in range(count) if found[i]]
+            found = more
+
     def nothing(self, start_key: UInt32[Array, "B *key"]) -> KeptSteps:
         count, size = len(start_key), 4 + sum(self._bytes)
         return KeptSteps(
-            first=jnp.zeros((count, 2, size), jnp.uint8),
+            made=jnp.zeros((count, 3, size), jnp.uint8),
             threshold=jnp.zeros((count, 2), jnp.int32),
-            last_break=jnp.zeros((count, 3, size), jnp.uint8),
+            last_break=jnp.zeros((count, 4, size), jnp.uint8),
             start_key=jnp.zeros_like(start_key),
             breaks=jnp.zeros(count, jnp.int32),
         )
@@ -78,11 +90,13 @@ class Keeper:
             had, has = _counts(old, len(broken)), _counts(new, len(broken))
             held = (kept.threshold > 0) & (had >= kept.threshold)
             born = (has > had) & ~held
-            first = select_rows(born, step, select_rows(held, kept.first, jnp.zeros_like(step)))
+            first = select_rows(born, step, keep_rows(held, kept.made[:, :2]))
+            latest = select_rows((has > had).any(1) & ~broken, step, keep_rows(had.any(1), kept.made[:, 2:]))
+            made = jnp.concatenate([first, latest], axis=1)
             return KeptSteps(
-                first=first,
+                made=made,
                 threshold=jnp.where(born, had + 1, jnp.where(held, kept.threshold, 0)),
-                last_break=select_rows(broken, jnp.concatenate([first, step], axis=1), kept.last_break),
+                last_break=select_rows(broken, jnp.concatenate([made, step], axis=1), kept.last_break),
                 start_key=select_rows(broken, before.start_key, kept.start_key),
                 breaks=kept.breaks + broken,
             )
@@ -122,12 +136,3 @@ def _counts(leaves: list[Array], rows: int) -> Int[Array, "B 2"]:
 
 def _raw_shape(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(jax.random.key_data, x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-
-
-def _live_leaves(step: Any, count: int) -> list[int]:
-    """`step` is a jaxpr that takes and gives `count` leaves of state, and gives a `TimeStep`'s after them."""
-    metrics = len(jaxprs.split(step)[0].outvars) - count - 3
-    live = [False] * count
-    while (needed := jaxprs.needed_inputs(step, live + [True] * 3 + [False] * metrics)[:count]) != live:
-        live = needed
-    return [i for i in range(count) if live[i]]

@@ -132,6 +132,17 @@ def test_a_diagnosis_that_nobody_read_is_printed_at_exit(monkeypatch, capsys):
     assert "located: log made nan" in capsys.readouterr().err and warned[0].filename == __file__
 
 
+def test_a_result_that_nothing_differentiates_is_not_blamed():
+    def fn(x):
+        metric = jnp.linalg.norm(x[:1])
+        return jnp.sqrt(x[1]), metric  # origin
+
+    watched = js.watch(fn)
+    with pytest.warns(RuntimeWarning, match="an infinity in its gradient"):
+        jax.grad(lambda x: watched(x)[0])(jnp.zeros(2))
+    assert marked(watched.diagnosis.origin.frames) and len(watched.diagnosis.origins) == 1
+
+
 def test_a_result_with_no_derivative_gains_none():
     def fn(wrap, x):
         same, zero = wrap(lambda x: (x, jnp.zeros(())))(x)
@@ -141,7 +152,8 @@ def test_a_result_with_no_derivative_gains_none():
 
 
 def test_locate_sees_through_a_watched_function_that_was_compiled_before():
-    compiled = jax.jit(jax.grad(loss_of(js.watch(step))))
+    compiled = jax.jit(jax.grad(loss_of(watched := js.watch(step))))
     compiled(1.0)
     with warnings.catch_warnings(action="ignore"):
         assert marked(js.locate(compiled, 0.0).origin.frames)
+    assert marked(watched.diagnosis.origin.frames)

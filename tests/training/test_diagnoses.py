@@ -76,24 +76,47 @@ def test_the_flag_turns_it_off_and_explain_still_names_the_line(tmp_path, capsys
     assert " one\n" in capsys.readouterr().out and (tmp_path / "incidents/1/repro.py").exists()
 
 
+class BlowUp(TwoFaults):
+    def reset(self, key):
+        return jnp.ones(1), js.TimeStep(jnp.zeros(1))
+
+    def step(self, x, action):
+        return 1e4 * x, js.TimeStep(jnp.zeros(1), x[0])
+
+
+def test_a_blow_up_over_many_steps_still_gets_its_rate(tmp_path):
+    with pytest.warns(UserWarning):
+        js.train(BlowUp, steps=8 * 16, out=tmp_path, **BRIEF | {"unroll_length": 16})
+    assert incident(tmp_path)["locate"]["growth"]["per_step"] == pytest.approx(1e4, rel=0.01)
+
+
 class Carrier(js.Env):
     """`x` goes bad in some way, is copied to `y` at step 5, and reaches the reward at step 8."""
 
     spec = js.Spec(observation_shape=(1,), action_size=1)
 
-    def __init__(self, change=lambda t: 0.0, start=lambda key: 0.0):
-        self.change, self.start = change, start
+    def __init__(self, change=lambda t: 0.0, start=lambda key: 0.0, harmless=False):
+        self.change, self.start, self.harmless = change, start, harmless
 
     def reset(self, key):
         state = {"t": 0, "x": jnp.float32(self.start(key)), "y": jnp.float16(0), "limit": jnp.float32(9)}
-        return state | {"unused": jnp.float32(0), "key": key, "on": True}, js.TimeStep(jnp.zeros(1))
+        return state | {
+            "unused": jnp.float32(0),
+            "key": key,
+            "on": True,
+            "idle": jnp.float32(0),
+        }, js.TimeStep(jnp.zeros(1))
 
     def step(self, state, action):
         t = state["t"] + 1
         y = jnp.where((t == 5) & state["on"], state["x"].astype("float16"), state["y"])
         limit = jnp.where(t == 4, jnp.inf, state["limit"])  # on purpose
-        reward = jnp.minimum(jnp.where(t == 8, y, 0), limit) + jax.random.uniform(state["key"])
+        reward = jnp.minimum(
+            jnp.where(t == 8, state["x"] if self.harmless else y, 0), limit
+        ) + jax.random.uniform(state["key"])
         new = {"t": t, "x": state["x"] + self.change(t), "y": y, "limit": limit, "unused": action[0] / 0}
+        new["idle"] = jnp.log(1.0 - 2 * (t >= 1) * self.harmless)
+        reward += jnp.nan_to_num(state["idle"])
         return state | new, js.TimeStep(jnp.zeros(1), reward)
 
 
@@ -103,9 +126,24 @@ class Carrier(js.Env):
         (Carrier(lambda t: jnp.sqrt(jnp.abs(t - 2) - 0.5)), "fresh", "sqrt", (1,)),
         (Carrier(lambda t: -jnp.exp(100.0 * (t == 3))), "cached", "exp", (2,)),
         (Carrier(lambda t: jnp.arccos(2.0 * (t == 4))), "fresh", "acos", (3,)),
+        (
+            Carrier(
+                lambda t: jnp.sqrt(jnp.abs(t - 6) - 0.5),
+                harmless=True,
+            ),
+            "fresh",
+            "sqrt",
+            (5,),
+        ),
         (Carrier(start=lambda key: jnp.log(jax.random.uniform(key) - 0.3)), "ahead", "log", ()),
     ],
-    ids=["a NaN that spreads", "an overflow", "beside a deliberate infinity", "from a reset"],
+    ids=[
+        "a NaN that spreads",
+        "an overflow",
+        "beside a deliberate infinity",
+        "after a harmless NaN",
+        "from a reset",
+    ],
 )
 def test_the_kept_steps_lead_to_the_line(env, resets, primitive, steps):
     envs = EnvBatch(CheckedEnv(env).under(Rules(resets=resets, keeps_steps=True)), 9)

@@ -57,7 +57,7 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
                 raise
             return diagnosis
         diagnosis = diagnose(call, outputs)
-        if diagnosis.verdict == "clean" and diagnosis.output is None:
+        if diagnosis.verdict == "clean":
             return diagnose_loops(call) or diagnosis
         return diagnosis
 

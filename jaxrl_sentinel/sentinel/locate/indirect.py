@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrl_sentinel.sentinel.locate import trials
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
+from jaxrl_sentinel.sentinel.locate.explain.growth import find_growth
 from jaxrl_sentinel.sentinel.locate.located import located
 from jaxrl_sentinel.sentinel.locate.nonfinite import made_finite, nans
 from jaxrl_sentinel.sentinel.locate.search import decisions
@@ -34,12 +35,18 @@ class Suspects:
         self.all: list[Suspect] = [*with_nans, *self._search.origins]
         self.all += [i for i in self._reached if i not in with_nans]
 
-    def guilty(self, helps: Callable[[Traced], bool], suspects: Sequence[Suspect]) -> list[Suspect]:
-        """The fewest that must be mended before `helps` accepts the replay, or none if even all fail."""
+    def guilty(
+        self, helps: Callable[[Traced], bool], suspects: Sequence[Suspect], only_guards: bool = False
+    ) -> list[Suspect]:
+        """The fewest that must be mended before `helps` accepts the replay, or none if even all fail.
+
+        A guarded value may fail in the same way. So a result of 1 is tried too, unless `only_guards`.
+        """
+        ways = [True] if only_guards else [True, False]
 
         def suffice(some: Sequence[Suspect]) -> bool:
             report_progress("trying without a suspect value")
-            return bool(some) and any(helps(self.mended(some, guards)) for guards in (True, False))
+            return bool(some) and any(helps(self.mended(some, guards)) for guards in ways)
 
         if not suffice(needed := list(suspects)):
             return []
@@ -52,7 +59,7 @@ class Suspects:
         traced, origins = self._traced, [suspect for suspect in suspects if isinstance(suspect, Event)]
         numbers = {suspect for suspect in suspects if isinstance(suspect, int)}
         ins = [made_finite(x) if i in numbers else x for i, x in enumerate(traced.ins)]
-        return traced.changed(trials.mended(traced.program, origins, guards), ins)
+        return traced.changed(trials.mended(traced.program, origins, guards, bool(numbers)), ins)
 
     def decision(self, suspect: Suspect) -> Event:
         """Where the suspect's value rang an alarm."""
@@ -74,7 +81,9 @@ class Suspects:
             element = Element.of(list(traced.given)[first], traced.ins[first], self._where(first))
             diagnosis = Diagnosis("input", input=element)
         else:
-            diagnosis = located(traced, self._search, [each for each in suspects if isinstance(each, Event)])
+            growth = find_growth(traced.top, first)
+            origins = [first] if growth else [each for each in suspects if isinstance(each, Event)]
+            diagnosis = located(traced, self._search, origins, growth)
         at = next((f" at {frame.position}" for frame in decision.op.site.frames()), "")
         note = f"The value went into `{decision.op.name}`{at}, {consequence}"
         return dataclasses.replace(diagnosis, note=note)
@@ -84,6 +93,8 @@ class Suspects:
     ) -> Diagnosis:
         """Likewise, and says whether the remedy works, if it is what the trial applied."""
         diagnosis = self.blame(guilty, consequence)
-        if all(isinstance(suspect, Event) and trials.is_mended_by_guard(suspect) for suspect in guilty):
+        if not diagnosis.growth and all(
+            isinstance(suspect, Event) and trials.is_the_remedy(suspect) for suspect in guilty
+        ):
             return dataclasses.replace(diagnosis, cured=is_cured(self.mended(guilty)))
         return diagnosis

@@ -48,12 +48,13 @@ def with_remedy_tried(diagnosis: Diagnosis, traced: Traced, origins: Sequence[Ev
         report_progress("trying the remedy")
         trial = traced.changed(program)
         search, _ = trial.follow(trial.top.recording.outs)
-        gone, lines = search.origin is None, {event.line for event in known}
+        gone = None if search.origin is None and search.mismatch else search.origin is None
+        lines = {event.line for event in known}
         if not (new := [event for event in search.origins if event.line not in lines]):
             break
         known += new
         operations += tuple(_advised(traced, search, event)[1] for event in new)
-    tried = all(map(trials.is_mended_by_guard, known))
+    tried = all(map(trials.is_the_remedy, known))
     return dataclasses.replace(diagnosis, origins=operations, cured=gone if tried else None)
 
 

@@ -135,7 +135,13 @@ class NonFiniteBuilder(Builder):
             return None
         if op.name == "ne" and op.ins[0] is op.ins[1] and op.ins[0].dtype == like.dtype:
             zeros = Var(out.shape, out.dtype, value=np.broadcast_to(np.zeros((), out.dtype), out.shape))
-            return self.primitive(lax.select_n_p, {}, [flags, zeros, op.ins[0]], [out], op.site)[0]
+            # The constant has no sign, and a sort by bits would notice one.
+            (unsigned,) = (
+                op.ins[:1]
+                if out.dtype.kind == "c"
+                else self.primitive(lax.abs_p, {}, op.ins[:1], [Var(out.shape, out.dtype)], op.site)
+            )
+            return self.primitive(lax.select_n_p, {}, [flags, zeros, unsigned], [out], op.site)[0]
         if op.name not in ("broadcast_in_dim", "reduce_or") or not (x := self._nans_behind(op.ins[0], like)):
             return None
         if op.name == "reduce_or":

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
-from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
 
 MOST_OPERATIONS = 20_000
 """A trial is left out if it would compile more than this, which takes about a minute."""
+_MOST_EXECUTED = 1_000_000  # operations, in one while loop of a trial
 
 
 def _is_tiny(x: Any, limits: Any) -> Any:
@@ -72,7 +73,9 @@ def is_tiny_divisor(origin: Event) -> bool:
     return squared and origin.operands[0].value != 0 and not origin.tag & FORWARD
 
 
-def mended(program: Block, origins: Sequence[Event], guards: bool = True) -> Block:
+def mended(
+    program: Block, origins: Sequence[Event], guards: bool = True, new_arguments: bool = False
+) -> Block:
     """`program` with a guard on all that each origin's expression computes, derivatives included.
 
     Without `guards`, or where none helps, the origin's non-finite results become 1.
@@ -85,7 +88,31 @@ def mended(program: Block, origins: Sequence[Event], guards: bool = True) -> Blo
             return _with_finite_results(op)
         return _with_guard(op) if has_guard(op) and op.site.expression() in expressions else [op]
 
-    return program.rewritten(change)
+    changed = program.rewritten(change)
+    return _with_limits(changed, set(program.ops), set(program.ins if new_arguments else ()))
+
+
+def _with_limits(program: Block, unchanged: set[Op], affected: set[Var]) -> Block:
+    """A while loop that gets other values may never end, so each of those gets a limit."""
+
+    def limit(op: Op) -> list[Op]:
+        if isinstance(op, Loop) and op.is_while:
+            return [dataclasses.replace(op, limit=max(_MOST_EXECUTED // op.size, 1000))]
+        return [op]
+
+    ops: list[Op] = []
+    for op in program.ops:
+        is_affected = op not in unchanged or not affected.isdisjoint(op.ins)
+        affected.update(op.outs if is_affected else ())
+        ops += Block([], [op], []).rewritten(limit).ops if is_affected else [op]
+    return Block(program.ins, ops, program.outs)
+
+
+def is_the_remedy(origin: Event) -> bool:
+    """Whether the trial does what the remedy says. Within a solver or a factorisation it cannot."""
+    site = origin.op.site
+    is_routine = site.is_in_scipy_or_linalg() and "norm" not in "".join(site.routines())
+    return is_mended_by_guard(origin) and not is_routine
 
 
 def is_affordable(program: Block, changed: Block) -> bool:

@@ -80,7 +80,7 @@ def diagnose_error(call: Call) -> Diagnosis | None:
 
 
 def diagnose_loops(call: Call) -> Diagnosis | None:
-    """For a call whose outputs are finite: explains a NaN that ended a while loop early, if there was one."""
+    """For a call whose outputs look sound: explains a NaN that ended a while loop early, if there was one."""
     traced = _traced_whole(call, checks=False)
     if traced is None or all(
         eqn.primitive.name != "while" for eqn in jaxprs.equations(jaxprs.split(traced.closed)[0])
@@ -88,7 +88,9 @@ def diagnose_loops(call: Call) -> Diagnosis | None:
         return None
 
     def changes_the_result(trial: Traced) -> bool:
-        pairs = zip(trial.top.recording.outs, traced.top.recording.outs, strict=True)
+        pairs = list(zip(trial.top.recording.outs, traced.top.recording.outs, strict=True))
+        if any(nans(new).any() for new, _ in pairs):  # the trial's loop gave up
+            return False
         return not all(
             np.allclose(new.astype(complex), old.astype(complex), 1e-3, 1e-6) for new, old in pairs
         )
@@ -97,8 +99,10 @@ def diagnose_loops(call: Call) -> Diagnosis | None:
     suspects = Suspects(traced, decisions.alarms_on(list(conditions), decisions.is_nan))
     rang = [(suspect, suspects.decision(suspect)) for suspect in suspects.all]
     ending = [suspect for suspect, at in rang if decisions.ended_its_loop(traced.top, at, conditions[at.op])]
-    if guilty := suspects.guilty(changes_the_result, ending):
-        return suspects.blame(guilty, "which says when a while loop ends. The outputs are finite, but wrong.")
+    if guilty := suspects.guilty(changes_the_result, ending, only_guards=True):
+        return suspects.blame(
+            guilty, "which says when a while loop ends. The outputs look sound, but are wrong."
+        )
     return None
 
 
@@ -225,6 +229,16 @@ class Analysis:
         suspects = Suspects(self.traced, alarms)
         if not (guilty := suspects.guilty(self._helps, suspects.all)):
             return None
+        if not decisions.concerns_a_loop(self.traced.program, suspects.decision(guilty[0])):
+            chosen = suspects.blame(
+                guilty, "which chose an infinite constant. That is taken to be deliberate."
+            )
+            made = (
+                f" made at {chosen.origin.frames[0].position}"
+                if chosen.origin and chosen.origin.frames
+                else ""
+            )
+            return Diagnosis("clean", output=self._output(), note=f"There is a NaN{made}. {chosen.note}")
         consequence = f"{_BECAME} That left infinities in the output, as when a loop ends early."
         return dataclasses.replace(
             suspects.blame_guilty(guilty, consequence, self._helps), output=self._output()

@@ -26,7 +26,9 @@ _again = jax.make_user_context(default_value=False)  # which keeps `jit` from re
 def hides_a_rule(site: Site) -> bool:
     """Whether the expression at `site` is the call of a function with a custom derivative."""
     files = [file.name for file in site.jax_files() if file.name != "traceback_util.py"]
-    return files[:1] == ["custom_derivatives.py"]
+    return files[:1] == ["custom_derivatives.py"] or (
+        site.expression() is None and "custom_derivatives.py" in files
+    )
 
 
 @contextlib.contextmanager

@@ -118,7 +118,7 @@ class Block:
         ops: list[Op] = []
         for op in self.ops:
             blocks = [block.rewritten(change) for block in op.blocks]
-            ops += change(op) if blocks == op.blocks else [op.with_blocks(blocks)]
+            ops += change(op if blocks == op.blocks else op.with_blocks(blocks))
         return self if ops == self.ops else Block(self.ins, ops, self.outs)
 
     def section(self, start: int, stop: int) -> "Block":
@@ -138,6 +138,7 @@ class Loop(Op):
     n_carry: int
     length: int = 0
     reverse: bool = False
+    limit: int | None = None  # a while loop gives up after this many iterations, and its floats become NaN
 
     @property
     def is_while(self) -> bool:

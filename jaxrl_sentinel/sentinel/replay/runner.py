@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, take_step
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float, take_step
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
@@ -158,6 +158,7 @@ class LoopRun:
 
     def chunks(self, carry: Arrays, start: int, stop: float) -> Iterator[tuple[int, int, Arrays]]:
         """Runs from `carry` at iteration `start`. Yields each chunk's bounds and stacked outputs."""
+        stop = min(stop, self.loop.limit or math.inf)
         while start < stop:
             count = int(min(self.size, stop - start))
             xs = [x[start : start + count] for x in self.xs]
@@ -183,7 +184,8 @@ class LoopRun:
 
     def results(self) -> Arrays:
         if self.loop.is_while:
-            return self.advance(self.init, 0, math.inf)
+            last = self.advance(self.init, 0, math.inf)
+            return [np.full_like(x, np.nan) if last[-1].any() and is_float(x.dtype) else x for x in last]
         carry, n_carry = self.init, self.loop.n_carry
         ys = [np.empty(var.shape, var.dtype) for var in self.loop.outs[n_carry:]]
         for start, stop, stacks in self.chunks(carry, 0, self.length):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay.arrays import align
+from jaxrl_sentinel.sentinel.replay.arrays import align, is_float
 from jaxrl_sentinel.sentinel.replay.kernels import kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 
@@ -56,6 +56,11 @@ def _loop(op: Loop, ins: Values, inner: Stager) -> Values:
         outs = list(inner(op.body, consts + carry + x))
         return outs[: op.n_carry], outs[op.n_carry :]
 
+    if (limit := op.limit) is not None:
+        _, carry = lax.while_loop(
+            lambda c: (c[0] < limit) & c[1][-1].any(), lambda c: (c[0] + 1, step(c[1], [])[0]), (0, carry)
+        )
+        return [jnp.where(carry[-1].any(), jnp.nan, x) if is_float(x.dtype) else x for x in carry]
     if op.is_while:
         return lax.while_loop(lambda c: c[-1].any(), lambda c: step(c, [])[0], carry)
     carry, ys = lax.scan(step, carry, xs, length=op.length, reverse=op.reverse)

@@ -19,6 +19,9 @@ from jaxrl_sentinel.sentinel.watch.calls import Caught, TracedCall
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_lock = threading.Lock()
+_MOST_KEPT = 16  # of calls with infinities
+
 
 def watch(fn: Callable[P, R]) -> "Watched[P, R]":
     """Wraps `fn` so that its first bad call is caught, even inside `jit`, `vmap`, `scan`, `pmap` or `grad`.
@@ -58,7 +61,7 @@ class Watched(Generic[P, R]):
 
     def __init__(self, fn: Callable[P, R], warns: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._warns, self._lock = fn, warns, threading.Lock()
+        self._fn, self._warns = fn, warns
         self._name, caller = getattr(fn, "__qualname__", type(fn).__name__), sys._getframe(2)
         self._made_at, self._was_read = (caller.f_code.co_filename, caller.f_lineno), False
         self._caught: list[Caught] = []
@@ -89,12 +92,10 @@ class Watched(Generic[P, R]):
 
     def _receive(self, caught: Caught) -> None:
         """This runs in a callback, where JAX must not compute. So the replay waits for `diagnosis`."""
-        with self._lock:
+        with _lock:
             # An infinity may be deliberate, and a collective may have brought the NaN from elsewhere.
-            alike = sum(
-                (old.is_backward, old.is_nan) == (caught.is_backward, caught.is_nan) for old in self._caught
-            )
-            if alike >= caught.call.replicas:
+            alike = sum(old.symptom == caught.symptom for old in self._caught)
+            if alike >= caught.call.replicas or (len(self._caught) >= _MOST_KEPT and not caught.is_nan):
                 return
             self._caught.append(caught)
             is_first = len(self._caught) == 1

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
 
+from jaxrl_sentinel.sentinel.locate import tracing
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
-from jaxrl_sentinel.sentinel.locate.tracing import is_data
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose_without_running
 from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
@@ -23,6 +23,11 @@ Levels = tuple[tuple[bool, ...], ...]
 
 def _is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
+
+
+def _is_operand(x: Any) -> bool:
+    """A NumPy array of booleans or integers may decide a shape, so it stays as it is."""
+    return tracing.is_data(x) and not (isinstance(x, np.ndarray) and not is_float(x.dtype))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,18 +52,22 @@ class TracedCall:
 
         def flat(*arrays: Any) -> list[Any]:
             supply = iter(arrays)
-            args, kwargs = jax.tree.unflatten(structure, [next(supply) if is_data(x) else x for x in leaves])
+            args, kwargs = jax.tree.unflatten(
+                structure, [next(supply) if _is_operand(x) else x for x in leaves]
+            )
             results, layout = jax.tree.flatten(fn(*args, **kwargs))
             untraced[:] = layout, *(None if _is_traced(x) else x for x in results)
             return list(filter(_is_traced, results))
 
-        arrays = list(filter(is_data, leaves))
+        arrays = list(filter(_is_operand, leaves))
         jaxpr, consts = jaxprs.split(jax.make_jaxpr(flat)(*arrays))
         closed_over = list(filter(_is_traced, consts))
         names = [f"closure[{i}]" for i in range(len(closed_over))]
         for root, tree in (("args", args), ("kwargs", kwargs)):
             names += [
-                root + jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(tree) if is_data(x)
+                root + jax.tree_util.keystr(path)
+                for path, x in jax.tree.leaves_with_path(tree)
+                if _is_operand(x)
             ]
         variables = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
         call = cls(
@@ -115,6 +124,12 @@ class Caught:
     row: tuple[int, ...]  # its index in the outer `vmap`s
     levels: Levels  # the inner `vmap`s that it could not be taken out of, for the operands
     is_nan: bool
+    infinities: tuple[int, ...]  # how many it made in each float result, or each gradient
+    unused: tuple[int, ...]  # the float results that no gradient came back through
+
+    @property
+    def symptom(self) -> tuple[Any, ...]:
+        return self.is_backward, self.is_nan or self.infinities
 
     @property
     def is_backward(self) -> bool:
@@ -148,11 +163,13 @@ class Caught:
         if not self.is_backward:
             return call.unflatten(run(*operands))
 
+        used = [x for k, x in enumerate(cotangents) if k not in self.unused]
+
         def floats(varied: dict[int, Any]) -> list[Any]:
             results = run(*(varied.get(i, x) for i, x in enumerate(operands)))
-            return [results[i] for i in call.float_results]
+            return [results[i] for k, i in enumerate(call.float_results) if k not in self.unused]
 
-        (gradients,) = jax.vjp(floats, {i: operands[i] for i in self.perturbed})[1](cotangents)
+        (gradients,) = jax.vjp(floats, {i: operands[i] for i in self.perturbed})[1](used)
         return {f"gradient of {call.names[i]}": x for i, x in gradients.items()}
 
 

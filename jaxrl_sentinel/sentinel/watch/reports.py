@@ -34,7 +34,12 @@ def batch_first(values: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
 
 
 def _report(
-    *values: Any, call: TracedCall, perturbed: tuple[int, ...], levels: Levels, cond: Any
+    *values: Any,
+    call: TracedCall,
+    perturbed: tuple[int, ...],
+    levels: Levels,
+    cond: Any,
+    unused: tuple[int, ...] = (),
 ) -> list[Any]:
     operands = len(call.names)
     given = operands + len(call.float_results) * bool(perturbed)
@@ -62,16 +67,25 @@ def _report(
         picked = [jax.random.key_data(x) if is_key(x) else x for x in values]
         for index, mapped in zip(row, levels, strict=False):
             picked = [x[index] if flag else x for x, flag in zip(picked, mapped, strict=True)]
-        jax.debug.callback(receive, row, picked[:given], _count(jnp.isnan, picked[given:]) > 0)
-
-    def receive(row: Any, arrays: Any, is_nan: Any) -> None:
-        arrays, kept = list(map(np.array, arrays)), tuple(mapped[:operands] for mapped in levels[depth:])
-        index = tuple(int(np.asarray(i)) for i in row)
-        call.receive(
-            Caught(
-                call, arrays[:operands], arrays[operands:], perturbed, index, kept, bool(np.asarray(is_nan))
-            )
+        made = picked[given:]
+        jax.debug.callback(
+            receive, row, picked[:given], _count(jnp.isnan, made), [jnp.isinf(x).sum() for x in made]
         )
+
+    def receive(*sent: Any) -> None:
+        row, arrays, nans, infinities = jax.tree.map(np.array, sent)
+        caught = Caught(
+            call=call,
+            operands=arrays[:operands],
+            cotangents=arrays[operands:],
+            perturbed=perturbed,
+            row=tuple(map(int, row)),
+            levels=tuple(mapped[:operands] for mapped in levels[depth:]),
+            is_nan=bool(nans),
+            infinities=tuple(map(int, infinities)),
+            unused=unused,
+        )
+        call.receive(caught)
 
     cond(
         functools.reduce(jnp.logical_or, [_is_nonfinite(x).any() for x in values[given:]]),

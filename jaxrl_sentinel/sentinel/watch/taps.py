@@ -68,7 +68,8 @@ def _enter_transpose(
     operands = values[: len(call.names)]
     if not any(map(ad.is_undefined_primal, operands)):
         filled = map(ad.instantiate_zeros, cotangents)
-        report_p.bind(*operands, *filled, call=call, perturbed=perturbed, levels=levels)
+        unused = tuple(k for k in range(len(call.float_results)) if isinstance(cotangents[k], ad.Zero))
+        report_p.bind(*operands, *filled, call=call, perturbed=perturbed, levels=levels, unused=unused)
     pairs = zip(cotangents, values[len(operands) :], strict=True)
     return [None] * len(operands) + [c if ad.is_undefined_primal(x) else None for c, x in pairs]
 

@@ -5,6 +5,7 @@ fault needs the whole update and all the devices, so it waits until training has
 """
 
 import collections
+import contextlib
 import dataclasses
 import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -39,6 +40,7 @@ class Diagnoses:
         self._first: dict[str, tuple[Fault, Incident]] = {}
         self._lines = {_key(line): line for line in folder.read_summary().get("fault_lines", [])}
         self._began, self._closed = time.monotonic(), False
+        self._shown: set[str] = set()
         self._spent: float | None = None
         self._config = {
             name: jax.config.values[name] for name in ("jax_enable_x64", "jax_default_matmul_precision")
@@ -48,7 +50,8 @@ class Diagnoses:
         """Whether the incident will be diagnosed, as the first of each kind is."""
         if not self._wanted or fault.replay is None or fault.kind in self._first:
             return False
-        self._first[fault.kind] = fault, incident
+        start = fault.replay._replace(result=fault.replay.state, update=None)  # type: ignore[arg-type]
+        self._first[fault.kind] = dataclasses.replace(fault, replay=start, suspect=None), incident
         if self._job.processes.is_first:
             self._submit(incident.load_break(), incident)
         return True
@@ -62,7 +65,11 @@ class Diagnoses:
             and self._has_time
         ):
             incident = self._first.get("quarantine")
-            counted = incident and incident[0].replay is attempt and incident[1].load_break()
+            counted = (
+                incident
+                and incident[0].update == int(attempt.result.counters.updates)
+                and incident[1].load_break()
+            )
             for broke in env_steps.local_breaks(
                 attempt.state, attempt.result, _MOST_WAITING - len(self._waiting)
             ):
@@ -77,7 +84,7 @@ class Diagnoses:
             self._sink.phase("replaying")
         while self._waiting:
             self._report(*self._waiting.popleft())
-        for fault, incident in self._first.values():
+        for fault, incident in [self._first.pop(kind) for kind in list(self._first)]:
             if self._job.processes.on_first(lambda incident=incident: _is_open(incident)):  # type: ignore[misc]
                 self._show(fault.kind, explain.in_training(self._job, fault, incident, self._sink), incident)
         if (episodes := sum(line["episodes"] for line in self._lines.values())) > 1:
@@ -90,6 +97,16 @@ class Diagnoses:
         """A replay that is under way stops at its next stage."""
         self._closed = True
         self._thread.shutdown(wait=False, cancel_futures=True)
+        if self._job.processes.is_first:
+            self._save_lines()
+            for _, incident in self._first.values():  # if the run was stopped before they were replayed
+                if incident.report.exists() and incident.read()["diagnosis"] is None:
+                    self._sink.warning("diagnosis", explain.how_to_ask(incident))
+
+    def _save_lines(self) -> None:
+        if self._lines:
+            with contextlib.suppress(OSError):  # the next checkpoint reports a full disk, in every process
+                self._folder.add_to_summary({"fault_lines": list(self._lines.values())})
 
     @property
     def _has_time(self) -> bool:
@@ -125,21 +142,25 @@ class Diagnoses:
             return
         is_new = _key(line := _line_of(finding)) not in self._lines
         self._lines.setdefault(_key(line), line | {"episodes": 0})["episodes"] += 1
-        with self._folder.writing():
-            if not self._waiting or incident is not None:
-                self._folder.add_to_summary({"fault_lines": list(self._lines.values())})
-            if incident is not None:
+        if is_new:
+            self._save_lines()
+        if incident is not None:
+            with contextlib.suppress(OSError):  # the incident then stays open, and is tried again at the end
                 self._show("quarantine", explain.file_finding(self._job, incident, finding), incident)
-            elif is_new:
-                self._sink.warning("diagnosis", f"Another line breaks episodes too.\n{finding.diagnosis}")
+        elif is_new:
+            self._sink.warning("diagnosis", f"Episodes break at this line:\n{finding.diagnosis}")
 
     def _show(self, kind: str, diagnosis: str, incident: Incident) -> None:
-        self._sink.warning("diagnosis", f"The cause of incident {incident.path.name} ({kind}):\n{diagnosis}")
+        if diagnosis not in self._shown:
+            self._shown.add(diagnosis)
+            self._sink.warning(
+                "diagnosis", f"The cause of incident {incident.path.name} ({kind}):\n{diagnosis}"
+            )
 
 
 def _is_open(incident: Incident) -> bool:
     """Later incidents may have pushed it out of the folder."""
-    return incident.report.exists() and incident.read()["diagnosis"] is None
+    return incident.report.exists() and explain.is_open(incident.read())
 
 
 def _key(line: dict[str, Any]) -> tuple[str, int]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.job import Job
 
-_ACTION = "args[1]"
+_ACTION, _TIME_STEP = "args[1]", ["output['obs']", "output['reward']"]
 
 
 class Break(NamedTuple):
@@ -86,19 +87,17 @@ class StepReplay:
 
     def explain(self, broke: Break) -> Finding | None:
         """None if the environment is not to blame, or its steps do not fail when they are replayed."""
-        first_inf, first_nan, last = map(self._keeper.unpacked, np.asarray(broke.steps))
+        first_inf, first_nan, latest, last = map(self._keeper.unpacked, np.asarray(broke.steps))
         with replaying("locate"):
-            if last is None or (found := self._of_step(last, into_state=False)) is None:
+            if last is None or (found := self._diagnose(self._step, last.leaves, _TIME_STEP)) is None:
                 return None
             blamed: Step | None = last
-            bad_action = found.input is not None and found.input.path == _ACTION
-            # None stands for the reset, which is all that can be behind a bad action: it may observe a NaN.
-            for earlier in [None] if bad_action else [*filter(None, [first_nan, first_inf]), None]:
-                if not _came_in(found):
-                    break
-                behind = self._of_reset(broke) if earlier is None else self._of_step(earlier, into_state=True)
-                if behind is not None and behind.verdict == "located":
+            for earlier, wanted in self._suspects(_came_in_with(found), [first_nan, first_inf, latest]):
+                program, ins = (self._step, earlier.leaves) if earlier else (self._reset, [broke.start_key])
+                if (behind := self._diagnose(program, ins, wanted)) and behind.verdict == "located":
                     found, blamed = behind, earlier
+                    if _came_in_with(found) is None:
+                        break
         if found.verdict != "located":
             return None
         arrays = {"key": np.asarray(broke.start_key)} if blamed is None else self._named(blamed)
@@ -106,22 +105,28 @@ class StepReplay:
         found = _placed(found, steps, environment // self._per_device)
         return Finding(found, _story(environment, blamed, last), arrays)
 
-    def _of_step(self, step: Step, into_state: bool) -> Diagnosis | None:
-        return self._diagnose(
-            self._step, step.leaves, lambda path: path.startswith("output['state']") == into_state
-        )
+    def _suspects(
+        self, argument: str | None, steps: list[Step | None]
+    ) -> Iterator[tuple[Step | None, list[str]]]:
+        """The steps that may have spoiled this argument, each with the outputs that would show it.
 
-    def _of_reset(self, broke: Break) -> Diagnosis | None:
-        return self._diagnose(
-            self._reset, [np.asarray(broke.start_key)], lambda path: path != "output['reward']"
-        )
+        None stands for the reset. Those that spoiled the very leaf come before those that it may come from.
+        """
+        if argument == _ACTION:  # the policy may have been shown a NaN
+            yield None, ["output['obs']"]
+        elif argument is not None:
+            arguments = list(self._step[0].given)
+            leaf = arguments.index(argument)
+            for leaves in ([leaf], self._keeper.leaves_behind(leaf)):
+                wanted = [arguments[i].replace("args[0]", "output['state']", 1) for i in leaves]
+                yield from ((step, wanted) for step in [*filter(None, steps), None])
 
     def _diagnose(
-        self, program: tuple[Traced, list[str]], ins: Arrays, wanted: Callable[[str], bool]
+        self, program: tuple[Traced, list[str]], ins: Arrays, wanted: list[str]
     ) -> Diagnosis | None:
         traced = program[0].changed(ins=ins)
         outs = zip(program[1], traced.top.recording.outs, strict=True)
-        outputs = {path: x if wanted(path) else np.zeros_like(x) for path, x in outs}
+        outputs = {path: x if path in wanted else np.zeros_like(x) for path, x in outs}
         if not (failed := tuple(path for path, x in outputs.items() if any_nonfinite(x))):
             return None
         analysis = Analysis(traced, outputs)
@@ -161,9 +166,12 @@ def _zeros(x: jax.ShapeDtypeStruct) -> Any:
     return (jnp if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np).zeros(x.shape, x.dtype)
 
 
-def _came_in(diagnosis: Diagnosis) -> bool:
-    """Whether the step only passed on what its state held, or turned such an infinity into a NaN."""
-    return diagnosis.verdict == "input" or "came in with" in (diagnosis.note or "")
+def _came_in_with(diagnosis: Diagnosis) -> str | None:
+    """The argument whose value the step only passed on, or whose infinity it turned into a NaN."""
+    if diagnosis.input is not None:
+        return diagnosis.input.path
+    named = re.match(r"The infinity came in with (.*)\.$", diagnosis.note or "")
+    return named[1] if named else None
 
 
 def _placed(diagnosis: Diagnosis, steps: tuple[int, ...], device: int) -> Diagnosis:

@@ -20,6 +20,7 @@ from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage.checkpoints import numbered
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
+_OVERFLOWS = ("exp_overflow", "float16_overflow", "overflow")
 _NO_STATE = "There is no good state to replay from: the earliest one at hand was already bad."
 _ALONE = "Process 0 searched the whole update on its own devices, so devices and elements are counted there."
 
@@ -39,11 +40,30 @@ def how_to_ask(incident: Incident) -> str:
     return f"To find the cause, run: jaxrl-sentinel explain {incident.path}"
 
 
+def is_open(report: Mapping[str, Any]) -> bool:
+    """Whether a replay of the whole update could say more. One step cannot show a growth over many."""
+    found = report["locate"] or {}
+    return report["diagnosis"] is None or (_is_of_one_step(report) and found["cause"] in _OVERFLOWS)
+
+
+def _is_of_one_step(report: Mapping[str, Any]) -> bool:
+    return bool((report.get("replay") or {}).get("one_step"))
+
+
 def file_finding(job: Job, incident: Incident, finding: Finding) -> str:
     """Adds the replay of one step to the incident, and returns it as text."""
     incident.amend({"locate": finding.diagnosis.to_dict()})
     script = _scripted(lambda: repro.of_step(job, incident, finding.diagnosis, finding.arrays), incident)
-    replay = Replay(True, None, (), True, devices.is_deterministic(job.mesh.local_devices[0]), (), "program")
+    replay = Replay(
+        True,
+        None,
+        (),
+        True,
+        devices.is_deterministic(job.mesh.local_devices[0]),
+        (),
+        "program",
+        one_step=True,
+    )
     return _file(incident, replay, f"{finding.diagnosis}\n{finding.story}{script}")
 
 
@@ -90,8 +110,10 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
                 lambda: repro.of_update(job, incident, divergence.stages, state, batch), incident
             )
         return str(on_first(lambda: _file(incident, replay, text)))
-    if text := on_first(lambda: _from_one_step(job, incident, sink)):
-        return str(text)
+    if on_first(lambda: _from_one_step(job, incident, sink)) and not is_open(
+        report := on_first(incident.read)
+    ):
+        return str(report["diagnosis"])
     replay, _ = replays.run(job, state, batch, report)
     if job.processes.count == 1:
         return _locate(job, incident, state, batch, replay, sink)
@@ -107,8 +129,11 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
 def _from_one_step(job: Job, incident: Incident, sink: Sink) -> str | None:
     if (broke := incident.load_break()) is None:
         return None
-    with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
-        finding = StepReplay(job).explain(broke)
+    try:
+        with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
+            finding = StepReplay(job).explain(broke)
+    except Exception:  # the whole update may still be replayed
+        return None
     return finding and file_finding(job, incident, finding)
 
 
@@ -116,6 +141,11 @@ def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay
     kind = incident.read()["kind"]
     with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
         diagnosis = nonfinite.search(job, state, batch, kind, replay)
+    if _is_of_one_step(report := incident.read()):  # which stands, with any growth that led up to it
+        if diagnosis.growth is not None:
+            ending = report["diagnosis"].rpartition("\n")[2]
+            incident.amend({"locate": diagnosis.to_dict(), "diagnosis": f"{diagnosis}\n{ending}"})
+        return str(incident.read()["diagnosis"])
     if diagnosis.verdict != "clean":  # the search's own run of the update had the fault
         replay = dataclasses.replace(replay, recurs=True, suspect="program")
     incident.amend({"locate": diagnosis.to_dict()})

@@ -41,6 +41,8 @@ class Replay(Report):
     replicas: tuple[int, ...] = ()
     """If it does not: the replicas that held another value."""
     devices: tuple[str, ...] = ()
+    one_step: bool = False
+    """Whether one step of one environment was replayed, and not the whole update."""
 
     @property
     def doubt(self) -> str | None:

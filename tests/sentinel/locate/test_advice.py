@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
@@ -75,6 +76,7 @@ def test_a_custom_rules_own_line_is_named(around):
     def forward(primals, tangents):
         return primals[0], tangents[0] / primals[0]  # origin
 
+    expect(jax.grad(identity), jnp.float32(0))
     for fn in (identity, same):
         looped = around(lambda x, fn=fn: lax.scan(lambda x, _: (fn(x), None), x, length=2)[0])
         origin = expect(jax.grad(looped), jnp.float32(0), phase="backward").origin
@@ -107,6 +109,7 @@ def test_a_fault_in_odeints_adjoint_is_traced_into_the_dynamics():
             [1.0, 1e3],
             ["`jax.scipy.sparse.linalg.cg`", "definite"],
         ),
+        (lambda x: jnp.mean(x), [3e38, 3e38], ["too large"]),
         (lambda x: jnp.mean(x, where=x > 1), [0.0], ["`jnp.mean`", "count"]),
     ],
 )
@@ -161,6 +164,14 @@ def test_a_forward_blow_up_has_a_rate(fn, substeps, horizon):
     growth = locate(fn, jnp.float32(1)).growth
     assert (growth.of, growth.substeps) == ("value", substeps)
     assert growth.per_step == pytest.approx(RATE, rel=0.05) and abs(growth.horizon - horizon) <= 2
+
+
+def test_a_blow_up_that_ends_in_an_error_has_a_rate():
+    def fn(x):
+        y = nested(x)[0]
+        return jax.pure_callback(lambda y: np.asarray_chkfinite(y), y, y)
+
+    assert locate(fn, jnp.float32(1)).growth.substeps == 60
 
 
 def test_a_runaway_from_a_cubic_force_has_a_rate():

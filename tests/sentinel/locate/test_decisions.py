@@ -43,12 +43,28 @@ def test_a_nan_that_ends_a_loop_is_blamed_even_if_every_output_is_finite():
 
         return lax.while_loop(lambda s: (s[0] < 9) & (s[2] > 1e-3), body, (0, x, 1.0))[0]
 
-    assert "finite, but wrong" in expect(newton, jnp.float32(0), steps=(3,)).note
+    assert "but are wrong" in expect(newton, jnp.float32(0), steps=(3,)).note
     assert locate(newton, jnp.float32(4)).verdict == "clean"
 
 
-def test_a_nan_that_the_condition_itself_makes():
-    expect(converge, jnp.float32(4), steps=(2,))
+def test_a_loop_that_the_remedy_would_end_at_the_same_step_is_clean():
+    assert locate(converge, jnp.float32(4)).verdict == "clean"
+
+
+def test_a_trial_whose_loop_never_ends_gives_up():
+    def halve(x):
+        def body(state):
+            new = jnp.floor(state[0] / 2)
+            return new, jnp.abs(new - state[0]) / state[0]
+
+        return jnp.stack([lax.while_loop(lambda s: s[1] >= 0, body, (x, 1.0))[0], jnp.inf])
+
+    assert locate(halve, jnp.float32(8)).verdict == "clean"
+
+
+def test_a_nan_that_is_turned_into_a_mask_on_purpose_is_clean_but_mentioned():
+    diagnosis = locate(lambda x: jnp.where(jnp.isnan(y := jnp.log(x)), -jnp.inf, y), jnp.float32(-1))
+    assert diagnosis.verdict == "clean" and "There is a NaN made at" in diagnosis.note
 
 
 def test_a_line_search_that_backs_off_from_a_nan_is_clean():

@@ -36,6 +36,7 @@ def find_growth(top: BlockRun, origin: Event) -> Growth | None:
     at_pole = any(operand.value == 0 for operand in origin.operands)
     # A high power overflows from a smaller base.
     huge = largest ** (0.1 if origin.op.name in ("integer_pow", "pow") else 0.25)
+    huge = np.log(largest) / 2 if origin.op.name in ("cosh", "exp", "exp2", "expm1", "sinh") else huge
     if origin.kind != "created" or at_pole or max(sizes, default=0) < huge:
         return None
     for history in _histories(top, origin.position.path):
@@ -70,7 +71,8 @@ def _of_loop(run: BlockRun, index: int, until: Path | None) -> Iterator[_History
     """By steps, and then by the substeps of its last few steps. `until` starts with an iteration."""
     loop_run = _loop_run(run, index)
     stop, backward = until[0] if until else loop_run.length, loop_run.loop.site.backward
-    yield _History(_magnitudes(loop_run, stop), backward)
+    is_inner = bool(run.position.steps) and not loop_run.loop.is_while
+    yield _History(_magnitudes(loop_run, stop), backward, substeps=loop_run.length if is_inner else None)
     first = max(stop - _STEPS, 0)
     parts = [_of_substeps(run, index, iteration, None) for iteration in range(first, stop)]
     if parts and len(parts[0]) > 1:
@@ -151,6 +153,8 @@ def _gradual_rate(sizes: np.ndarray, huge: float, largest: float) -> float | Non
     if len(rises) < _STEPS or rises.sum() < np.log(_FACTOR):
         return None
     steady = sizes[-1] >= huge and rises.max() <= _SHARE * rises.sum()
+    # A sum that only adds up may well reach a small size, but it makes most of its logarithm early.
+    steady &= sizes[-1] >= largest**0.25 or rises[len(rises) // 2 :].sum() >= 0.3 * rises.sum()
     # With a cubic force or a drag, each rise is a few times the last, and the next one overflows.
     last = rises[-_STEPS:]
     runaway = last.min() > 0 and (np.diff(last) > 0).all() and (last[1:] < 20 * last[:-1]).all()

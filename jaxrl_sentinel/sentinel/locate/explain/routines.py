@@ -38,7 +38,7 @@ _ADVICE = {
     "solve inv tensorinv tensorsolve lu_solve solve_triangular matrix_power": (
         f"{_SINGULAR} Add `eps * jnp.eye(n)`, or use `jnp.linalg.lstsq` or `pinv`."
     ),
-    "det slogdet lu lu_factor": f"{_SINGULAR} Add `eps * jnp.eye(n)`. For a large matrix, use `slogdet`.",
+    "det slogdet lu lu_factor": "If the matrix is singular, add `eps * jnp.eye(n)`. If large, use `slogdet`.",
     "qr": "The QR factors have no derivative where the columns are linearly dependent. Add a small ridge.",
     "pinv lstsq polyfit": (
         "It goes through an SVD, whose derivative fails at equal or zero singular values. Solve the damped "
@@ -64,6 +64,7 @@ _ADVICE = {
         "It divides by the count less `ddof`, and a correlation by each spread. Give it more than `ddof` "
         "samples, and no constant column."
     ),
+    "standardize": "It divides by the spread. Keep `epsilon` above zero, and subtract a large mean first.",
     "angle": "The angle of zero has no derivative. Replace it first: `jnp.angle(jnp.where(z == 0, 1, z))`.",
     "arccosh acosh": "arccosh has an infinite slope at 1 and no value below. Use `jnp.maximum(x, 1 + eps)`.",
     "cbrt": "The cube root has an infinite slope at zero. Guard it: `jnp.cbrt(jnp.where(x == 0, eps, x))`.",
@@ -92,7 +93,11 @@ _PLAIN = frozenset(
     """array asarray clip concatenate divide fmod full full_like log log10 log1p log2 mod reciprocal remainder
     rsqrt select sqrt stack true_divide where""".split()  # noqa: SIM905
 )
-_ALSO_REWORDED = (None, "exp_overflow", "overflow", "repeated_eigenvalues", "singular_matrix", "cholesky")
+_ALSO_REWORDED = (None, "repeated_eigenvalues", "singular_matrix", "cholesky")
+_OVERFLOWS, _MAY_OVERFLOW = (
+    ("exp_overflow", "overflow"),
+    ("comb", "cumprod", "det", "factorial", "gamma", "prod"),
+)
 _ITERATIVE = ("bicgstab", "cg", "expm", "gmres", "minimize", "odeint")  # reworded whatever the cause
 _DEPTH = 4  # the routine that the user called is among the outermost, behind a wrapper or two
 
@@ -105,7 +110,8 @@ def reworded(origin: Event, cause: str | None, remedy: str | None, staged: set[s
     known = next((name for name in routines[:_DEPTH] if name in _BY_ROUTINE), None)
     name = routines[0] if called else known
     is_jax = name in routines[1:] or hasattr(jnp, name or "")
-    if known and (cause in _OF_A_PRIMITIVE or cause in _ALSO_REWORDED or known in _ITERATIVE):
+    fits = known in _MAY_OVERFLOW if cause in _OVERFLOWS else cause in (*_OF_A_PRIMITIVE, *_ALSO_REWORDED)
+    if known and (fits or known in _ITERATIVE):
         remedy = _BY_ROUTINE[known]
     elif "pow" in staged and cause in _OF_A_PRIMITIVE and origin.op.name in ("log", "pow"):
         remedy = _POWER if origin.operands[0].value == 0 else _NEGATIVE_BASE

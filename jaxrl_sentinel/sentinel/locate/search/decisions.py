@@ -19,8 +19,6 @@ from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
 
 Path = tuple[int, ...]
 
-_ORDERINGS = ("ge", "gt", "le", "lt")
-
 
 def is_nan(x: Any) -> Any:
     return x != x
@@ -65,7 +63,7 @@ def unguarded_decisions(program: Block) -> list[Op]:
 
 
 def loop_conditions(program: Block) -> dict[Op, Var]:
-    """The comparisons that say whether a while loop goes on, each with the flag that the loop reads."""
+    """The decisions that say whether a while loop goes on, each with the flag that the loop reads."""
     found: dict[Op, Var] = {}
     loops = [op for op in program.walk() if isinstance(op, Loop) and op.is_while]
     for flag in [var for loop in loops for var in (loop.ins[-1], loop.body.outs[-1])]:
@@ -73,9 +71,14 @@ def loop_conditions(program: Block) -> dict[Op, Var]:
         while pending:
             if (op := pending.pop().producer) is not None and op not in seen:
                 seen.add(op)
-                found |= {op: flag} if op.name in _ORDERINGS and is_decision(op) else {}
-                pending += [var for var in op.ins if var.dtype == bool]
+                found |= {op: flag} if is_decision(op) else {}
+                pending += [var for var in op.ins if not is_float(var.dtype)]
     return found
+
+
+def concerns_a_loop(program: Block, decision: Event) -> bool:
+    """Whether the decision is made in a loop, or says when one ends."""
+    return bool(decision.position.steps) or decision.op in loop_conditions(program)
 
 
 def ended_its_loop(top: BlockRun, decision: Event, flag: Var) -> bool:

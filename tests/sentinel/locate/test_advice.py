@@ -48,6 +48,8 @@ def test_a_divisor_that_is_tiny_but_not_zero_gets_a_remedy_that_works():
     def fn(d, guard=lambda d: d):
         return jnp.where(d > 1, d / guard(d), d)  # origin
 
+    if jnp.isfinite(jax.grad(fn)(jnp.float32(1e-22))):
+        pytest.skip("this version of JAX differentiates a division without squaring the divisor")
     assert expect(jax.grad(fn), jnp.float32(1e-22), cause="tiny_divisor").cured
     assert jax.grad(fn)(jnp.float32(1e-22), lambda d: jnp.where(jnp.abs(d) < 1e-15, 1.0, d)) == 1
 

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.audit import assert_is_replicated as assert_is_replicated
     from jaxrl_sentinel.sentinel.audit import audit as audit
     from jaxrl_sentinel.sentinel.audit.check import check as check
+    from jaxrl_sentinel.sentinel.compare import compare as compare
     from jaxrl_sentinel.sentinel.debug_nans import debug_nans as debug_nans
+    from jaxrl_sentinel.sentinel.divergence import locate_divergence as locate_divergence
+    from jaxrl_sentinel.sentinel.gradient import check_gradient as check_gradient
     from jaxrl_sentinel.sentinel.locate import locate as locate
     from jaxrl_sentinel.sentinel.probe import probe as probe
     from jaxrl_sentinel.sentinel.watch import watch as watch
@@ -57,9 +60,12 @@ _MODULES = {
     "assert_is_replicated": "sentinel.audit",
     "audit": "sentinel.audit",
     "check": "sentinel.audit.check",
+    "check_gradient": "sentinel.gradient",
+    "compare": "sentinel.compare",
     "debug_nans": "sentinel.debug_nans",
     "load_policy": "training.storage.policy",
     "locate": "sentinel.locate",
+    "locate_divergence": "sentinel.divergence",
     "probe": "sentinel.probe",
     "render": "viewing.render",
     "report": "viewing.report",

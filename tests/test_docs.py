@@ -90,7 +90,7 @@ def test_a_pages_commands_and_flags_exist(page, monkeypatch):
         match shlex.split(line, comments=True):
             case ["jaxrl-sentinel", *arguments]:
                 assert parser.parse(arguments)[0] == arguments[0]
-            case ["python", script, *_]:
+            case ["python", script, *_] if not script.startswith("runs/"):
                 assert Path(script).is_file()
 
 

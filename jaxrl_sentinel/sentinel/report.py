@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Report(abc.ABC):
-    """Base of the dataclasses that `audit` and `locate` return."""
+    """Base of the dataclasses that `audit`, `locate` and the other tools return."""
 
     @abc.abstractmethod
     def __str__(self) -> str: ...
@@ -27,6 +27,17 @@ class Report(abc.ABC):
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data."""
         return strict_json(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A leaf of the arguments or of the output, and one element of it if that is known."""
+
+    path: str
+    index: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}{list(self.index) if self.index else ''}"
 
 
 def strict_json(value: Any) -> Any:

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.devices import usable_cores
 from tests.runs import USER_ENVS, flags, incident, rows, strict, summary
 from tests.toys import STEPS
@@ -88,13 +89,15 @@ def test_a_run_survives_sigterm_and_sigkill_with_the_same_digest(unbroken, tmp_p
     assert summary(tmp_path)["env_steps"] < TOTAL
 
     assert call("resume", tmp_path).returncode == 0
-    assert summary(tmp_path) == summary(unbroken[0])
+    told = {"fault_lines": None, "warnings": None}  # which depend on what was replayed before each stop
+    assert summary(tmp_path) | told == summary(unbroken[0]) | told
     assert [row["env_steps"] for row in rows(tmp_path)] == list(range(0, TOTAL + 1, STEPS))
 
 
 def test_explain_names_the_line_of_a_quarantine_in_a_new_process(unbroken):
     out, shown = unbroken
-    assert "jaxrl-sentinel explain" in shown and incident(out)["locate"] is None
+    assert "# the NaN" in shown
+    Incident(out / "incidents" / "1").amend({"locate": None, "diagnosis": None})
     done = call("explain", out / "incidents" / "1", "--json")
     assert done.returncode == 0, done.stderr
     assert strict(done.stdout) == incident(out)

@@ -45,12 +45,16 @@ def lowered(platform, made=None, **given):
     return job, text
 
 
+def test_fresh_resets_lower_in_their_form_for_accelerators(platform, askers):
+    lowered(platform, Point(), env="<Point>", library="jax", resets="fresh")
+    assert "envs.starts" in askers
+
+
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_step_on_the_device_lowers(platform, algo, askers):
     job, text = lowered(platform, Point(), env="<Point>", library="jax", algo=algo)
     preset = ALGORITHMS[algo].preset(accelerator=True, on_host=False)
     assert job.algorithm.config.num_envs == preset["num_envs"]
-    assert "envs.starts" in askers
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products and all("[HIGHEST, HIGHEST]" in product for product in products)
 

@@ -4,7 +4,7 @@ Read it in this order:
 
     api          `locate` and `locate_progress`
     verdict      runs the search, and chooses the verdict
-    tracing      traces the function so that non-finite constants can be blamed, and `callbacks` cannot raise
+    tracing      traces the function so that non-finite constants can be blamed
     search/      follows non-finite output elements back to their origin
     trials       mends lines in the replay, to test a suspect or a remedy
     indirect     blames a value that did its harm as a condition, a mask or an index

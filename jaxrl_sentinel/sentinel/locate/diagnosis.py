@@ -8,42 +8,11 @@ import numpy as np
 
 from jaxrl_sentinel.sentinel.locate import text
 from jaxrl_sentinel.sentinel.replay.arrays import first_index
+from jaxrl_sentinel.sentinel.replay.operations import Number
+from jaxrl_sentinel.sentinel.replay.operations import Operand as Operand
+from jaxrl_sentinel.sentinel.replay.operations import Operation as Operation
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.report import Report
-
-Number = float | int | bool | complex
-
-
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """An operand or a result. `value` is its element at the fault.
-
-    If no single element is involved, as in a matrix product, `min` and `max` give the finite range.
-    """
-
-    dtype: str
-    shape: tuple[int, ...]
-    value: Number | None = None
-    min: Number | None = None
-    max: Number | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Operation:
-    """One execution of one primitive, seen at the first element that went wrong."""
-
-    primitive: str
-    operands: tuple[Operand, ...]
-    result: Operand
-    phase: Literal["forward", "backward"]
-    frames: tuple[Frame, ...]  # innermost first, without JAX's own files
-    steps: tuple[int, ...]  # one per enclosing loop, outermost first, in forward time
-    index: tuple[int, ...]  # within one device's result
-    count: int  # offending elements, over all devices
-    replica: int | None
-    replicas: tuple[int, ...]  # every device with an offending element
-    opaque: bool  # the operation could not be entered
-    remedy: str | None = None  # for an origin, what to do about it
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxrl_sentinel.sentinel.locate import callbacks
 from jaxrl_sentinel.sentinel.locate.explain.probes import holds_probe
 from jaxrl_sentinel.sentinel.locate.nonfinite import (
     any_nonfinite,
@@ -111,7 +110,6 @@ class NonFiniteBuilder(Builder):
     """Tracks non-finite constants, and keeps a non-finite element that only one device holds."""
 
     prefer = staticmethod(prefer_nonfinite)
-    keeps_checks = False
 
     def tracks(self, constant: np.ndarray) -> bool:
         return any_nonfinite(constant)
@@ -119,9 +117,6 @@ class NonFiniteBuilder(Builder):
     def equation(self, eqn: JaxprEqn, ins: list[Var], site: Site) -> list[Var]:
         if eqn.primitive.name == "select_n" and len(ins) == 3 and _is_nan_constant(ins[2]):
             ins = [*ins[:2], self._nans_behind(ins[0], ins[2]) or ins[2]]
-        if eqn.primitive.name in callbacks.NAMES:
-            outs = [self.var(var.aval) for var in eqn.outvars]
-            return self.emit(callbacks.guarded(eqn, ins, outs, site, self.axes, self.keeps_checks))[:-1]
         return super().equation(eqn, ins, site)
 
     def _nans_behind(self, flags: Var, like: Var) -> Var | None:

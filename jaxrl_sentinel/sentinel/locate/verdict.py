@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate import callbacks, text, trials
+from jaxrl_sentinel.sentinel.locate import text, trials
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
 from jaxrl_sentinel.sentinel.locate.explain.fusion import explain_fusion
 from jaxrl_sentinel.sentinel.locate.explain.growth import find_growth
@@ -19,7 +19,7 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfin
 from jaxrl_sentinel.sentinel.locate.search import decisions
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.tracing import Traced
-from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.sentinel.replay import callbacks, jaxprs
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm
 from jaxrl_sentinel.sentinel.replay.arrays import first_index
 from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array

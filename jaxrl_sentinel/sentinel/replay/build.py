@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxrl_sentinel.sentinel.replay import devices, jaxprs
+from jaxrl_sentinel.sentinel.replay import callbacks, devices, jaxprs
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.program import Axes, Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.source import Site
@@ -24,16 +24,17 @@ def host_inputs(program: Block, arguments: dict[str, Any], prefer: devices.Prefe
 class Builder:
     """Collects the operations of one block. Start with `Builder.build(jaxpr)`.
 
-    A tool's subclass may set `prefer`, and override `tracks` and `equation`.
+    A tool's subclass may set `prefer` and `keeps_checks`, and override `tracks` and `equation`.
     """
 
     prefer: devices.Prefer | None = None
+    keeps_checks = False  # the callbacks and assertions whose results nothing reads
 
     @classmethod
-    def build(cls, closed: Any) -> Block:
-        """The program for a closed jaxpr."""
+    def build(cls, closed: Any, axes: Axes = ()) -> Block:
+        """The program for a closed jaxpr, which runs on each device of `axes`."""
         jaxpr, consts = jaxprs.prune(closed)
-        builder = cls(axes=())
+        builder = cls(axes)
         ins = [builder.var(var.aval) for var in jaxpr.invars]
         return builder.finish(ins, builder.inline(jaxpr, consts, ins, None))
 
@@ -92,6 +93,9 @@ class Builder:
         name = eqn.primitive.name
         if name in jaxprs.IDENTITIES:
             return ins
+        if name in callbacks.NAMES:
+            outs = [self.var(var.aval) for var in eqn.outvars]
+            return self.emit(callbacks.guarded(eqn, ins, outs, site, self.axes, self.keeps_checks))[:-1]
         if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
             if call := jaxprs.callee(eqn, ins):
                 return self.inline(*jaxprs.split(call[0]), call[1], site)
@@ -110,15 +114,19 @@ class Builder:
         where: dict[str, Any] = {"ins": ins, "outs": outs, "site": site, "axes": self.axes}
         return self.emit(Op(name=primitive.name, primitive=primitive, params=params, **where))
 
-    def move(self, name: str, move: Callable[..., Any], x: Var, site: Site, unmerge: Any = None) -> Var:
+    def move(self, name: str, move: Callable[..., Any], x: Var, site: Site, **fields: Any) -> Var:
         shape = jax.eval_shape(move, jax.ShapeDtypeStruct(x.shape, np.int8)).shape
         out = Var(shape, x.dtype, x.key_dtype)
-        self.emit(Op(name=name, move=move, unmerge=unmerge, ins=[x], outs=[out], site=site, axes=self.axes))
+        self.emit(Op(name=name, move=move, ins=[x], outs=[out], site=site, axes=self.axes, **fields))
         return out
+
+    def marked(self, name: str, x: Var, site: Site) -> Var:
+        """`x`, as the result of an operation that does nothing."""
+        return self.move(name, identity, x, site)
 
     def materialize(self, variables: list[Var], site: Site) -> list[Var]:
         """Gives each tracked constant that enters or leaves control flow an operation, and so a line."""
-        return [self.move("constant", _identity, x, site) if self._is_tracked(x) else x for x in variables]
+        return [self.marked("constant", x, site) if self._is_tracked(x) else x for x in variables]
 
     def block(self, ins: list[Var], site: Site, fill: Callable[["Builder"], list[Var]]) -> Block:
         inner = type(self)(self.axes)
@@ -216,7 +224,7 @@ class Builder:
 
         def enter(x: Var, layout: devices.Layout) -> Var:
             if x.value is None:
-                return self.move("shard", layout.shard, x, site)
+                return self.move("shard", layout.shard, x, site, params={"layout": layout})
             shards = layout.shard(x.value)
             return Var(shards.shape, x.dtype, x.key_dtype, value=shards, written_at=x.written_at)
 
@@ -224,8 +232,10 @@ class Builder:
         self.axes = outer + added
         outs = self.inline(*jaxprs.split(eqn.params["jaxpr"]), shards, site)
         self.axes = outer
-        pairs = zip(outs, out_layouts, strict=True)
-        return [self.move("unshard", layout.unshard, x, site, unmerge=layout.shard) for x, layout in pairs]
+        return [
+            self.move("unshard", layout.unshard, x, site, unmerge=layout.shard, params={"layout": layout})
+            for x, layout in zip(outs, out_layouts, strict=True)
+        ]
 
     def _is_tracked(self, x: Var) -> bool:
         return x.value is not None and self.tracks(x.value)
@@ -262,7 +272,7 @@ def _key_shape(dtype: Any) -> tuple[int, ...]:
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype)).shape
 
 
-def _identity(x: Any) -> Any:
+def identity(x: Any) -> Any:
     return x
 
 

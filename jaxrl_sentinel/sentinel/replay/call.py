@@ -32,6 +32,10 @@ def holds_floats(leaf: Any) -> bool:
     )
 
 
+def _is_float_array(leaf: Any) -> bool:
+    return holds_floats(leaf) and not isinstance(leaf, float) and leaf.size > 0
+
+
 def inputs_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """A call's inputs, as a pytree. If `fn` is a pytree, or a method of one, its arrays are inputs too."""
     return args, kwargs, fn.__self__ if inspect.ismethod(fn) else fn
@@ -66,6 +70,17 @@ class Call:
                 )
         return call
 
+    def variables(self) -> Test:
+        """Chooses the leaves that a tool may vary: float arrays, or if there are none, Python floats."""
+        if self.select(_is_float_array):
+            return _is_float_array
+        if self.select(holds_floats):
+            return holds_floats
+        raise TypeError(
+            f"{tool_name()} needs an argument that holds floats, and the function was given none. If it "
+            f"closes over them, pass them in: {tool_name()}(lambda x: fn(x, ...), x)."
+        )
+
     def select(self, test: Test) -> dict[str, Any]:
         """The leaves that pass `test`, by path."""
         leaves = _by_path(jax.tree.unflatten(self.structure, self.leaves))
@@ -76,6 +91,12 @@ class Call:
         args, kwargs, owner = inputs = jax.tree.unflatten(self.structure, leaves)
         fn = types.MethodType(self.fn.__func__, owner) if inspect.ismethod(self.fn) else owner
         return named_outputs(fn(*args, **kwargs), inputs, set(map(id, leaves)), self.is_output)
+
+    def trace_with_variables(self) -> tuple[Any, dict[str, Any], list[str]]:
+        """Like `trace`, for all outputs, with the `variables` traced. Also gives the paths of the outputs."""
+        varies, paths = self.variables(), list[str]()
+        closed, given = self.trace(None, lambda x: varies(x) or is_array(x), varies, note_paths=paths)
+        return closed, given, paths
 
     def run(self) -> dict[str, Any]:
         """The floating-point outputs, by path. The function gets copies, because it may donate them."""
@@ -91,6 +112,7 @@ class Call:
         traced: Test = is_array,
         fallback: Test = is_float_jax_array,
         problem: str | None = None,
+        note_paths: list[str] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Returns a closed jaxpr that computes the outputs at `paths`, and the leaves that it takes, by path.
 
@@ -99,14 +121,15 @@ class Call:
             traced: Chooses the leaves to trace. The others are passed as they are.
             fallback: Chooses fewer leaves for a second try, since some may decide a shape or a Python branch.
             problem: The first sentence of the `TypeError` that is raised if both tries fail.
+            note_paths: A list to fill with the paths of all outputs.
         """
         try:
             try:
-                return self._trace(paths, traced), self.select(traced)
+                return self._trace(paths, traced, note_paths), self.select(traced)
             except Exception:
                 if self.select(fallback).keys() == self.select(traced).keys():
                     raise
-                return self._trace(paths, fallback), self.select(fallback)
+                return self._trace(paths, fallback, note_paths), self.select(fallback)
         except Exception as error:
             problem = problem or f"{tool_name()} cannot trace the function."
             reason = str(error).strip().partition("\n")[0]
@@ -116,10 +139,12 @@ class Call:
                 f"Tracing raised {type(error).__name__}: {reason}"
             ) from error
 
-    def _trace(self, paths: Sequence[str] | None, is_traced: Test) -> Any:
+    def _trace(self, paths: Sequence[str] | None, is_traced: Test, note_paths: list[str] | None) -> Any:
         def flat(*traced: Any) -> list[Any]:
             supply = iter(traced)
             outputs = self.outputs([next(supply) if is_traced(leaf) else leaf for leaf in self.leaves])
+            if note_paths is not None:
+                note_paths[:] = outputs
             return [jnp.asarray(outputs[path]) for path in (outputs if paths is None else paths)]
 
         def staged(function: Callable[..., Any]) -> Any:

@@ -72,6 +72,11 @@ class Layout:
     spec: tuple[Any, ...]
     prefer: Prefer | None = None
 
+    @property
+    def copied(self) -> frozenset[str]:
+        """The mesh axes along which every device has the same part of the array."""
+        return frozenset(dict(self.axes)).difference(*self._sharded_over(len(self.spec)))
+
     def _sharded_over(self, ndim: int) -> list[list[str]]:
         """For each dimension of the array, the mesh axes that divide it, major first."""
         entries = [entry if isinstance(entry, tuple) else (entry,) for entry in self.spec]

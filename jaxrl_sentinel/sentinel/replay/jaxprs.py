@@ -1,6 +1,7 @@
 """Everything that depends on how a particular version of JAX lays out a jaxpr."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -22,6 +23,8 @@ _CALLS = {
     "remat2": "jaxpr",
     "remat_opt": "fwd_jaxpr",
 }
+
+_RULES = ("custom_jvp_call", "custom_linear_solve", "custom_vjp_call")
 
 # Primitives that change where a value lives or what is known about it, but not the value.
 IDENTITIES = frozenset(
@@ -62,24 +65,54 @@ def callee(eqn: JaxprEqn, operands: list[Any]) -> tuple[Any, list[Any]] | None:
     return None if body is None else (body, operands)
 
 
-def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]] | None:
-    """What a primitive from outside JAX does, if it is written in JAX, as Equinox's and Lineax's are."""
+def is_foreign(eqn: JaxprEqn) -> bool:
+    """Whether its primitive was defined outside JAX."""
     impl = eqn.primitive.impl
     module = getattr(getattr(impl, "func", impl), "__module__", None) or ""
-    if module.partition(".")[0] == "jax" or eqn.primitive.name == "probe":
+    return module.partition(".")[0] != "jax" and eqn.primitive.name != "probe"
+
+
+def has_own_derivative(eqn: JaxprEqn) -> bool:
+    """Whether somebody wrote a rule for its derivative, which JAX uses in place of its own."""
+    return eqn.primitive.name in _RULES or is_foreign(eqn)
+
+
+def is_defined_in_jax(eqn: JaxprEqn) -> bool:
+    """Whether the function with a custom derivative is one of JAX's."""
+    body = eqn.params.get("call_jaxpr")
+    file = None if body is None else split(body)[0].debug_info.func_filename
+    return file is not None and Path(file).is_relative_to(Path(jax.__file__).parent)
+
+
+def function_name(eqn: JaxprEqn) -> str:
+    """That of the function with a custom derivative, or else that of the primitive."""
+    body = eqn.params.get("call_jaxpr")
+    name = split(body)[0].debug_info.func_name if body is not None else ""
+    return name if name.isidentifier() else eqn.primitive.name
+
+
+def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]] | None:
+    """What a primitive from outside JAX does, if it is written in JAX, as Equinox's and Lineax's are."""
+    if not is_foreign(eqn):
         return None
-    operands, results = _shapes(eqn.invars), _shapes(eqn.outvars)
+    impl, operands, results = eqn.primitive.impl, shapes(eqn.invars), shapes(eqn.outvars)
     try:
         jaxpr, consts = prune(jax.make_jaxpr(lambda *xs: impl(*xs, **eqn.params))(*operands))
     except Exception:  # it needs concrete values
         return None
-    same = [(x.shape, x.dtype) for x in _shapes(jaxpr.outvars)] == [(x.shape, x.dtype) for x in results]
+    same = [(x.shape, x.dtype) for x in shapes(jaxpr.outvars)] == [(x.shape, x.dtype) for x in results]
     binds_itself = any(inner.primitive is eqn.primitive for inner in equations(jaxpr))
     return (jaxpr, consts) if same and not binds_itself else None
 
 
-def _shapes(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+def shapes(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in variables]
+
+
+def trace_beside(eqn: JaxprEqn, function: Any, axes: Sequence[tuple[str, int]], *like: Sequence[Any]) -> Any:
+    """Traces `function` as if it stood next to `eqn`. It takes lists of values like these variables."""
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(function, axis_env=list(axes))(*([x.aval for x in each] for each in like))
 
 
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
@@ -121,6 +154,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             inner = [body for body in inner_jaxprs(eqn) if id(body) not in seen]
             seen.update(map(id, inner))
             pending += inner
+
+
+def needs_transposing(closed: Any) -> bool:
+    """Whether it is the forward-mode derivative of a `custom_vjp`, which can be traced but not run."""
+    return any(eqn.primitive.name == "custom_lin" for eqn in equations(prune(closed)[0]))
 
 
 def axis_names(jaxpr: Any) -> set[Any]:

@@ -1,5 +1,6 @@
 """Turns a `Block` back into a JAX function, so that part of a program can be compiled by itself."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,11 +22,36 @@ def bind_op(op: Op, ins: Values) -> Values:
     return kernel(op)(*ins)
 
 
+class Trail:
+    """Goes with a program while it is staged, so that `bind` knows the loop step and can keep notes."""
+
+    is_batched = False  # whether it is staged under `vmap`, whose rows may take different branches
+
+    def __init__(self, notes: Any = ()) -> None:
+        self.steps: list[Any] = []  # of each enclosing loop, outermost first, in forward time
+        self.notes = notes  # any pytree of arrays, which is carried through loops and branches
+
+    def carried(self, carry: Values) -> Values:
+        """What a loop hands on to its next step."""
+        return carry
+
+    def in_any_row(self, flag: Any) -> Any:
+        return flag
+
+    def goes_on(self, condition: Any, count: Any) -> Any:
+        """Whether a while loop takes another step, after `count` of them."""
+        return condition
+
+
 def stage(
-    block: Block, ins: Values, bind: Bind = bind_op, constant: Callable[[Any], Any] = jnp.asarray
+    block: Block,
+    ins: Values,
+    bind: Bind = bind_op,
+    constant: Callable[[Any], Any] = jnp.asarray,
+    trail: Trail | None = None,
 ) -> Values:
     """Evaluates `block` on tracers. `bind` applies each operation, and `constant` prepares each constant."""
-    env = dict(zip(block.ins, ins, strict=True))
+    env, trail = dict(zip(block.ins, ins, strict=True)), trail or Trail()
 
     def read(var: Var) -> Any:
         if var.value is None:
@@ -35,47 +61,62 @@ def stage(
         return jnp.broadcast_to(constant(np.asarray(compact)), var.shape)
 
     def inner(block: Block, ins: Values) -> Values:
-        return stage(block, ins, bind, constant)
+        return stage(block, ins, bind, constant, trail)
 
     for op in block.ops:
         operands = [read(var) for var in op.ins]
         if isinstance(op, Loop):
-            outs = _loop(op, operands, inner)
+            outs = _loop(op, operands, inner, trail)
         elif isinstance(op, Branch):
-            outs = _branch(op, operands, inner)
+            outs = _branch(op, operands, inner, trail)
         else:
             outs = bind(op, operands)
         env.update(zip(op.outs, outs, strict=True))
     return [read(var) for var in block.outs]
 
 
-def _loop(op: Loop, ins: Values, inner: Stager) -> Values:
+def _loop(op: Loop, ins: Values, inner: Stager, trail: Trail) -> Values:
     consts, carry, xs = op.split(ins)
 
-    def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(state: Any, x: list[Any]) -> tuple[Any, list[Any]]:
+        count, trail.notes, carry = state
+        trail.steps.append(op.length - 1 - count if op.reverse else count)
         outs = list(inner(op.body, consts + carry + x))
-        return outs[: op.n_carry], outs[op.n_carry :]
+        carry = list(trail.carried(outs[: op.n_carry]))
+        trail.steps.pop()
+        return (count + 1, trail.notes, carry), outs[op.n_carry :]
 
-    if (limit := op.limit) is not None:
-        _, carry = lax.while_loop(
-            lambda c: (c[0] < limit) & c[1][-1].any(), lambda c: (c[0] + 1, step(c[1], [])[0]), (0, carry)
-        )
-        return [jnp.where(carry[-1].any(), jnp.nan, x) if is_float(x.dtype) else x for x in carry]
-    if op.is_while:
-        return lax.while_loop(lambda c: c[-1].any(), lambda c: step(c, [])[0], carry)
-    carry, ys = lax.scan(step, carry, xs, length=op.length, reverse=op.reverse)
-    return carry + ys
+    def goes_on(state: Any) -> Any:
+        count, _, carry = state
+        return trail.goes_on(carry[-1].any(), count) & (op.limit is None or count < op.limit)
+
+    start = (np.int32(0), trail.notes, carry)
+    if not op.is_while:
+        (_, trail.notes, carry), ys = lax.scan(step, start, xs, length=op.length, reverse=op.reverse)
+        return carry + ys
+    _, trail.notes, carry = lax.while_loop(goes_on, lambda state: step(state, [])[0], start)
+    if op.limit is None:
+        return carry
+    return [jnp.where(carry[-1].any(), jnp.nan, x) if is_float(x.dtype) else x for x in carry]
 
 
-def _branch(op: Branch, ins: Values, inner: Stager) -> Values:
+def _branch(op: Branch, ins: Values, inner: Stager, trail: Trail) -> Values:
     which, *operands = ins
-    branches = [lambda block=block: list(inner(block, operands)) for block in op.branches]
-    if not op.axes:
-        return lax.switch(which, branches)
+
+    def run(block: Block, notes: Any) -> tuple[list[Any], Any]:
+        trail.notes = notes
+        return list(inner(block, operands)), trail.notes
+
+    branches, notes = [functools.partial(run, block) for block in op.branches], trail.notes
+    if not (op.axes or trail.is_batched):
+        outs, trail.notes = lax.switch(which, branches, notes)
+        return outs
     # Devices may disagree. A branch runs if any of them takes it.
-    outs = [jnp.zeros(out.shape, out.dtype) for out in jax.eval_shape(branches[0])]
+    outs = [jnp.zeros(out.shape, out.dtype) for out in jax.eval_shape(branches[0], notes)[0]]
     for number, branch in enumerate(branches):
         taken = which == number
-        results = lax.cond(taken.any(), branch, lambda outs=outs: outs)
+        runs = trail.in_any_row(taken.any())
+        results, notes = lax.cond(runs, branch, lambda notes, outs=outs: (outs, notes), notes)
         outs = [jnp.where(align(taken, new.ndim), new, old) for new, old in zip(results, outs, strict=True)]
+    trail.notes = notes
     return outs

@@ -45,7 +45,8 @@ _PPO_ON_CPU: dict[str, Preset] = {
         "reward_scaling": 0.01,
     },
     "inverted_double_pendulum": {"reward_scaling": 0.1},
-    "inverted_pendulum": {"steps": 196_608, "reward_scaling": 0.1},
+    # Once the pole stays up, the advantages are only noise, and a constant rate wanders off again.
+    "inverted_pendulum": {"steps": 131_072, "decay_steps": WHOLE_RUN, "reward_scaling": 0.1},
     "walker2d": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
 }
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Operand
 from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.block_run import Position
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
@@ -19,14 +20,14 @@ def origin_of(block: Block, var: Var, tags: np.ndarray, position: Position) -> E
     if (op := _division_behind(var)) is None:
         return None
     index = next((i for i, each in enumerate(block.ops) if var in each.outs), 0)
-    *operands, result = (Operand(str(x.dtype), x.shape[len(op.axes) :]) for x in [*op.ins, op.outs[0]])
+    shown = operations.unseen(op)
     return Event(
         kind="compiled",
         op=op,
         position=position.inside(index),
         tag=int(tags.max()),
-        operands=tuple(operands),
-        result=Operand(result.dtype, result.shape, np.inf),
+        operands=shown.operands,
+        result=Operand(shown.result.dtype, shown.result.shape, np.inf),
         index=(),
         count=int((tags > 0).sum()),
         replicas=(),

@@ -7,9 +7,10 @@ from typing import Literal
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Operand, Operation
-from jaxrl_sentinel.sentinel.locate.search.dataflow import Elementwise, Opaque, flow_of
+from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.search.tags import FLAGS, FORWARD
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, first_index
+from jaxrl_sentinel.sentinel.replay import operations
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, first_index
 from jaxrl_sentinel.sentinel.replay.block_run import Position
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.source import Frame
@@ -66,34 +67,17 @@ def describe_event(
     kind: Kind, op: Op, position: Position, ins: Arrays, out: np.ndarray, tags: np.ndarray, where: np.ndarray
 ) -> Event:
     """The event for the first element of `out` that is set in `where`."""
-    device_ndim, element = len(op.axes), first_index(where)
-    device = element[:device_ndim]
-
-    def operand(x: np.ndarray) -> Operand:
-        dtype, shape = str(x.dtype), x.shape[device_ndim:]
-        if flow_of(op) is Elementwise:
-            return Operand(dtype, shape, np.broadcast_to(align(x, out.ndim), out.shape)[element].item())
-        shard = np.asarray(x[device])
-        if shard.size == 1:
-            return Operand(dtype, shape, shard.item())
-        finite = (np.abs(shard) if x.dtype.kind == "c" else shard)[np.isfinite(shard)]
-        return Operand(
-            dtype, shape, None, *((finite.min().item(), finite.max().item()) if finite.size else ())
-        )
-
-    replicas = (
-        np.flatnonzero(where.any(tuple(range(device_ndim, where.ndim)))).tolist() if device_ndim else []
-    )
+    shown = operations.seen(op, position.steps, ins, out, where)
     return Event(
         kind=kind,
         op=op,
         position=position,
-        tag=int(tags[element]),
-        operands=tuple(map(operand, ins)),
-        result=Operand(str(out.dtype), out.shape[device_ndim:], out[element].item()),
-        index=element[device_ndim:],
-        count=int(where.sum()),
-        replicas=tuple(replicas),
+        tag=int(tags[first_index(where)]),
+        operands=shown.operands,
+        result=shown.result,
+        index=shown.index,
+        count=shown.count,
+        replicas=shown.replicas,
     )
 
 

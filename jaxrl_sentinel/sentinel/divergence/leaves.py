@@ -1,0 +1,151 @@
+"""Finds the outputs of a mapped function that should be the same on every device, and are not.
+
+An output should be the same if it is declared replicated. If it has a row for each device, as `pmap`'s have,
+it should be the same if it is the new value of an argument that was.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl_sentinel.sentinel.audit import copies
+from jaxrl_sentinel.sentinel.replay import devices
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, to_every_result
+from jaxrl_sentinel.sentinel.replay.devices import Layout
+from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE
+from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+
+_KEYS = re.compile(r"\[[^\]]*\]|\.\w+")
+
+
+class Leaf(NamedTuple):
+    """An output whose replicas have parted."""
+
+    output: int
+    argument: int | None  # its old value
+    axes: frozenset[str]  # of the mesh, along which it should be the same
+
+
+def differs(x: Any, axes: tuple[int, ...]) -> Any:
+    """The elements that are not the same as on the first device along these axes. NaNs count as the same."""
+    first = x[tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))]
+    return (x != first) & ((x == x) | (first == first))
+
+
+def copies_differ(leaf: Any) -> bool:
+    """Whether devices that should hold the same block of an array do not."""
+    blocks = copies.by_block(copies.local(leaf, stacked=False))
+    return any(differs(np.stack([copy.values for copy in block]), (0,)).any() for block in blocks)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Side:
+    """An argument or an output, as the mapped code sees it."""
+
+    number: int
+    keys: list[str]
+    shape: tuple[int, ...]  # on one device
+    dtype: Any
+    parted: frozenset[str]  # the mesh axes along which it has a row for each device, and those differ
+    split: frozenset[str]  # those along which each device has a larger part of it
+    copied: frozenset[str]  # those along which it is declared replicated
+
+
+def _sides(leaves: dict[str, Any], variables: list[Var], layouts: list[list[Layout]]) -> list[_Side]:
+    def side(number: int, path: str, var: Var) -> _Side:
+        nearest = sorted(layouts[number], key=lambda layout: layout.outer)
+        sizes = {name: size for each in nearest for name, size in each.axes if name not in each.copied}
+        copied = frozenset(name for each in nearest for name in each.copied).difference(sizes)
+        rows = list(sizes) if var.shape[: len(sizes)] == tuple(sizes.values()) else []
+        whole = devices.to_host(leaves[path])
+        parted = frozenset(name for axis, name in enumerate(rows) if differs(whole, (axis,)).any())
+        shape, dtype = var.shape[len(rows) :], var.key_dtype or var.dtype
+        return _Side(number, _KEYS.findall(path), shape, dtype, parted, frozenset(sizes) - set(rows), copied)
+
+    return list(map(side, range(len(variables)), leaves, variables))
+
+
+class Leaves:
+    def __init__(self, program: Block, given: dict[str, Any], outputs: dict[str, Any]) -> None:
+        self._program, self._given, self._results = program, list(given.values()), list(outputs.values())
+        marks = [1 << i for i in range(len(program.ins))]
+        self._feeds = Dependence(program, marks)
+        self._feeds_elementwise = Dependence(program, marks, _elementwise)
+        # An argument that is never read, or only handed back, is taken to be split like the others.
+        split = [op.params["layout"] for op in program.walk() if op.name == "unshard"]
+        split = [layout for layout in split if not layout.copied][:1]
+        self._arguments = _sides(given, program.ins, [[*_layouts_after(program, x)] or split for x in program.ins])
+        self._outputs = _sides(outputs, program.outs, [[*_layouts_before(x)] or split for x in program.outs])
+
+    def diverged(self) -> Iterator[Leaf]:
+        old = self._matched(self._arguments, self._outputs)
+        for output in self._outputs:
+            argument = old.get(output.number)
+            number = None if argument is None else argument.number
+            if number is not None and copies_differ(self._given[number]):
+                continue
+            if copies_differ(self._results[output.number]):
+                yield Leaf(output.number, number, output.copied)
+            elif argument is not None and (axes := output.parted - argument.parted):
+                yield Leaf(output.number, number, axes)
+
+    def per_device(self, axes: frozenset[str]) -> list[bool]:
+        """Which arguments give devices along these axes different values."""
+        return [bool(axes & (each.parted | each.split)) for each in self._arguments]
+
+    def _matched(self, arguments: list[_Side], outputs: list[_Side]) -> dict[int, _Side]:
+        """For each output, the argument that it is the new value of. Names decide, and then the order."""
+        pairs = [(a, o) for o in outputs for a in arguments if (a.shape, a.dtype) == (o.shape, o.dtype)]
+        ranked = sorted(((self._likeness(*pair), pair) for pair in pairs), key=lambda x: x[0], reverse=True)
+        old, taken = dict[int, _Side](), set[int]()
+        for likeness, (argument, output) in ranked:
+            if any(likeness) and output.number not in old and argument.number not in taken:
+                old[output.number] = argument
+                taken.add(argument.number)
+        return old
+
+    def _likeness(self, argument: _Side, output: _Side) -> tuple[int, bool, bool]:
+        """How many names end both paths, and whether the output is computed from the argument."""
+        pairs = list(zip(reversed(argument.keys), reversed(output.keys), strict=False))
+        common = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
+        names = sum(not key[1].isdigit() for key, _ in pairs[:common])
+        directly, at_all = (
+            bool(feeds.outs[output.number] >> argument.number & 1)
+            for feeds in (self._feeds_elementwise, self._feeds)
+        )
+        # Many things feed a loss, and one of them may happen to be a scalar too.
+        could_be_a_loss = not output.shape and is_float(self._program.outs[output.number].dtype)
+        if not names and all(keys and not keys[-1][1].isdigit() for keys in (argument.keys, output.keys)):
+            return 0, False, False
+        return names, directly, at_all and not could_be_a_loss
+
+
+def _elementwise(op: Op, ins: list[Marks]) -> list[Marks]:
+    keeps_elements = op.name in ELEMENTWISE or numpy_move(op) or not is_float(op.outs[0].dtype)
+    return to_every_result(op, ins if keeps_elements else [])
+
+
+def _layouts_before(var: Var) -> Iterator[Layout]:
+    if (op := var.producer) is None:
+        return
+    if op.name == "unshard":
+        yield op.params["layout"]
+    if op.blocks and not op.axes:
+        yield from _layouts_before(op.blocks[0].outs[op.outs.index(var)])
+    elif op.ins and op.name != "shard" and (numpy_move(op) or not op.axes):
+        yield from _layouts_before(op.ins[0])
+
+
+def _layouts_after(block: Block, var: Var) -> Iterator[Layout]:
+    for op in (op for op in block.ops if var in op.ins and op.name != "unshard"):
+        if op.name == "shard":
+            yield op.params["layout"]
+        if op.blocks and not op.axes:
+            yield from _layouts_after(op.blocks[0], op.blocks[0].ins[op.ins.index(var) - len(op.ins)])
+        elif numpy_move(op):
+            yield from _layouts_after(block, op.outs[0])

@@ -1,0 +1,44 @@
+"""What `locate_divergence` returns."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+from jaxrl_sentinel.sentinel import text
+from jaxrl_sentinel.sentinel.replay.operations import Operation
+from jaxrl_sentinel.sentinel.replay.source import Frame
+from jaxrl_sentinel.sentinel.report import Place, Report
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class DivergenceReport(Report):
+    """Why the replicas of a mapped function's output differ. Print it, or call `to_dict()`."""
+
+    verdict: Literal["clean", "located"]
+    origin: Operation | None = None
+    output: Place | None = None  # the leaf that `origin` makes differ
+    input: Place | None = None  # the argument that the per-device value came from
+    computed_at: Frame | None = None  # the line that computed that value, if it is another
+    leaves: tuple[str, ...] = ()  # every leaf that diverged
+    origins: tuple[Operation, ...] = ()  # `origin`, and the lines where other leaves diverged
+    remedy: str | None = None
+    note: str | None = None
+
+    def __str__(self) -> str:
+        if self.verdict == "clean":
+            return "clean: every leaf that went in the same on all devices came out the same"
+        where = f"at {self.origin.primitive}{text.at(self.origin)}" if self.origin else "somewhere"
+        return text.lay_out(f"located: a per-device value enters {self.output} {where}", self._rows())
+
+    def _rows(self) -> Iterator[text.Row]:
+        yield from text.origin_rows(self.origin)
+        yield "value of", self.computed_at and text.frame(self.computed_at)
+        yield "comes from", self.input and str(self.input)
+        if len(self.leaves) > 1:
+            more = len(self.leaves) - text.MOST_SHOWN
+            yield "diverged", "\n".join(self.leaves[: text.MOST_SHOWN]) + f"\nand {more:,} more" * (more > 0)
+        yield "note", self.note
+        yield "remedy", self.remedy
+        for other in self.origins[1:]:
+            own = [frame for frame in other.frames if not frame.library_path] or other.frames
+            yield "also", text.frame(own[0]) if own else other.primitive

@@ -1,0 +1,119 @@
+"""Runs a mapped function, and explains the first leaf that diverged."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from jaxrl_sentinel.sentinel.divergence import source
+from jaxrl_sentinel.sentinel.divergence.entry import Entry, Replay
+from jaxrl_sentinel.sentinel.divergence.leaves import Leaf, Leaves, copies_differ
+from jaxrl_sentinel.sentinel.divergence.report import DivergenceReport
+from jaxrl_sentinel.sentinel.divergence.source import Source
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
+from jaxrl_sentinel.sentinel.replay.call import Call, is_array
+from jaxrl_sentinel.sentinel.replay.program import Block
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.source import Frame, Site
+from jaxrl_sentinel.sentinel.report import Place
+
+_NOT_MAPPED = (
+    "locate_divergence needs a function that is mapped over devices, and this one calls neither pmap nor "
+    'shard_map. Pass the mapped function: locate_divergence(jax.pmap(step, "i"), state, batch).'
+)
+_UNREPRODUCED = (
+    "The replicas stay the same when the function is replayed on one device. Suspect a kernel that does not "
+    "repeat, a callback, or a device."
+)
+_ALREADY = "The copies of {path} differed before the call. Check the step that made it."
+_REMEDIES = {
+    "gradient": (
+        "This device's own gradient is applied here. Average it before it is used: "
+        "`grads = jax.lax.pmean(grads, {axis})`."
+    ),
+    "value": (
+        "Average the per-device value before it is used here, with `jax.lax.pmean(x, {axis})`. If it is a sum "
+        "over the batch, use `jax.lax.psum`."
+    ),
+    "count": "Add the count up over the devices before it is used here: `jax.lax.psum(n, {axis})`.",
+    "condition": "Each device decides for itself here. Let them decide together: `jax.lax.pmin(ok, {axis})`.",
+    "random": (
+        "Each device draws its own random numbers for this leaf. Draw them from a key that all devices share, "
+        "or average them with `jax.lax.pmean(x, {axis})`."
+    ),
+    "index": (
+        "The value depends on `jax.lax.axis_index`. Keep what is per-device out of this leaf, or average it "
+        "with `jax.lax.pmean(x, {axis})`."
+    ),
+}
+
+
+def diagnose(call: Call) -> DivergenceReport:
+    call = dataclasses.replace(call, is_output=is_array)
+    report_progress("tracing the function")
+    closed, given, paths = call.trace_with_variables()
+    program = Builder.build(closed)
+    if not any(op.name == "unshard" for op in program.walk()):
+        raise TypeError(_NOT_MAPPED)
+    report_progress("running the function")
+    leaves = Leaves(program, given, dict(zip(paths, jax.block_until_ready(call.run()).values(), strict=True)))
+    if not (diverged := list(leaves.diverged())):
+        return DivergenceReport("clean")
+
+    report_progress(f"replaying {program.size:,} operations")
+    replay = functools.cache(functools.partial(Replay, program, host_inputs(program, given)))
+    entries = [(entry, leaf) for leaf in diverged if (entry := replay(leaf.axes).entry(leaf))]
+    names = tuple(paths[leaf.output] for leaf in diverged)
+    if not entries:
+        bad = next((path for path, leaf in given.items() if copies_differ(leaf)), None)
+        note = _UNREPRODUCED if bad is None else _ALREADY.format(path=bad)
+        return DivergenceReport("located", None, Place(names[0]), bad and Place(bad), leaves=names, note=note)
+    entries.sort(key=lambda each: each[0].path)
+    report = _explained(program, *entries[0], leaves, list(given), paths)
+    lines = {_own_line(entry.op.site): entry.operation for entry, _ in reversed(entries)}
+    origins = dict.fromkeys(entry.operation for entry, _ in entries if entry.operation in lines.values())
+    return dataclasses.replace(report, leaves=names, origins=tuple(origins))
+
+
+def _explained(
+    program: Block, entry: Entry, leaf: Leaf, leaves: Leaves, arguments: Sequence[str], outputs: Sequence[str]
+) -> DivergenceReport:
+    found = source.of(program, entry.value, leaves.per_device(leaf.axes), leaf.axes)
+    axis = ", ".join(f'"{name}"' for name in sorted(leaf.axes))
+    return DivergenceReport(
+        "located",
+        entry.operation,
+        Place(outputs[leaf.output]),
+        None if found.argument is None else Place(arguments[found.argument]),
+        _computed_at(entry),
+        remedy=_REMEDIES[_kind(entry, found)].format(axis=f"({axis})" if len(leaf.axes) > 1 else axis),
+    )
+
+
+def _kind(entry: Entry, found: Source) -> str:
+    if entry.op.name in ("cond", "select_n") and entry.value is entry.op.ins[0]:
+        return "condition"
+    if found.is_gradient:
+        return "gradient"
+    if found.is_random or found.is_axis_index or entry.value is None:
+        return "random" if found.is_random else "index"
+    return "value" if is_float(entry.value.dtype) else "count"
+
+
+def _computed_at(entry: Entry) -> Frame | None:
+    """The nearest other line of the user's that the per-device value passed."""
+    var, here = entry.value, _own_line(entry.op.site)
+    while var is not None and (op := var.producer) is not None and op.name != "shard":
+        if (line := _own_line(op.site)) != here:
+            return None if op.site.backward else line
+        var = max(
+            (x for x in op.ins if x.value is None), key=lambda x: x.shape == op.outs[0].shape, default=None
+        )
+    return None
+
+
+def _own_line(site: Site) -> Frame | None:
+    frames = site.frames()
+    return next((frame for frame in frames if not frame.library_path), next(iter(frames), None))

@@ -1,0 +1,131 @@
+"""Runs the function in float64 at the point and on both sides of it, with `stop_gradient` held constant."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrl_sentinel.sentinel.gradient import program
+from jaxrl_sentinel.sentinel.gradient.frozen import LANES, Lanes, Suspects, at_the_point
+from jaxrl_sentinel.sentinel.gradient.problem import Problem
+from jaxrl_sentinel.sentinel.gradient.slopes import COARSE_STEPS, STEPS, Slopes
+from jaxrl_sentinel.sentinel.replay import precision
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.program import Op
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.staging import Values
+from jaxrl_sentinel.sentinel.replay.swaps import Choice, Focus, Swapper
+
+# Each lane's offset, in steps. The last two are frozen, and only step-by-step differences have them.
+_OFFSETS, _FREE = np.array([0.0, -1.0, 1.0, -1.0, 1.0]), 3
+# Step by step, a loop's carry may stray this many times the step from the point's, in proportion to its size.
+_STRAY = 30.0
+
+
+class Method(NamedTuple):
+    """How the differences are taken."""
+
+    unsure_stops: bool = False  # a `stop_gradient` in or before a custom rule counts too
+    stepwise: bool = False  # after each step of a loop, differences that have grown are scaled back
+
+
+class Differences:
+    """With a `plan`, suspects are frozen as its setting says."""
+
+    def __init__(
+        self, problem: Problem, suspects: Suspects | None = None, plan: Choice | Focus | None = None
+    ) -> None:
+        self.problem, self.suspects, self.plan = problem, suspects, plan or Choice(())
+        self.steps = COARSE_STEPS if problem.rounds_on_the_way else STEPS
+        self.epsilon = float(np.finfo(np.float32 if problem.rounds_on_the_way else np.float64).eps)
+        self._compiled = functools.cache(self._compile)
+
+    def slopes(self, method: Method, direction: np.ndarray, steps: np.ndarray, setting: Any = None) -> Slopes:
+        runs = np.stack([self.run(method, direction, step, setting)[0] for step in steps], axis=1)
+        centre, sides = runs[0, 0], (runs[1:] - runs[0]) / steps[:, None]
+        frozen = (sides[3] - sides[2]) / 2 if method.stepwise else None
+        return Slopes(steps, -sides[0], sides[1], self.epsilon * np.abs(centre), frozen)
+
+    def run(self, method: Method, direction: np.ndarray, step: float, setting: Any) -> tuple[np.ndarray, Any]:
+        """A row of outputs for each lane, and the notes that were kept on the way."""
+        moves, compiled = self.problem.inputs.unpack(direction), self._compiled(method.stepwise)
+        outs, notes = compiled(self.problem.ins, moves, step, method.unsure_stops, setting)
+        lanes = [self.problem.outputs.pack([out[lane] for out in outs]) for lane in range(len(outs[0]))]
+        return np.stack(lanes), notes
+
+    def _compile(self, stepwise: bool) -> Callable[..., Any]:
+        problem, whole = self.problem, (self.suspects or self.problem).program
+
+        def function(ins: Values, moves: Values, step: Any, unsure_stops: Any, setting: Any) -> Any:
+            def lane(offset: Any) -> Any:
+                given = self.plan, setting, self.suspects, dict.fromkeys(problem.unsure_stops, unsure_stops)
+                lanes = _RescaledLanes(step, _largest(moves), *given) if stepwise else _Lanes(*given)
+                moved = [ins[i] + offset * step * x for i, x in zip(problem.varied, moves, strict=True)]
+                outs = precision.stage_wide(whole, problem.with_varied(ins, moved), lanes.bind, lanes)
+                return outs, jax.tree.map(at_the_point, lanes.notes)
+
+            offsets = _OFFSETS if stepwise else _OFFSETS[:_FREE]
+            return jax.vmap(lane, out_axes=(0, None), axis_name=LANES)(offsets)
+
+        report_progress(f"compiling {whole.size:,} operations")
+        return precision.compiled(function)
+
+
+class _Lanes(Swapper, Lanes):
+    """`stops` has a flag for each `stop_gradient` that may not count."""
+
+    def __init__(self, plan: Choice | Focus, setting: Any, suspects: Suspects | None, stops: dict[Op, Any]) -> None:
+        super().__init__(plan, setting, self.usual, self.frozen)
+        self._suspects, self._stops = suspects, stops
+
+    def free(self, op: Op, ins: Values) -> Values:
+        if isinstance(op, program.Rule):
+            return precision.stage_wide(op.primal, ins, self.free, Lanes())
+        if op.name == program.STOP:
+            return [jnp.where(self._stops.get(op, True), at_the_point(ins[0]), ins[0])]
+        return precision.bind_wide(op, ins)
+
+    def usual(self, op: Op, ins: Values) -> Values:
+        return self.free(op, ins)
+
+    def frozen(self, op: Op, ins: Values) -> Values:
+        assert self._suspects is not None
+        return self._suspects.frozen(op, ins, self.free)
+
+
+class _RescaledLanes(_Lanes):
+    """Keeps a chaotic loop's lanes close together, as in Benettin's method, and notes how fast they part."""
+
+    def __init__(self, step: Any, size: Any, *given: Any) -> None:
+        super().__init__(*given)
+        self._step, self._size, self._ops = step, size, set(self._suspects.ops if self._suspects else ())
+        self.notes |= {"log_growth": jnp.float64(0), "steps": jnp.int64(0)}
+
+    def usual(self, op: Op, ins: Values) -> Values:
+        if op not in self._ops:
+            return self.free(op, ins)
+        pairs = zip(self.free(op, ins), self.frozen(op, ins), strict=True)
+        return [jnp.where(lax.axis_index(LANES) < _FREE, free, frozen) for free, frozen in pairs]
+
+    def carried(self, carry: Values) -> Values:
+        point = {i: at_the_point(x) for i, x in enumerate(carry) if is_float(x.dtype)}
+        size = _largest([self._size, *point.values()])
+        strayed = lax.all_gather(_largest([carry[i] - x for i, x in point.items()]), LANES).max()
+        growth = jnp.maximum(strayed / (_STRAY * self._step * size), 1)
+        self.notes = self.notes | {
+            "log_growth": self.notes["log_growth"] + jnp.log(growth),
+            "steps": self.notes["steps"] + (len(self.steps) == 1),
+        }
+        near = {
+            i: jnp.where(jnp.isfinite(x), x + (carry[i] - x) / growth, carry[i]) for i, x in point.items()
+        }
+        return [near.get(i, x) for i, x in enumerate(carry)]
+
+
+def _largest(arrays: Values) -> Any:
+    sizes = [jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max(initial=0) for x in arrays]
+    return functools.reduce(jnp.maximum, sizes, 0.0)

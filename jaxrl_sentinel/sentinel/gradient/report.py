@@ -1,0 +1,64 @@
+"""What `check_gradient` returns."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+from jaxrl_sentinel.sentinel import text
+from jaxrl_sentinel.sentinel.replay.operations import Operation
+from jaxrl_sentinel.sentinel.report import Place, Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """How a small change of the inputs grows through a loop."""
+
+    per_step: float  # the geometric mean
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class GradientReport(Report):
+    """Whether JAX's derivative of a function is its slope. Print it, or call `to_dict()`."""
+
+    verdict: Literal["agrees", "wrong", "kink", "cut"]
+    origin: Operation | None = None
+    input: Place | None = None
+    output: Place | None = None
+    derivative: float | None = None  # JAX's, of `output` with respect to `input`
+    left: float | None = None  # the slopes on either side of the point
+    right: float | None = None
+    modes: tuple[str, ...] = ()  # those that were checked, and a fault is in the last
+    growth: Growth | None = None  # if chaos made the check go step by step
+    unchecked: tuple[str, ...] = ()  # outputs whose slope could not be measured
+    remedy: str | None = None
+    note: str | None = None
+
+    def __str__(self) -> str:
+        return text.lay_out(f"{self.verdict}: {self._finding()}", self._rows())
+
+    def _finding(self) -> str:
+        name, where = self.origin.primitive if self.origin else "the function", text.at(self.origin)
+        if self.verdict == "agrees":
+            modes = " and ".join(mode for mode in self.modes if mode != "stepwise")
+            extent = ", wherever that could be measured" * bool(self.unchecked)
+            return f"JAX's derivative is the slope{extent}" + f", in {modes} mode" * bool(modes)
+        if self.verdict == "cut":
+            return f"{self.input} reaches the output only through {name}{where}, which has no slope"
+        if self.verdict == "kink":
+            return f"{name} switches{where}, so the slopes to the left and right differ"
+        return f"the derivative stops following the values at {name}{where}"
+
+    def _rows(self) -> Iterator[text.Row]:
+        yield from text.origin_rows(self.origin)
+        if self.derivative is not None and self.left is not None and self.right is not None:
+            yield "slope of", f"{self.output} with respect to {self.input}"
+            yield "JAX gives", f"{self.derivative + 0:.5g}, in {self.modes[-1]} mode"
+            sides = f"{self.left + 0:.5g} to the left, {self.right + 0:.5g} to the right"
+            yield "measured", sides if self.verdict == "kink" else f"{(self.left + self.right) / 2 + 0:.5g}"
+        if (growth := self.growth) is not None:
+            rate = f"A small change grows {growth.per_step:.3g}× a step over {growth.steps:,} steps"
+            yield "growth", f"{rate}, so the check went step by step, with that growth divided out."
+        yield "unchecked", ", ".join(self.unchecked[: text.MOST_SHOWN]) or None
+        yield "note", self.note
+        yield "remedy", self.remedy

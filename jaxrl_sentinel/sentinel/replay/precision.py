@@ -1,0 +1,80 @@
+"""Runs a program's operations with more precision than they were traced with.
+
+Random numbers are made from bits, and constants keep the values that they were rounded to, so neither changes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.kernels import kernel
+from jaxrl_sentinel.sentinel.replay.program import Block, Op
+from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values, bind_op, stage
+
+_HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+_FIXED = ("bitcast_convert_type", "ffi_call", "nextafter", "random_", "rng_")
+
+
+def wide_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64) if is_float(dtype) else dtype
+
+
+def widen(x: Any) -> Any:
+    """`x` in float64, if it holds floats. For a JAX array this needs `jax.enable_x64`."""
+    return x.astype(wide_dtype(x.dtype))
+
+
+def has_fixed_dtypes(op: Op) -> bool:
+    """Whether `op` works only in the dtypes that it was traced with, as a callback or a bit-cast does."""
+    if op.primitive is None:
+        return op.function is not None
+    holds_code = any(jaxprs_in_params(op.params)) and not op.name.startswith("scatter-")
+    return holds_code or op.name.startswith(_FIXED) or op.name.endswith("callback")
+
+
+def bind_narrow(op: Op, ins: Values) -> Values:
+    """`op` in its own dtypes, on wide values."""
+    return list(map(widen, bind_op(op, [x.astype(var.dtype) for x, var in zip(ins, op.ins, strict=True)])))
+
+
+def bind_wide(op: Op, ins: Values) -> Values:
+    if has_fixed_dtypes(op):
+        return bind_narrow(op, ins)
+    if op.name == "reduce_precision":
+        return ins
+    changes = {key: wide_dtype(value) for key, value in op.params.items() if isinstance(value, np.dtype)}
+    return list(map(widen, kernel(op, **changes, **_highest(op))(*ins)))
+
+
+def bind_highest(op: Op, ins: Values) -> Values:
+    """`op` with the highest matmul precision."""
+    return kernel(op, **_highest(op))(*ins)
+
+
+def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail | None = None) -> Values:
+    """Like `stage`, with every float in float64. It needs `jax.enable_x64`."""
+    return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
+
+
+def compiled(function: Callable[..., Any], wide: bool = True) -> Callable[..., Any]:
+    """`function`, from NumPy arrays to NumPy arrays. It is compiled quickly, and no rounding is left out."""
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if jax.default_backend() == "cpu":
+        options["xla_backend_optimization_level"] = 0
+    jitted = jax.jit(function, compiler_options=options)
+
+    def run(*args: Any) -> Any:
+        with jax.enable_x64(wide or jax.config.values["jax_enable_x64"]):
+            return jax.tree.map(np.asarray, jitted(*args))
+
+    return run
+
+
+def _highest(op: Op) -> dict[str, Any]:
+    return {"precision": _HIGHEST} if "precision" in op.params else {}

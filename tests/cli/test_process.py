@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.devices import usable_cores
+from jaxrl_sentinel.training.faults.incidents import Incident
 from tests.runs import USER_ENVS, flags, incident, rows, strict, summary
 from tests.toys import STEPS
 

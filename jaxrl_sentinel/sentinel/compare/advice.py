@@ -9,8 +9,8 @@ from jaxrl_sentinel.sentinel.compare.origin import Origin, Spot, is_out_of_range
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
 
 NO_ORIGIN = (
-    "No operation's rounding explains the difference. Suspect a callback, state that changes between calls, or "
-    "a fault in the compiler or the device."
+    "No operation's rounding explains the difference. Suspect a callback, state that changes between calls, "
+    "or a fault in the compiler or the device."
 )
 
 REMEDIES = {
@@ -19,25 +19,25 @@ REMEDIES = {
         '`jax.default_matmul_precision("highest")`.'
     ),
     "underflow": (
-        "The result is too small for {dtype}. Work with logarithms, scale the values up first, as loss scaling "
-        "does, or use a dtype with a wider range."
+        "The result is too small for {dtype}. Work with logarithms, scale the values up first, as loss "
+        "scaling does, or use a dtype with a wider range."
     ),
     "overflow": (
-        "The result is too large for {dtype}. Work with logarithms, divide by the largest value first, or use "
-        "a dtype with a wider range."
+        "The result is too large for {dtype}. Work with logarithms, divide by the largest value first, or "
+        "use a dtype with a wider range."
     ),
     "cast": "This cast to {dtype} drops digits that are needed later. Keep this value in the wider dtype.",
     "cancellation": (
-        "Nearly equal numbers cancel here, which leaves mostly their rounding. Subtract first and then combine, "
-        "as in `mean((x - mean(x)) ** 2)`, or use a function that does so: `jnp.expm1`, `jnp.log1p`, "
-        "`jax.nn.log_sigmoid`, `jax.nn.log_softmax`."
+        "Nearly equal numbers cancel here, which leaves mostly their rounding. Subtract first and then "
+        "combine, as in `mean((x - mean(x)) ** 2)`, or use a function that does so: `jnp.expm1`, "
+        "`jnp.log1p`, `jax.nn.log_sigmoid`, `jax.nn.log_softmax`."
     ),
     "absorption": (
-        "A small term is added to a much larger one, and {dtype} rounds most of it away. Keep the running value "
-        "in a wider dtype, count in integers and multiply once, or use compensated (Kahan) summation."
+        "A small term is added to a much larger one, and {dtype} rounds most of it away. Keep the running "
+        "value in a wider dtype, count in integers and multiply once, or use compensated (Kahan) summation."
     ),
     "long_sum": "This sum is accumulated in {dtype}. Accumulate in a wider dtype, or centre the terms first.",
-    "near_one": "The logarithm of a number near 1 keeps only its last digits. Use `jnp.log1p(x)` for `log(1 + x)`.",
+    "near_one": "Near 1, a logarithm keeps only the last digits. Use `jnp.log1p(x)` for `log(1 + x)`.",
     "large_angle": (
         "The angle is so large that its rounding is a good part of a turn. Wrap it as it grows, or start it "
         "nearer to zero."
@@ -48,11 +48,12 @@ REMEDIES = {
         "columns, avoid forming `A.T @ A`, or solve in float64."
     ),
     "threshold": (
-        "The operand is within rounding of where this operation switches. Leave a margin, or count in integers."
+        "The operand is within rounding of where this operation switches. Leave a margin, or count in "
+        "integers."
     ),
     "sensitive": (
-        "Every step of the loop magnifies the rounding of the last, as in a chaotic system. More precision only "
-        "delays that. Shorten the rollout, or compare statistics and not single paths."
+        "Every step of the loop magnifies the rounding of the last, as in a chaotic system. More precision "
+        "only delays that. Shorten the rollout, or compare statistics and not single paths."
     ),
     "rounding": "Compute this part in a wider dtype than {dtype}, or scale its operands to be near 1.",
 }

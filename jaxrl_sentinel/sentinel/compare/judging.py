@@ -1,8 +1,9 @@
 """Decides whether two runs' outputs differ by more than their own precision explains."""
 
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,13 +18,18 @@ _SPARE = 0.42
 _INHERENT = 30
 
 
-class Difference(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Difference:
     output: int
     index: tuple[int, ...]
     value: np.generic
     reference: np.generic
     error: float  # relative to the output's size. It is infinite if one side is not finite, or is no float
     is_inherent: bool
+
+    @property
+    def distance(self) -> float:
+        return float(errors(self.value, self.reference))
 
     @property
     def digits(self) -> tuple[float, float] | None:
@@ -34,7 +40,7 @@ class Difference(NamedTuple):
         return math.log10(min(self.error, 1) / epsilon), -math.log10(epsilon)
 
 
-def errors(values: np.ndarray, reference: np.ndarray) -> np.ndarray:
+def errors(values: Any, reference: Any) -> np.ndarray:
     """Equal infinities agree, and so do NaNs."""
     same = (values == reference) | ((values != values) & (reference != reference))
     if not is_float(values.dtype):

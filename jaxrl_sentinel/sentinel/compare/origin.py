@@ -25,8 +25,8 @@ from jaxrl_sentinel.sentinel.replay.swaps import Choice, Focus, Swapper, first
 
 # These only pick among their operands, so they round nothing.
 _EXACT = frozenset(
-    """abs all_gather clamp dynamic_slice dynamic_update_slice gather max min neg reduce_max reduce_min scatter
-    select_n""".split()  # noqa: SIM905
+    """abs all_gather clamp dynamic_slice dynamic_update_slice gather max min neg reduce_max reduce_min
+    scatter select_n""".split()  # noqa: SIM905
 )
 _GONE = 0.1  # of the error
 _MAGNIFIES, _PLACES = 8, 30  # last places
@@ -146,8 +146,8 @@ class _Bisection:
 
     def origin(self) -> Origin | None:
         report_progress("bisecting for the operation")
-        choice, seen = self._choice, self._difference
-        if not choice.suspects or self._error < _GONE * min(errors(seen.value, seen.reference), self._size):
+        choice = self._choice
+        if not choice.suspects or self._error < _GONE * min(self._difference.distance, self._size):
             return None
         needed = choice.smallest_range(functools.partial(self._cures, choice))
         start, end = choice.suspects[needed[0]], choice.suspects[needed[-1]]
@@ -187,8 +187,7 @@ class _Bisection:
         return float(error) if np.isfinite(error) else self._size
 
     def _cures(self, plan: Choice | Focus, setting: np.ndarray) -> bool:
-        seen = self._difference
-        allowed = _GONE * min(self._error, 3 * errors(seen.value, seen.reference), self._size)
+        allowed = _GONE * min(self._error, 3 * self._difference.distance, self._size)
         results = (self._run(plan, setting, trial)[0] for trial in self._trials)
         return all(
             errors(result, exact) <= allowed for result, exact in zip(results, self._exact, strict=True)

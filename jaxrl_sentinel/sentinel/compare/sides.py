@@ -57,7 +57,7 @@ class Sides:
         return precision.compiled(lambda ins: precision.stage_wide(self.program, ins))
 
     def nudged(self, places: float) -> list[Arrays]:
-        """A few copies of the arguments, in which each float but zero has moved by about so many last places."""
+        """A few copies of the arguments, with each float but zero moved by about so many last places."""
         rng = np.random.default_rng(0)
 
         def nudge(x: np.ndarray) -> np.ndarray:

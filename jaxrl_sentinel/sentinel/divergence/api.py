@@ -23,8 +23,8 @@ def locate_divergence(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> D
 
     Returns:
         A report to print, or to read with `to_dict()`. Its `verdict` is `"clean"` or `"located"`. `origin`
-        names the operation where a per-device value entered the leaf, `input.path` the argument that the value
-        came from, and `remedy` the collective that is missing.
+        names the operation where a per-device value entered the leaf, `input.path` the argument that the
+        value came from, and `remedy` the collective that is missing.
 
     Raises:
         TypeError: `fn` is not mapped over devices, cannot be traced, or is given no floats.

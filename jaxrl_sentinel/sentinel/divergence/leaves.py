@@ -79,7 +79,9 @@ class Leaves:
         # An argument that is never read, or only handed back, is taken to be split like the others.
         split = [op.params["layout"] for op in program.walk() if op.name == "unshard"]
         split = [layout for layout in split if not layout.copied][:1]
-        self._arguments = _sides(given, program.ins, [[*_layouts_after(program, x)] or split for x in program.ins])
+        self._arguments = _sides(
+            given, program.ins, [[*_layouts_after(program, x)] or split for x in program.ins]
+        )
         self._outputs = _sides(outputs, program.outs, [[*_layouts_before(x)] or split for x in program.outs])
 
     def diverged(self) -> Iterator[Leaf]:

@@ -32,8 +32,8 @@ class DivergenceReport(Report):
 
     def _rows(self) -> Iterator[text.Row]:
         yield from text.origin_rows(self.origin)
-        yield "value of", self.computed_at and text.frame(self.computed_at)
-        yield "comes from", self.input and str(self.input)
+        yield "value of", text.frame(self.computed_at) if self.computed_at else None
+        yield "comes from", str(self.input) if self.input else None
         if len(self.leaves) > 1:
             more = len(self.leaves) - text.MOST_SHOWN
             yield "diverged", "\n".join(self.leaves[: text.MOST_SHOWN]) + f"\nand {more:,} more" * (more > 0)

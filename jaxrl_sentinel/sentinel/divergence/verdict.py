@@ -34,14 +34,14 @@ _REMEDIES = {
         "`grads = jax.lax.pmean(grads, {axis})`."
     ),
     "value": (
-        "Average the per-device value before it is used here, with `jax.lax.pmean(x, {axis})`. If it is a sum "
-        "over the batch, use `jax.lax.psum`."
+        "Average the per-device value before it is used here, with `jax.lax.pmean(x, {axis})`. If it is a "
+        "sum over the batch, use `jax.lax.psum`."
     ),
     "count": "Add the count up over the devices before it is used here: `jax.lax.psum(n, {axis})`.",
     "condition": "Each device decides for itself here. Let them decide together: `jax.lax.pmin(ok, {axis})`.",
     "random": (
-        "Each device draws its own random numbers for this leaf. Draw them from a key that all devices share, "
-        "or average them with `jax.lax.pmean(x, {axis})`."
+        "Each device draws its own random numbers for this leaf. Draw them from a key that all devices "
+        "share, or average them with `jax.lax.pmean(x, {axis})`."
     ),
     "index": (
         "The value depends on `jax.lax.axis_index`. Keep what is per-device out of this leaf, or average it "
@@ -69,7 +69,9 @@ def diagnose(call: Call) -> DivergenceReport:
     if not entries:
         bad = next((path for path, leaf in given.items() if copies_differ(leaf)), None)
         note = _UNREPRODUCED if bad is None else _ALREADY.format(path=bad)
-        return DivergenceReport("located", None, Place(names[0]), bad and Place(bad), leaves=names, note=note)
+        return DivergenceReport(
+            "located", None, Place(names[0]), Place(bad) if bad else None, leaves=names, note=note
+        )
     entries.sort(key=lambda each: each[0].path)
     report = _explained(program, *entries[0], leaves, list(given), paths)
     lines = {_own_line(entry.op.site): entry.operation for entry, _ in reversed(entries)}

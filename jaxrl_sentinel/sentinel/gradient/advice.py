@@ -5,15 +5,15 @@ from jaxrl_sentinel.sentinel.gradient.cuts import COMPARISONS
 from jaxrl_sentinel.sentinel.replay.program import Op
 
 CHAOS = (
-    "Over so long a rollout the gradient is right but of no use, since it describes only changes too small to "
-    "make. Shorten the horizon, or cut the gradient every few steps with `stop_gradient`."
+    "Over so long a rollout the gradient is right but of no use, since it describes only changes too small "
+    "to make. Shorten the horizon, or cut the gradient every few steps with `stop_gradient`."
 )
 UNEXPLAINED = (
     "No one operation explains the difference. Look for a callback, or a primitive from outside JAX."
 )
 
 _RULE = (
-    "The custom derivative of `{name}` is not the slope of `{name}`. Compare the rule with `jax.grad` of the "
+    "This function's custom derivative is not its slope. Compare the rule with `jax.grad` of the "
     "plain function. If they differ on purpose, as for a straight-through estimator, write that as "
     "`x + stop_gradient(f(x) - x)`, which this check accepts."
 )
@@ -27,17 +27,17 @@ _GUARD = (
     "series in place of a constant. Or write the derivative with `jax.custom_jvp`."
 )
 _TIE = (
-    "The function is smooth here, but is put together from pieces that switch at this point, and JAX's choices "
-    "for them do not add up. Write it in one piece, or write its derivative with `jax.custom_jvp`."
+    "The function is smooth here, but is put together from pieces that switch at this point, and JAX's "
+    "choices for them do not add up. Write it in one piece, or write its derivative with `jax.custom_jvp`."
 )
 _OTHER = (
     "JAX's derivative of `{name}` does not hold at these operands. If they are degenerate, as repeated "
     "eigenvalues are, move them a little. If they swamp a small change, scale them down."
 )
 _KINK = (
-    "The point lies exactly where `{name}` switches, so the function has no one slope there. That is harmless "
-    "if training soon leaves the point. If it starts or rests there, add a little noise to the start, or "
-    "smooth the switch with `jax.nn.softplus` or `jax.nn.sigmoid`."
+    "The point lies exactly where `{name}` switches, so the function has no one slope there. That is "
+    "harmless if training soon leaves the point. If it starts or rests there, add a little noise to the "
+    "start, or smooth the switch with `jax.nn.softplus` or `jax.nn.sigmoid`."
 )
 _CUTS = {
     ("argmax", "argmin", "sort", "top_k"): (
@@ -59,7 +59,7 @@ def for_wrong(op: Op) -> str:
     if isinstance(op, program.Rule):
         if op.name == "custom_linear_solve" or any(x.stem in ("ode", "solves") for x in op.site.jax_files()):
             return _SOLVE
-        return _TIE if program.is_jaxs_own(op) else _named(_RULE, op)
+        return _TIE if program.is_jaxs_own(op) else _RULE
     if op.name in ("convert_element_type", "select_n", *program.CONDITIONS):
         return _GUARD
     return _TIE if op.name in _TIES else _named(_OTHER, op)

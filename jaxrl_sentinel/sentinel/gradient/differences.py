@@ -12,7 +12,7 @@ from jax import lax
 from jaxrl_sentinel.sentinel.gradient import program
 from jaxrl_sentinel.sentinel.gradient.frozen import LANES, Lanes, Suspects, at_the_point
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
-from jaxrl_sentinel.sentinel.gradient.slopes import COARSE_STEPS, STEPS, Slopes
+from jaxrl_sentinel.sentinel.gradient.slopes import COARSE_STEPS, FINE_STEPS, STEPS, Slopes
 from jaxrl_sentinel.sentinel.replay import precision
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.program import Op
@@ -40,9 +40,11 @@ class Differences:
         self, problem: Problem, suspects: Suspects | None = None, plan: Choice | Focus | None = None
     ) -> None:
         self.problem, self.suspects, self.plan = problem, suspects, plan or Choice(())
-        self.steps = COARSE_STEPS if problem.rounds_on_the_way else STEPS
         self.epsilon = float(np.finfo(np.float32 if problem.rounds_on_the_way else np.float64).eps)
         self._compiled = functools.cache(self._compile)
+
+    def steps(self, method: Method) -> np.ndarray:
+        return COARSE_STEPS if self.problem.rounds_on_the_way else FINE_STEPS if method.stepwise else STEPS
 
     def slopes(self, method: Method, direction: np.ndarray, steps: np.ndarray, setting: Any = None) -> Slopes:
         runs = np.stack([self.run(method, direction, step, setting)[0] for step in steps], axis=1)
@@ -78,7 +80,9 @@ class Differences:
 class _Lanes(Swapper, Lanes):
     """`stops` has a flag for each `stop_gradient` that may not count."""
 
-    def __init__(self, plan: Choice | Focus, setting: Any, suspects: Suspects | None, stops: dict[Op, Any]) -> None:
+    def __init__(
+        self, plan: Choice | Focus, setting: Any, suspects: Suspects | None, stops: dict[Op, Any]
+    ) -> None:
         super().__init__(plan, setting, self.usual, self.frozen)
         self._suspects, self._stops = suspects, stops
 
@@ -128,4 +132,4 @@ class _RescaledLanes(_Lanes):
 
 def _largest(arrays: Values) -> Any:
     sizes = [jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max(initial=0) for x in arrays]
-    return functools.reduce(jnp.maximum, sizes, 0.0)
+    return jnp.array(sizes).max(initial=0)

@@ -54,14 +54,15 @@ class Lanes(Trail):
 
 
 class Suspects:
-    """Of a program. With `reverse`, a rule is judged by its backward pass. `thorough` takes in smooth ones."""
+    """Of a program. With `reverse`, a rule is judged by its backward pass. `thorough` adds smooth ones."""
 
     def __init__(self, whole: Block, marks: Sequence[Marks], reverse: bool, thorough: bool = False) -> None:
         self.program, self.reverse, self.thorough, self._marks = whole, reverse, thorough, marks
         self._linear = functools.cache(self._trace_rule)
         while True:
             self._changes, self._slopes = (f(self.program, marks) for f in (program.values, program.slopes))
-            self.ops = list(filter(self._is_suspect, self.program.walk()))
+            spared = program.only_decide(self.program)
+            self.ops = [op for op in self.program.walk() if op not in spared and self._is_suspect(op)]
             closed = {op for op in self.ops if isinstance(op, Rule) and self._linear(op) is None}
             if not closed:
                 break

@@ -10,6 +10,7 @@ from jaxrl_sentinel.sentinel.gradient.faults import Fault
 from jaxrl_sentinel.sentinel.gradient.frozen import Suspects
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.gradient.program import Rule, all_ops
+from jaxrl_sentinel.sentinel.gradient.slopes import RATIO
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
@@ -77,7 +78,7 @@ def _first_run(problem: Problem, fault: Fault, culprit: _Culprit) -> Operation:
 
     total = max(int(record(0).runs), 1) * focus.size
     frozen, free = sides(0), sides(total)
-    least = 1e-4 * min(_distance(free, frozen), _size(fault))
+    least = (3e-3 if fault.method.stepwise else 1e-4) * min(_distance(free, frozen), _size(fault))
     position = first(lambda stop: _distance(sides(stop), frozen) > least, 0, total) - 1
     operation = focus.seen(found := record(position), position, found.usual)
     phase = "backward" if isinstance(focus.op, Rule) and fault.mode.name == "reverse" else operation.phase
@@ -85,14 +86,15 @@ def _first_run(problem: Problem, fault: Fault, culprit: _Culprit) -> Operation:
 
 
 def _sides(differences: Differences, fault: Fault, setting: np.ndarray) -> np.ndarray:
-    """The slopes to the left and right. Step by step their scale varies, so they are given as shares."""
-    slopes = differences.slopes(fault.method, fault.direction, fault.slopes.steps[-1:], setting)
+    """The slopes to the left and right, without the curvature, which freezing takes from any operation."""
+    slopes = differences.slopes(fault.method, fault.direction, fault.slopes.steps[-2:], setting)
     summed = slopes.weighted(fault.weights)
-    sides = np.array([summed.left[0, 0], summed.right[0, 0]])
-    if not fault.method.stepwise:
-        return sides
-    derivative = fault.mode.along(fault.direction, fault.weights, slopes).value[0]
-    return np.asarray((sides - derivative) / (max(*np.abs(sides), abs(derivative)) or 1))
+    sides = np.hstack([summed.left, summed.right])
+    if fault.method.stepwise:  # their scale then varies, so they are given as shares
+        derivative = fault.mode.along(fault.direction, fault.weights, slopes).value[:, None]
+        largest = np.maximum(np.abs(sides).max(1, keepdims=True), np.abs(derivative))
+        sides = (sides - derivative) / np.where(largest > 0, largest, 1)
+    return (RATIO * sides[1] - sides[0]) / (RATIO - 1)
 
 
 def _size(fault: Fault) -> float:

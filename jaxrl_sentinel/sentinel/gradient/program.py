@@ -30,7 +30,9 @@ class GradientBuilder(Builder):
         if eqn.primitive.name == STOP:
             # JAX's own routines, such as `solve`, use it in ways that leave their true slope.
             return ins if _is_in_a_routine(site) else [self.marked(STOP, ins[0], site)]
-        if not (jaxprs.has_own_derivative(eqn) and any(is_float(var.aval.dtype) for var in eqn.outvars)):
+        if not (
+            jaxprs.has_own_derivative(eqn) and any(is_float(x.dtype) for x in jaxprs.shapes(eqn.outvars))
+        ):
             return super().equation(eqn, ins, site)
         inner = type(self)(self.axes)
         primal = inner.finish(ins, Builder.equation(inner, eqn, ins, site))
@@ -77,7 +79,7 @@ def is_stop(op: Op) -> bool:
 
 
 def unsure_stops(program: Block) -> set[Op]:
-    """Each `stop_gradient` in or before a custom rule. The rule may well supply the derivative that it stops."""
+    """Each `stop_gradient` in or before a custom rule, which may well supply the derivative that it stops."""
     stops = [op for op in all_ops(program) if op.name == STOP]
     marks = {op: 1 << i for i, op in enumerate(stops)}
     fed = Dependence(
@@ -111,3 +113,14 @@ def slopes(program: Block, marks: Sequence[Marks]) -> Dependence:
         return [union(ins) if is_float(out.dtype) and not is_flat else 0 for out in op.outs]
 
     return Dependence(program, marks, transfer)
+
+
+def only_decide(program: Block) -> set[Op]:
+    """The operations that reach the outputs only through a condition or an index, as `isclose`'s do."""
+    marks = {op: 1 << i for i, op in enumerate(program.walk()) if not op.blocks}
+
+    def transfer(op: Op, ins: list[Marks]) -> list[Marks]:
+        return [union(ins) | marks[op] if is_float(out.dtype) else 0 for out in op.outs]
+
+    reach = union(Dependence(program, [0] * len(program.ins), transfer).outs)
+    return {op for op, mark in marks.items() if not mark & reach and op.name not in CONDITIONS}

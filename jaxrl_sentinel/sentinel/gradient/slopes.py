@@ -8,6 +8,8 @@ import numpy as np
 RATIO = 8
 STEPS = 2.0**-11 / RATIO ** np.arange(5)
 """From 5e-4, which steps over a guard around zero, to 1e-7, which rarely meets a kink that is only nearby."""
+FINE_STEPS = STEPS / RATIO**3
+"""For a chaotic loop, every step of which adds to the curvature."""
 COARSE_STEPS = RATIO * STEPS[:3]
 """For a function that rounds to float32 somewhere."""
 
@@ -54,4 +56,6 @@ class Slopes:
         """Those of one output, which is the weighted sum of these."""
         used = np.flatnonzero(weights)
         left, right = (side[:, used] @ weights[used, None] for side in (self.left, self.right))
-        return Slopes(self.steps, left, right, np.linalg.norm(self.rounding[used] * weights[used])[None])
+        return Slopes(
+            self.steps, left, right, np.array([np.linalg.norm(self.rounding[used] * weights[used])])
+        )

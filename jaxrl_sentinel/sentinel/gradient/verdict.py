@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrl_sentinel.sentinel.gradient import advice, cuts, faults, origin, program
+from jaxrl_sentinel.sentinel.gradient import advice, cuts, faults, origin
 from jaxrl_sentinel.sentinel.gradient.derivatives import Forward, Mode, Reverse, Stepwise, Traced
 from jaxrl_sentinel.sentinel.gradient.differences import Differences, Method
 from jaxrl_sentinel.sentinel.gradient.faults import Fault, Search
@@ -69,7 +69,7 @@ class Check:
         return None
 
     def _with_other_stops(self, fault: Fault) -> Fault | None:
-        """The reading of the unsure `stop_gradient`s that is nearer to JAX's derivative is the one that holds."""
+        """Of the two readings of the unsure `stop_gradient`s, the one nearer to JAX's derivative holds."""
         other = Search(self._differences, Method(unsure_stops=not fault.method.unsure_stops))
         if (smaller := other.wrong(fault.mode)) is not None and smaller.size >= fault.size:
             return fault
@@ -87,7 +87,7 @@ class Check:
             self._search.method._replace(stepwise=True),
         )
         search = Search(differences, method)
-        notes = differences.run(method, search.probes[0].direction, differences.steps[-1], None)[1]
+        notes = differences.run(method, search.probes[0].direction, differences.steps(method)[-1], None)[1]
         if notes["log_growth"] <= 0:
             return None
         self._growth = Growth(float(np.exp(notes["log_growth"] / notes["steps"])), int(notes["steps"]))
@@ -132,7 +132,7 @@ class Check:
             return None
         differences, search = self._stepwise or (self._differences, self._search)
         fault = next(search.kinks(self._checked[-1 if self._stepwise else 0]), None)
-        return fault and self._explained(fault, differences)
+        return self._explained(fault, differences) if fault else None
 
     def _agrees(self) -> GradientReport:
         if not self._problem.varied:
@@ -163,7 +163,9 @@ class Check:
             found and found.operation,
             Place(*problem.inputs.place(inputs)),
             Place(*problem.outputs.place(outputs)),
-            *(float(x / unit) for x in (fault.derivative, left, right)),
+            derivative=float(fault.derivative / unit),
+            left=float(left / unit),
+            right=float(right / unit),
             modes=tuple(mode.name for mode in self._checked[: self._checked.index(fault.mode) + 1]),
             remedy=remedy(found.op) if found else advice.UNEXPLAINED,
             note=_RESCALED if fault.method.stepwise else _SEVERAL if len(inputs) + len(outputs) > 2 else None,

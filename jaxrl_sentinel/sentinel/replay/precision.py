@@ -1,6 +1,7 @@
 """Runs a program's operations with more precision than they were traced with.
 
-Random numbers are made from bits, and constants keep the values that they were rounded to, so neither changes.
+Random numbers are made from bits, and constants keep the values that they were rounded to, so neither
+changes.
 """
 
 from collections.abc import Callable
@@ -48,8 +49,8 @@ def bind_wide(op: Op, ins: Values) -> Values:
         return bind_narrow(op, ins)
     if op.name == "reduce_precision":
         return ins
-    changes = {key: wide_dtype(value) for key, value in op.params.items() if isinstance(value, np.dtype)}
-    return list(map(widen, kernel(op, **changes, **_highest(op))(*ins)))
+    dtypes = {key: wide_dtype(value) for key, value in op.params.items() if isinstance(value, np.dtype)}
+    return list(map(widen, kernel(op, **(_highest(op) | dtypes))(*ins)))
 
 
 def bind_highest(op: Op, ins: Values) -> Values:

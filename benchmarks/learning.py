@@ -42,6 +42,7 @@ def measure(arguments: str, seed: int) -> dict[str, Any]:
         if status:
             sys.exit(f"Seed {seed} exited with status {os.waitstatus_to_exitcode(status)}.")
         rows = [json.loads(line) for line in log.read_text().splitlines()]
+        warnings = json.loads(log.with_name("summary.json").read_text())["warnings"]
     readings, last = list(resident.values()), rows[-1]
     return {
         "seed": seed,
@@ -49,6 +50,7 @@ def measure(arguments: str, seed: int) -> dict[str, Any]:
         "returns": [round(row["eval/episode_reward"], 1) for row in rows if "eval/episode_reward" in row],
         "losses_finite": all("training/total_loss" in row for row in rows if row["updates"]),
         **{name: last[name] for name in ("quarantined", "dropped") if name in last},
+        "warnings": [warning["topic"] for warning in warnings],
         "seconds": round(seconds),
         "steps_per_second": round(last["env_steps"] / last["training/walltime"]),
         "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),

@@ -54,6 +54,7 @@ def apply_if_sound(state: State, proposal: Proposal, steps: int) -> tuple[State,
         metrics=proposal.diagnostics.metrics,
         tally=proposal.tally,
         nonfinite_sum=lax.psum(jnp.array(sums).sum(), AXIS),
+        signs=proposal.diagnostics.signs,
     )
     applied = update.applied
     learner = jax.tree.map(lambda new, old: jnp.where(applied, new, old), proposal.learner, state.learner)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
-from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout
+from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout, signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
@@ -212,7 +212,8 @@ class Algorithm(abc.ABC):
             local, experience = rollout.collect(self.envs, self.policy(state.learner), local, length)
         learner, found = audited.learned(self.learn(state.learner, experience.batch, learn_keys))
         stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
-        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints)
+        seen = signs.of_experience(experience.batch) | found.signs
+        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen)
         return Proposal(
             learner, local._replace(keys=keys), experience.tally, diagnostics, experience.nonfinite
         )

@@ -86,6 +86,8 @@ class Diagnostics(NamedTuple):
     """The `nonfinite_sum` of each stage's result on this device, in order. All must be zero."""
     fingerprints: OrderedDict[str, UInt32[Array, "*repeats"]]
     """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
+    signs: dict[str, Any] = {}  # noqa: RUF012
+    """From `algorithms.signs`, for the warnings about a sick run. They are the same on every device."""
 
 
 class Proposal(NamedTuple):
@@ -116,6 +118,7 @@ class Update(NamedTuple):
     tally: Tally
     nonfinite_sum: Float[Array, ""]
     """Non-finite if anything was, even a value that was quarantined. It trips `jax.debug_nans`."""
+    signs: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def applied(self) -> Array:

@@ -10,7 +10,9 @@ from rich.table import Table
 
 from jaxrl_sentinel import tables
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
+from jaxrl_sentinel.doctor import environment
 from jaxrl_sentinel.doctor.checks import examine
+from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.faults import explain
@@ -97,9 +99,12 @@ def _cell(value: Any) -> str:
     )
 
 
-def examine_machine(json: bool) -> bool:
+def run_doctor(library: str, env: str, json: bool, **settings: Any) -> bool:
+    given = {name: value for name, value in settings.items() if value is not None}
+    if not env and (library or given):
+        raise UsageError("To check an environment, name its library and then it: doctor brax ant.")
     findings = []
-    for finding in examine():
+    for finding in [environment.gradient(env, given | {"library": library}, Display())] if env else examine():
         findings.append(finding)
         if not json:
             print(finding, flush=True)
@@ -116,7 +121,7 @@ COMMANDS: dict[str, Callable[..., bool]] = {
     "explain": explain_incident,
     "report": write_report,
     "list": list_environments,
-    "doctor": examine_machine,
+    "doctor": run_doctor,
 }
 
 
@@ -139,6 +144,8 @@ def _follow(training: Callable[[Display], runs.Result], json: bool) -> bool:
         _print(summary | {"run_dir": str(display.run_dir)})
     elif result is not None:
         counts = "".join(f", {summary[name]:,} {name}" for name in SET_ASIDE if summary.get(name))
+        if warnings := len(summary.get("warnings", ())):
+            counts += f", with {warnings} warning{'s' * (warnings > 1)}"
         _print(f"Finished {summary['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}.")
         _print(f"The run is in {result.run_dir}")
         if "bottleneck" in summary:

@@ -25,6 +25,7 @@ Argument = tuple[Any, ...]
 """A field for `dataclasses.make_dataclass`."""
 
 _METAVARS = {int: "N", float: "X", str: "NAME", tuple[int, ...]: "N,N", tuple[float, ...]: "X,X"}
+_OF_AN_ENVIRONMENT = ("backend", "env_config", "solver_iterations", "action_repeat", "float64", "seed")
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -89,7 +90,14 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             (*_positional("library", libraries, "The library."), suites.DEFAULT),
             as_json,
         ),
-        "doctor": _command("Test this machine's packages, arithmetic, devices and simulators.", as_json),
+        "doctor": _command(
+            "Test this machine's packages, arithmetic, devices and simulators, or else one environment's "
+            "gradient.",
+            (*_positional("library", libraries, settings["library"].doc), ""),
+            (*_positional("env", "ENV", "The environment whose gradient to check, as APG does."), ""),
+            *flags(name for name in _OF_AN_ENVIRONMENT if name in settings),
+            as_json,
+        ),
     }
     chosen = tyro.extras.subcommand_cli_from_dict(commands, prog="jaxrl-sentinel", args=arguments)
     options = {name: _joined(x) if isinstance(x, list) else x for name, x in vars(chosen).items()}

@@ -1,5 +1,6 @@
 """The result of one check."""
 
+import textwrap
 from typing import Literal, NamedTuple
 
 Status = Literal["ok", "warn", "fail", "skip"]
@@ -17,4 +18,4 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         line = f"{self.status.upper() if self.status == 'fail' else self.status:5}{self.name:15}{self.detail}"
-        return line if self.remedy is None else f"{line}\n{'':20}{self.remedy}"
+        return line if self.remedy is None else f"{line}\n{textwrap.indent(self.remedy, ' ' * 20)}"

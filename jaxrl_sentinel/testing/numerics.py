@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.sentinel.compare import compare
+from jaxrl_sentinel.sentinel.compare.sides import Against
+from jaxrl_sentinel.sentinel.gradient import check_gradient
 from jaxrl_sentinel.sentinel.locate import locate
 from jaxrl_sentinel.testing import snapshot
 from jaxrl_sentinel.testing.compare import Tolerance, differences
@@ -189,6 +192,64 @@ class Numerics:
             )
         if gradient:
             _require_finite("The gradient", lambda: gradients(floats), lambda: locate(gradients, floats))
+
+    def assert_gradient(self, fn: Callable[..., Any], *args: Any) -> None:
+        """Asserts that the derivative which JAX gives is the slope of `fn` at `args`.
+
+        Args:
+            fn: The function itself, and not its gradient.
+            *args: Its arguments, as for `js.check_gradient`.
+
+        Returns:
+            None, if they agree.
+
+        Raises:
+            AssertionError: The derivative is wrong, has a kink or is cut, or the slope of an output could not
+                be measured. The message has `check_gradient`'s report.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> numerics.assert_gradient(jnp.tanh, jnp.zeros(2))
+            >>> numerics.assert_gradient(lambda x: jnp.round(x), jnp.zeros(2))
+            Traceback (most recent call last):
+            AssertionError: cut: args[0] reaches the output only through round ...
+        """
+        if (report := check_gradient(fn, *args)).verdict != "agrees":
+            raise AssertionError(str(report))
+        if report.unchecked:
+            raise AssertionError(
+                f"The slope of {', '.join(report.unchecked)} could not be measured.\n{report}"
+            )
+
+    def assert_precise(self, fn: Callable[..., Any], *args: Any, against: Against = "float64") -> None:
+        """Asserts that `fn(*args)` loses no more digits than its output's precision explains.
+
+        Args:
+            fn: Any function that `jax.jit` could trace.
+            *args: Its arguments.
+            against: The reference, as for `js.compare`.
+
+        Returns:
+            None, if the results agree.
+
+        Raises:
+            AssertionError: They differ. The message has `compare`'s report.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> numerics.assert_precise(jnp.expm1, jnp.float32(1e-6))
+            >>> numerics.assert_precise(lambda x: jnp.exp(x) - 1, jnp.float32(1e-6))
+            Traceback (most recent call last):
+            AssertionError: differs: sub ... loses ... digits, against float64...
+        """
+        if (report := compare(fn, *args, against=against)).verdict != "agrees":
+            raise AssertionError(str(report))
 
     def assert_replicated(self, tree: Any, stacked: bool | None = None) -> None:
         """Asserts that every array has several copies, and that they are finite and identical.

@@ -11,6 +11,7 @@ from jaxrl_sentinel.training.faults import detection
 from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.detection import Attempt
 from jaxrl_sentinel.training.faults.recovery import Halted, Recovery
+from jaxrl_sentinel.training.health.monitor import Monitor
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
 from jaxrl_sentinel.training.settings.schedule import Schedule
@@ -28,7 +29,7 @@ def run(
 ) -> tuple[State, Row]:
     """Trains from `state`, or from the start. Returns the final state and the row of its evaluation."""
     loop = _Loop(job, folder, state, diagnoses, sink)
-    with contextlib.closing(job):
+    with contextlib.closing(job), contextlib.closing(loop.health):
         try:
             with job.processes.watched():
                 loop.train()
@@ -37,6 +38,7 @@ def run(
             if not stall.abrupt:
                 loop.save("stalled")
             raise
+        loop.health.finish()
     return loop.state, loop.history.latest("eval/episodes")
 
 
@@ -59,7 +61,9 @@ class _Loop:
             Recovery(job, self.recorder, diagnoses, sink),
         )
         self.previous: Attempt | None = None
-        self.warned: set[str] = set()
+        self.health = Monitor(
+            job, sink, (each["topic"] for each in folder.read_summary().get("warnings", []))
+        )
 
     def train(self) -> None:
         with self.stopper.holding_signals(self.warm_up):
@@ -85,6 +89,8 @@ class _Loop:
             self.resumed = None  # which frees its memory after the first update
             if self.done < self.schedule.total:
                 self.job.prepare(self.state)
+        if not self.done:
+            self.health.check_simulator()
         if self.schedule.evaluates(self.done) and not self.evaluated:
             self.report()
         elif not self.done:
@@ -101,10 +107,7 @@ class _Loop:
 
     def accept(self, attempt: Attempt) -> bool:
         """False if the run was rolled back, and the update has to be made again."""
-        for topic, warning in self.job.algorithm.warnings(attempt.update.metrics).items():
-            if topic not in self.warned:
-                self.warned.add(topic)
-                self.sink.warning(topic, f"In update {self.done + 1}: {warning}")
+        self.health.after_update(attempt.update, self.done + 1)
         for fault in detection.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
             if fault.halts:
                 self.state = self.recovery.roll_back_or_halt(fault)
@@ -132,6 +135,8 @@ class _Loop:
                 return
             self.job.watchdog.with_others(lambda: self.job.processes.share(None), "evaluating")
         self.history.rows.append(row)
+        if "eval/episodes" in row:
+            self.health.after_evaluation(self.history.rows, self.done)
         try:
             self.sink.write(row["env_steps"], row)
         except UsageError as error:

@@ -52,7 +52,7 @@ def start(
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
     with _joining(membership, values, sinks):
-        settings, env = _resolve(env, values, sinks)
+        settings, env = resolve(env, values, sinks)
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
         processes.require_same(settings.to_dict() | versions.installed())
@@ -72,10 +72,10 @@ def dry_run(env: Any, given: Mapping[str, Any], sink: Sink) -> dict[str, Any]:
     values = config_file.beneath(given)
     values.pop("out", None)
     Membership.take_from(values)
-    return _resolve(env, values, sink)[0].to_dict()
+    return resolve(env, values, sink)[0].to_dict()
 
 
-def _resolve(env: Any, values: Mapping[str, Any], sink: Sink) -> tuple[Settings, Any]:
+def resolve(env: Any, values: Mapping[str, Any], sink: Sink) -> tuple[Settings, Any]:
     """A new run's settings, and what its suite should load."""
     name = env if isinstance(env, str) else user_code.stand_in(env)
     found, env = library.detect(env, {**values, "env": name})

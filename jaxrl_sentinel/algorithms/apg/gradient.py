@@ -63,7 +63,7 @@ def differentiate(
         # A reset replaces the whole state by selection, which lets no gradient through, not even a NaN.
         episodes, outcome = envs.step(local.episodes, action + perturbation, reset_keys)
         after = local._replace(episodes=episodes, carry=reset_carries(policy, carry, outcome.ended))
-        return after, Steps(obs, None, None, (), outcome)
+        return after, Steps(obs, action, None, (), outcome)
 
     def total_loss(perturbations: Array) -> tuple[Array, Rollout]:
         # Only each step's input is stored. The backward pass computes the rest again.

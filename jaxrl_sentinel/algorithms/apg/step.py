@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms import rollout
+from jaxrl_sentinel.algorithms import rollout, signs
 from jaxrl_sentinel.algorithms.apg import critic, growth, presets
 from jaxrl_sentinel.algorithms.apg.config import Config as APGConfig
 from jaxrl_sentinel.algorithms.apg.gradient import Gradients, Rollout, differentiate, remaining_horizon
@@ -122,6 +122,7 @@ class APG(Algorithm):
         metrics |= growth.metrics(
             growth.profile(gradients.of_actions, remaining_horizon(outcome.ended), sound)
         )
+        seen = found.signs | signs.of_experience(experience.batch) | signs.of_actions(steps.sample, self.spec)
         fingerprints = found.fingerprints | {"normaliser": fingerprint(learner.normalizer)}
         if self.config.terminal_value:
             learner, found = self._improve_value(learner, experience.batch, critic_keys)
@@ -131,7 +132,7 @@ class APG(Algorithm):
             learner=learner,
             local=local._replace(keys=keys),
             tally=experience.tally._replace(dropped=dropped),
-            diagnostics=Diagnostics(metrics, stages, fingerprints),
+            diagnostics=Diagnostics(metrics, stages, fingerprints, seen),
             environment=experience.nonfinite,
             dropped={"gradients": nonfinite_sum(own)},
         )
@@ -158,7 +159,10 @@ class APG(Algorithm):
             "grad_norm_max": lax.pmax(norms.max(), AXIS),
             "gradients_kept": count,
         }
-        return _with(learner, "policy", *end), found._replace(metrics=metrics | found.metrics)
+        found = found._replace(
+            metrics=metrics | found.metrics, signs=signs.of_gradients({"policy": gradient})
+        )
+        return _with(learner, "policy", *end), found
 
     def _improve_value(
         self, learner: Learner, batch: rollout.Batch, keys: PRNGKeyArray

@@ -24,7 +24,7 @@ class Samples(NamedTuple):
     weight: Float[Array, "N"]
     """Zero for transitions that are left out. The mean over the whole batch is one."""
     value: Float[Array, "N"] | None = None
-    """From before the update, if the value is clipped."""
+    """From before the update."""
 
 
 def loss(

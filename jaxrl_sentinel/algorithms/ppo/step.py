@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.ppo import presets
@@ -83,7 +84,8 @@ class PPO(ModelFree):
         indices = shuffled_epochs(keys, len(batch.obs), config.num_minibatches, config.num_updates_per_batch)
         end, found = descend(objective, self.optimizer, config.max_grad_norm, start, samples, indices)
         stages = nonfinite_sum(OrderedDict(advantages=samples.advantage)) | found.stages
-        return end, found._replace(stages=stages)
+        explained = signs.explained_variance(samples.value, samples.value_target, samples.weight > 0)
+        return end, found._replace(stages=stages, signs=found.signs | {"explained_variance": explained})
 
     def samples(self, params: Any, normalizer: Normalizer, batch: Batch) -> Samples:
         config, (_, values, next_values) = self.config, self.policy_and_values(params, normalizer, batch)
@@ -101,6 +103,6 @@ class PPO(ModelFree):
             advantage=standardized if config.normalize_advantage else advantages,
             value_target=advantages + values,
             weight=batch.valid * (total / jnp.maximum(spread.size, 1)),
-            value=None if config.clipping_epsilon_value is None else values,
+            value=values,
         )
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), samples)

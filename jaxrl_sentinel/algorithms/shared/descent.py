@@ -11,6 +11,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.audited import with_metrics
 from jaxrl_sentinel.algorithms.axis import AXIS, as_varying, average
 from jaxrl_sentinel.algorithms.rollout import split_each
@@ -67,11 +68,12 @@ def descend_once(
         return with_metrics(loss(params, minibatch), "loss", "the total")
 
     (value, metrics), own = jax.value_and_grad(objective, has_aux=True)(as_varying(start[0]))
-    clipped, norm = clip_by_global_norm(average(own), max_grad_norm)
+    clipped, norm = clip_by_global_norm(averaged := average(own), max_grad_norm)
     end, found = apply(optimizer, start, clipped)
     return end, found._replace(
         metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
         stages=nonfinite_sum(OrderedDict(loss=value, gradients=own)) | found.stages,
+        signs=signs.of_gradients(averaged),
     )
 
 
@@ -90,7 +92,8 @@ def descend(
 
     end, found = lax.scan(step, start, indices)
     metrics = average(jax.tree.map(jnp.mean, found.metrics))
-    return end, Diagnostics(metrics, _first_fault(found.stages), found.fingerprints)
+    sizes = jax.tree.map(lambda x: x.mean(0), found.signs)
+    return end, Diagnostics(metrics, _first_fault(found.stages), found.fingerprints, sizes)
 
 
 def _first_fault(stages: OrderedDict[str, Any]) -> OrderedDict[str, Any]:

@@ -4,9 +4,11 @@ import abc
 from collections import OrderedDict
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch, shifted
@@ -53,7 +55,13 @@ class ModelFree(Algorithm):
             )
         normalizer = self.agent.observe(learner.normalizer, batch.obs, batch.valid)
         end, found = self.improve((learner.params, learner.opt_state), normalizer, batch, keys)
+        actions = (
+            {}
+            if self.spec.discrete
+            else signs.of_actions(self.spec.scaled(jnp.tanh(batch.sample)), self.spec)
+        )
         return Learner(*end, normalizer), found._replace(
+            signs=found.signs | actions,
             stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
             fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
         )

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.axis import average
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.rollout import Batch
@@ -67,7 +68,9 @@ class VTrace(ModelFree):
 
         end, found = descend_once(objective, self.optimizer, self.config.max_grad_norm, start, batch)
         metrics = found.metrics | {"total_loss": found.metrics["total_loss"] / self.config.steps_per_update}
-        return end, found._replace(metrics=average(metrics))
+        metrics = average(metrics)
+        explained = {name: metrics.pop(name) for name in ["explained_variance"] if name in metrics}
+        return end, found._replace(metrics=metrics, signs=found.signs | explained)
 
 
 def loss(
@@ -98,4 +101,5 @@ def loss(
         "entropy_loss": entropy_loss,
         "entropy": entropy,
         "kl_mean": mean(-log_ratios),
+        "explained_variance": signs.explained_variance(values, targets, batch.valid),
     }

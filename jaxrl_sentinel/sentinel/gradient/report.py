@@ -44,10 +44,14 @@ class GradientReport(Report):
             extent = ", wherever that could be measured" * bool(self.unchecked)
             return f"JAX's derivative is the slope{extent}" + f", in {modes} mode" * bool(modes)
         if self.verdict == "cut":
-            return f"{self.input} reaches the output only through {name}{where}, which has no slope"
+            return f"{self.input} reaches {self._end} only through {name}{where}, which has no slope"
         if self.verdict == "kink":
             return f"{name} switches{where}, so the slopes to the left and right differ"
         return f"the derivative stops following the values at {name}{where}"
+
+    @property
+    def _end(self) -> str:
+        return "the output" if str(self.output) == "output" else str(self.output)
 
     def _rows(self) -> Iterator[text.Row]:
         yield from text.origin_rows(self.origin)

@@ -49,7 +49,9 @@ def bind_wide(op: Op, ins: Values) -> Values:
         return bind_narrow(op, ins)
     if op.name == "reduce_precision":
         return ins
-    dtypes = {key: wide_dtype(value) for key, value in op.params.items() if isinstance(value, np.dtype)}
+    dtypes: dict[str, Any] = {
+        key: wide_dtype(value) for key, value in op.params.items() if isinstance(value, np.dtype)
+    }
     return list(map(widen, kernel(op, **(_highest(op) | dtypes))(*ins)))
 
 

@@ -7,10 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.algorithms.state import Proposal, State
+from jaxrl_sentinel.algorithms.state import AXIS, Proposal, State
 from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint
 from jaxrl_sentinel.sentinel.audit.report import name_replicas
+from jaxrl_sentinel.sentinel.divergence import DivergenceReport, locate_divergence
+from jaxrl_sentinel.sentinel.report import Place
 from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.devices import BATCH, REPLICATED, STATE
 from jaxrl_sentinel.training.faults import replays
 from jaxrl_sentinel.training.faults.incidents import replica_digests
 from jaxrl_sentinel.training.faults.replays import Replay
@@ -36,6 +39,18 @@ def explain(job: Job, state: State, batch: Any, report: Mapping[str, Any]) -> tu
         devices=tuple(report["devices"][i] for i in replicas),
     )
     return replay, f"{_of_the_replicas(replay, bool(changed))}\n{replay}"
+
+
+def find_line(job: Job, state: State, batch: Any) -> DivergenceReport:
+    """Where a per-device value enters the learner. `job` must be on this process's devices alone."""
+
+    def update(state: State, batch: Any) -> State:
+        return State(job.algorithm.propose(state, batch).learner, None, None)  # type: ignore[arg-type]
+
+    report = locate_divergence(devices.mapped(update, job.mesh, (STATE, BATCH), REPLICATED), state, batch)
+    path = report.input and report.input.path.replace("args[0]", "state").replace("args[1]", "batch")
+    remedy = report.remedy and report.remedy.replace(f'"{AXIS}"', "js.AXIS")
+    return dataclasses.replace(report, input=Place(path) if path else None, remedy=remedy)
 
 
 def stages(proposal: Proposal) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 _OVERFLOWS = ("exp_overflow", "float16_overflow", "overflow")
 _NO_STATE = "There is no good state to replay from: the earliest one at hand was already bad."
+_NO_LINE = "No line makes the replicas part when process 0 replays the update on its own devices."
 _ALONE = "Process 0 searched the whole update on its own devices, so devices and elements are counted there."
 
 
@@ -105,6 +106,8 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
     sink.phase("replaying")
     if report["kind"] == "diverged":
         replay, text = divergence.explain(job, state, batch, report)
+        if replay.recurs:
+            text += on_first(lambda: _parting_line(job, incident, sink))
         if replay.recurs and job.processes.count == 1:
             text += _scripted(
                 lambda: repro.of_update(job, incident, divergence.stages, state, batch), incident
@@ -124,6 +127,19 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
         return _locate(own, incident, state, batch, replay, sink)
 
     return f"{on_first(lambda: _guarded(alone, incident))}\n{_ALONE}"
+
+
+def _parting_line(job: Job, incident: Incident, sink: Sink) -> str:
+    def search() -> str:
+        own = job.alone()
+        with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
+            report = divergence.find_line(own, *_load(own, incident))
+        if report.origin is None:
+            return _NO_LINE
+        incident.amend({"locate": report.to_dict()})
+        return str(report)
+
+    return f"\n{_guarded(search, incident)}"
 
 
 def _from_one_step(job: Job, incident: Incident, sink: Sink) -> str | None:

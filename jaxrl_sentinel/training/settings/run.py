@@ -67,6 +67,7 @@ class RunConfig(Schema):
     )
     debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
     diagnose: bool = setting(True, "Replay the first fault of each kind, and print the line that made it.")
+    check_gradient: bool = setting(True, "With APG, check the simulator's gradient when a new run starts.")
 
 
 RESUMABLE = (

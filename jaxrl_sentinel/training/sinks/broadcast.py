@@ -10,6 +10,7 @@ from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 from jaxrl_sentinel.training.sinks.jsonl import JsonLines
+from jaxrl_sentinel.training.sinks.warnings import SavedWarnings
 
 Sinks = Iterable[Sink | Callable[[int, Row], Any]]
 
@@ -29,7 +30,7 @@ class Broadcast(Sink):
 
         self._console.start(run)
         earlier = list(self._warnings)
-        for sink in [JsonLines(), TensorBoard(), *self._own] if is_first else []:
+        for sink in [JsonLines(), SavedWarnings(), TensorBoard(), *self._own] if is_first else []:
             self._call(sink, "start", run)
             self._open.insert(-1, sink)  # the console is last, since its `progress_fn` may end the run
             for warning in earlier:

@@ -128,7 +128,7 @@ class RunFolder:
         """From here until the run says otherwise, the summary is that of an interrupted run."""
         write_atomically(self.config, tomli_w.dumps(settings))
         untrained = {"env_steps": 0, "quarantined": 0, "eval/episode_reward": None, "state_digest": None}
-        self.update_summary("interrupted", untrained | self.read_summary() | facts)
+        self.update_summary("interrupted", untrained | {"warnings": []} | self.read_summary() | facts)
 
     def read_rows(self) -> list[Row]:
         rows = []

@@ -1,0 +1,74 @@
+"""Follows a run's updates and evaluations, and gives each warning once."""
+
+from collections.abc import Iterable, Sequence
+
+from jaxrl_sentinel.algorithms.state import Update
+from jaxrl_sentinel.training.health import simulator, symptoms
+from jaxrl_sentinel.training.health.window import Window
+from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.sinks.base import Row, Sink
+
+_WINDOW = 10  # updates
+_PATIENCE = 20  # updates before a return can be called stuck
+_RISE = 0.05  # of the first return
+
+
+class Monitor:
+    """It only warns, so the processes of a run need not agree on what it finds."""
+
+    def __init__(self, job: Job, sink: Sink, earlier: Iterable[str]) -> None:
+        """`earlier` has the topics that the run warned about before it was resumed."""
+        self._job, self._sink, self._warned = job, sink, set(earlier)
+        self._updates: list[Update] = []
+        self._simulator: simulator.InBackground | None = None
+
+    def check_simulator(self) -> None:
+        job, run = self._job, self._job.settings.run
+        if job.algorithm.differentiates_env and run.check_gradient and job.processes.is_first:
+            self._simulator = simulator.InBackground(job.algorithm.envs.env, run.seed)
+
+    def after_update(self, update: Update, number: int) -> None:
+        self._warn(self._job.algorithm.warnings(update.metrics).items(), f"In update {number}: ")
+        if update.applied:
+            self._updates = [*self._updates[1 - _WINDOW :], update._replace(learner=None)]
+        if number % _WINDOW == 0:
+            self._examine(number, stuck=False)
+        if self._simulator and self._simulator.is_done:
+            self._report_simulator()
+
+    def after_evaluation(self, rows: Sequence[Row], number: int) -> None:
+        is_late = number >= max(_PATIENCE, self._job.settings.total_updates / 2)
+        self._examine(number, stuck=is_late and _is_stuck(rows))
+
+    def finish(self) -> None:
+        if self._simulator:
+            self._sink.phase("checking the simulator's gradient")
+            self._report_simulator()
+
+    def close(self) -> None:
+        if self._simulator:
+            self._simulator.cancel()
+
+    def _examine(self, number: int, stuck: bool) -> None:
+        if self._updates:
+            window = Window(self._job.algorithm, self._updates)
+            self._warn(symptoms.found(window, stuck), f"By update {number}: ")
+
+    def _report_simulator(self) -> None:
+        assert self._simulator is not None
+        message, self._simulator = self._simulator.warning(), None
+        self._warn([("simulator", message)] if message else [], "")
+
+    def _warn(self, warnings: Iterable[tuple[str, str]], when: str) -> None:
+        for topic, message in warnings:
+            if topic not in self._warned:
+                self._warned.add(topic)
+                self._sink.warning(topic, when + message)
+
+
+def _is_stuck(rows: Sequence[Row]) -> bool:
+    """Whether the latest return is no better than the untrained policy's, or else the first episodes'."""
+    returns = [row["eval/episode_reward"] for row in rows if "eval/episode_reward" in row]
+    if rows[0]["updates"] or "eval/episode_reward" not in rows[0]:
+        returns = [row["episode/sum_reward"] for row in rows if "episode/sum_reward" in row]
+    return len(returns) > 1 and returns[-1] - returns[0] <= _RISE * abs(returns[0])

@@ -1,0 +1,164 @@
+"""What a window's signs say is wrong, by topic, and what to try.
+
+Some signs are always bad. Others are found in runs that learn well: a policy may be right to push as hard as
+it can, and many environments have an observation that never changes. Those count only if the return is stuck.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl_sentinel.training.health.window import Window, listed
+
+Symptom = Callable[[Window, bool], str | None]
+"""From a window, and whether the return is stuck, to a message."""
+
+
+class Limit(NamedTuple):
+    always: float
+    if_stuck: float
+
+    def given(self, stuck: bool) -> float:
+        return self.if_stuck if stuck else self.always
+
+
+_HUGE_GRADIENT, _HUGE_ONCE = 1e8, 1e15
+_TINY_GRADIENT = 1e-8  # Adam's epsilon, below which its steps shrink
+_HUGE_REWARD, _TINY_REWARD = Limit(1e6, 1e4), Limit(1e-6, 1e-4)
+_TINY_OBSERVATION = 1e-5  # the normaliser does not magnify a spread below 1e-4
+_HUGE_OBSERVATION = Limit(1e5, 1e2)  # without a normaliser
+_FAR_FROM_ZERO = 1e6  # times its spread, which leaves float32 one digit
+_KL = Limit(10, 0.5)
+_SPREAD = Limit(0.002, 0.02)  # of a continuous action
+_SHARE_OF_ENTROPY = Limit(1e-4, 0.02)  # of a discrete one
+_SATURATED, _EXPLAINS_NOTHING = 0.9, 0.05
+
+
+def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
+    """Causes come before their effects."""
+    for symptom in (rewards, observations, gradients, kl, actions, entropy, value):
+        if message := symptom(window, stuck):
+            is_certain = not stuck or symptom(window, False) == message
+            yield symptom.__name__, "The return has not risen. " * (not is_certain) + message
+
+
+def rewards(window: Window, stuck: bool) -> str | None:
+    reward, scaling = window.reward, getattr(window.algorithm.config, "reward_scaling", None)
+    size = float(reward.size) * (scaling or 1)
+    if size > _HUGE_REWARD.given(stuck) or 0 < size < _TINY_REWARD.given(stuck):
+        term, factor = window.largest_reward_term(), 10.0 ** -round(math.log10(reward.size))
+        flag = f", or pass --reward-scaling {factor:g}" * (scaling is not None)
+        return (
+            f"Rewards reach {reward.size:.2g}{f', mostly from the term {term}' * bool(term)}, which is too "
+            f"{'large' if size > 1 else 'small'} to learn from. Scale them to be near 1{flag}."
+        )
+    if stuck and reward.width == 0 and not window.terminates:
+        return (
+            f"The reward is always {reward.low:.3g}, and no episode ends early, so no action is better than "
+            "another. Add a term that rewards progress, or start some episodes nearer to the goal."
+        )
+    return None
+
+
+def observations(window: Window, stuck: bool) -> str | None:
+    obs, normalized = window.observations, getattr(window.algorithm.config, "normalize_observations", None)
+    varies = obs.width > 0
+    tiny, huge = varies & (obs.size < _TINY_OBSERVATION), obs.size > _HUGE_OBSERVATION.given(stuck)
+    if tiny.any() and (stuck or np.array_equal(tiny, varies)):
+        return (
+            f"The observations {window.name_observations(tiny)} stay below {obs.size[tiny].max():.2g}, which "
+            "is too small for the policy to see, even when normalised. Scale them to be near 1."
+        )
+    if huge.any() and not normalized:
+        return (
+            f"The observations {window.name_observations(huge)} reach {obs.size.max():.2g}, which saturates "
+            "the network. Scale them to be near "
+            f"1{', or pass --normalize-observations' * (normalized is False)}."
+        )
+    if stuck and (offset := varies & (obs.size > _FAR_FROM_ZERO * obs.width)).any():
+        return (
+            f"The observations {window.name_observations(offset)} vary only in their last digits. Subtract "
+            "their offset in the environment, before they are rounded."
+        )
+    if stuck and not varies.all():
+        return (
+            f"The observations {window.name_observations(~varies)} do not change. If the policy needs them, "
+            "check that the environment's step updates them."
+        )
+    return None
+
+
+def gradients(window: Window, stuck: bool) -> str | None:
+    norm, sizes = window.typical("grad_norm"), window.gradients()
+    peak = max(map(float, window.series("grad_norm")), default=0.0)
+    where = f", and is largest in {max(sizes, key=sizes.__getitem__)}" if any(sizes.values()) else ""
+    if norm > _HUGE_GRADIENT or peak > _HUGE_ONCE:
+        horizon = "Shorten --horizon-length. " * window.algorithm.differentiates_env
+        return (
+            f"The gradient explodes: its norm reaches {peak:.2g}{where}. Clipping hides that, but the "
+            f"direction is mostly noise. {horizon}Check the scale of the rewards and of any loss of your "
+            "own."
+        )
+    if 0 < norm < _TINY_GRADIENT:
+        return (
+            f"The gradient vanishes: its norm is {norm:.2g}{where}. The optimiser hardly moves at that size. "
+            "Scale the rewards up, or look for a saturated tanh or sigmoid on the way to them."
+        )
+    if (
+        stuck
+        and any(sizes.values())
+        and (dead := [path for path in sizes if sizes[path] < _TINY_GRADIENT**2])
+    ):
+        return (
+            f"No gradient reaches {listed(dead)}. Look for a stop_gradient, dead units, or an output that "
+            "the loss does not use."
+        )
+    return None
+
+
+def kl(window: Window, stuck: bool) -> str | None:
+    if not (divergence := window.typical("kl_mean")) > _KL.given(stuck):
+        return None
+    return (
+        "The policy changes too fast: its KL divergence from the one that collected the batch is "
+        f"{divergence:.2g}, where 0.01 to 0.1 is usual. Lower --learning-rate, or take fewer steps on each "
+        "batch."
+    )
+
+
+def actions(window: Window, stuck: bool) -> str | None:
+    shares = window.typical("saturated", np.zeros(0))
+    if not (stuck and (saturated := shares > _SATURATED).any()):
+        return None
+    return (
+        f"The actions are saturated: {listed([f'action[{i}]' for i in np.flatnonzero(saturated)])} is at a "
+        f"bound in {shares[saturated].min():.0%} of the steps, where the policy has no slope. Lower "
+        "--learning-rate, or add a cost for large actions."
+    )
+
+
+def entropy(window: Window, stuck: bool) -> str | None:
+    spec, nats = window.algorithm.spec, window.typical("entropy")
+    if spec.discrete:
+        least = _SHARE_OF_ENTROPY.given(stuck) * math.log(spec.action_size)
+    else:
+        least = spec.action_size * math.log(_SPREAD.given(stuck) * math.sqrt(2 * math.pi * math.e))
+    # Actions at a bound have little entropy too, and `actions` speaks of those.
+    if not nats < least or (window.typical("saturated", np.zeros(0)) > (_SATURATED if stuck else 0.5)).any():
+        return None
+    return (
+        f"The policy's entropy has collapsed to {nats:.2g}, so it no longer explores. Raise --entropy-cost, "
+        "or lower --learning-rate."
+    )
+
+
+def value(window: Window, stuck: bool) -> str | None:
+    if not (stuck and (explained := window.typical("explained_variance")) < _EXPLAINS_NOTHING):
+        return None
+    return (
+        f"The value function explains nothing: its explained variance is {explained:.2g}, where 1 is "
+        "perfect. Check that the observations hold what the reward depends on, and that the rewards are "
+        "near 1 in size."
+    )

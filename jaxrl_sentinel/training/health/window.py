@@ -1,0 +1,75 @@
+"""The metrics and signs of a few updates in a row, read together."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.state import Update
+
+_REWARD, _TERMINATED, _OBSERVATIONS = 0, 1, slice(2, None)
+_MOST_NAMED = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def width(self) -> np.ndarray:
+        return self.high - self.low
+
+    @property
+    def size(self) -> np.ndarray:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+
+class Window:
+    """A figure that the algorithm does not give is NaN or empty, so it passes no threshold."""
+
+    def __init__(self, algorithm: Algorithm, updates: Sequence[Update]) -> None:
+        self.algorithm, self._updates = algorithm, updates
+        # Medians, so that one odd update says nothing.
+        ranges = self.typical("ranges", np.full((2, 2), np.nan))
+        self.reward, self.observations = (Range(*ranges[:, part]) for part in (_REWARD, _OBSERVATIONS))
+        self.terminates = any(x[1, _TERMINATED] for x in self.series("ranges"))
+
+    def series(self, name: str) -> list[np.ndarray]:
+        found = ((update.metrics | dict(update.signs)).get(name) for update in self._updates)
+        return [np.asarray(getattr(x, "values", x), np.float64) for x in found if x is not None]
+
+    def typical(self, name: str, missing: np.ndarray | float = math.nan) -> np.ndarray:
+        return np.median(self.series(name) or [np.asarray(missing)], axis=0)
+
+    def gradients(self) -> dict[str, float]:
+        """The size of each parameter's gradient."""
+        paths = getattr(self._updates[0].signs.get("gradients"), "paths", ())
+        sizes = self.typical("gradients", np.zeros(0)).tolist()
+        return {f"params{path}": size for path, size in zip(paths, sizes, strict=True)}
+
+    def name_observations(self, chosen: np.ndarray) -> str:
+        parts = self.algorithm.spec.parts or {None: chosen.shape}
+        names = [
+            "obs" + f"[{key!r}]" * (key is not None) + f"[{i}]"
+            for key, shape in parts.items()
+            for i in range(math.prod(shape))
+        ]
+        return listed([names[i] for i in np.flatnonzero(chosen)])
+
+    def largest_reward_term(self) -> str | None:
+        """Of the environment's own metrics, the one nearest in size to the return, if any is near."""
+        tallies = [update.tally for update in self._updates if update.tally.metrics is not None]
+        if not (total := abs(sum(float(tally.total_reward) for tally in tallies))):
+            return None
+        sums = np.abs(np.sum([np.asarray(tally.metrics)[0] for tally in tallies], axis=0, dtype=np.float64))
+        terms = zip(self.algorithm.envs.env.metric_names, sums / total, strict=True)
+        near = {name: abs(math.log(share)) for name, share in terms if 0.1 < share < 1e3 and name != "reward"}
+        return min(near, key=near.__getitem__, default=None)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)

@@ -28,6 +28,7 @@ SHOWN = {
     ],
     "3-audit-your-own-loop": ["<b>Diverged", "<b>Healthy", "jnp.log", "applied: True"],
     "4-vtrace-on-envpool": ["Bottleneck: ", "image/png"],
+    "5-a-wrong-gradient-in-mjx": ["spin of 0.00", "<b>wrong", "math.py", "<b>agrees", "spin of 3.00"],
 }
 
 

@@ -46,6 +46,7 @@ def train(
     max_quarantine_rate: float | None = None,
     debug_nans: bool | None = None,
     diagnose: bool | None = None,
+    check_gradient: bool | None = None,
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
@@ -132,6 +133,7 @@ def train(
         max_quarantine_rate: Stop once a larger share of recent episodes went non-finite.
         debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
         diagnose: Replay the first fault of each kind, and print the line that made it.
+        check_gradient: With APG, check the simulator's gradient when a new run starts.
         coordinator: HOST:PORT at which process 0 listens, and nowhere else.
         num_processes: How many processes take part.
         process_id: This process's number, from 0.

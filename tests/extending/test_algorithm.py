@@ -11,7 +11,7 @@ from jaxrl_sentinel.cli.main import main
 from tests import user_algorithms
 from tests.runs import TINY, incident, rows, summary
 from tests.toys import STEPS, Point
-from tests.user_algorithms import Kinked, Reinforce, Target, Unaveraged
+from tests.user_algorithms import Kinked, Reinforce, Target
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -54,10 +54,13 @@ def test_a_nan_in_its_gradient_is_traced_to_its_line(tmp_path):
     assert summary(tmp_path)["env_steps"] == 0 and incident(tmp_path)["kind"] == "nonfinite"
 
 
-def test_a_missing_pmean_is_a_divergence_that_names_the_leaf(tmp_path):
-    with pytest.raises(js.TrainingFault, match=r"\['mean'\]"):
-        js.train(Target(), algo=Unaveraged, out=tmp_path, **BRIEF)
-    assert incident(tmp_path)["kind"] == "diverged"
+def test_a_missing_pmean_stops_the_run_and_names_the_leaf_and_the_line(tmp_path, capsys):
+    assert main(command("Target", tmp_path, algo=f"{FILE}:Unaveraged")) == 3
+    told, report = capsys.readouterr().err, incident(tmp_path)
+    assert report["kind"] == "diverged" and "['mean']" in told and "pmean(grads, js.AXIS)" in told
+    line = report["locate"]["origin"]["frames"][0]["code"]
+    assert "self.average(gradient)" in line and line in told
+    assert report["locate"]["input"]["path"].startswith("state.local")
 
 
 def test_an_overridden_loss_is_descended_and_its_metrics_are_logged(tmp_path):

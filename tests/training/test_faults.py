@@ -122,7 +122,7 @@ def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):
     leaf = next(leaf for leaf in report["audit"]["leaves"] if leaf["path"] == KERNEL)
     assert leaf["replicas"] == [0, 1, 2, 3] and leaf["max_difference"] > 0
     assert (report["replay"]["recurs"], report["replay"]["stage"]) == (True, "averaged gradients")
-    assert "suspect the program" in message
+    assert "suspect the program" in message and "optimizer.update(gradients" in message
     assert "['averaged gradients'] differs between the devices" in repro(tmp_path)
     assert_stopped_before(tmp_path, 3)
 

@@ -30,6 +30,7 @@ _EXACT = frozenset(
 )
 _GONE = 0.1  # of the error
 _MAGNIFIES, _PLACES = 8, 30  # last places
+_SIGNS = np.array([[1.0, -1.0], [-1.0, 1.0], [1.0, 1.0], [-1.0, -1.0]])  # for each trial, of two operands
 
 
 class Spot(NamedTuple):
@@ -94,8 +95,17 @@ class _Model(abc.ABC):
 
 
 class _Rounded(_Model):
+    """After the first trial, some operands are rounded the other way, since two roundings can cancel."""
+
     def rough(self, op: Op, ins: Values, signs: Any) -> Values:
-        return precision.bind_narrow(op, ins)
+        def pushed(number: int, x: Any) -> Any:
+            if not is_float(dtype := op.ins[number].dtype):
+                return x
+            rest = x - precision.widen(x.astype(dtype))
+            beyond = x + jnp.sign(rest) * jnp.abs(x) * (float(jnp.finfo(dtype).eps) / 2)
+            return jnp.where((signs != _SIGNS[0])[number % 2] & jnp.isfinite(rest), beyond, x)
+
+        return precision.bind_narrow(op, [pushed(*each) for each in enumerate(ins)])
 
 
 class _Shaken(_Model):
@@ -139,8 +149,7 @@ class _Bisection:
 
     def __init__(self, sides: Sides, difference: Difference, model: _Model) -> None:
         self._sides, self._difference, self._model = sides, difference, model
-        signs = np.array([[1.0, -1.0], [-1.0, 1.0], [1.0, 1.0], [-1.0, -1.0]])
-        self._trials = list(zip([sides.ins, *sides.nudged(_PLACES)], signs, strict=True))
+        self._trials = list(zip([sides.ins, *sides.nudged(_PLACES)], _SIGNS, strict=True))
         self._choice = Choice(list(filter(model.is_suspect, sides.program.walk())))
         self._compiled = functools.cache(self._compile)
 

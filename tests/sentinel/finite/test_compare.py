@@ -27,6 +27,13 @@ def test_the_digits_lost_and_both_values():
     assert compare(jnp.var, x).verdict == "agrees"
 
 
+@pytest.mark.parametrize("offset", [100, 300, 1000])
+def test_a_lucky_rounding_does_not_clear_the_subtraction(offset):
+    for size in range(60, 66):
+        report = compare(variance, offset + np.sin(np.arange(size, dtype=np.float32)))
+        assert report.verdict == "agrees" or report.origin.primitive == "sub", report
+
+
 def miss_chance(logit):
     return jnp.log(1 - jax.nn.sigmoid(logit))  # origin
 

@@ -28,7 +28,7 @@ Program = tuple[Callable[[Any, Any], jax.Array], Any, Any]
 def network(module: nn.Module, *shape: int) -> Program:
     x = jax.random.normal(jax.random.key(0), shape)
     return (
-        lambda params, x: jnp.square(module.apply(params, x) - 1).mean(),
+        lambda params, x: jnp.square(module.apply(params, x)).mean(),
         module.init(jax.random.key(1), x),
         x,
     )

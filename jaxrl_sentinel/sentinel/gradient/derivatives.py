@@ -63,7 +63,7 @@ class Traced(Mode):
     def _run(self) -> Callable[..., Any]:
         program = Builder.build(self.closed)
         report_progress(f"compiling {program.size:,} operations")
-        return precision.compiled(lambda ins: precision.stage_wide(program, ins))
+        return precision.compiled(lambda ins: precision.stage_wide(program, ins), program)
 
 
 class Reverse(Traced):

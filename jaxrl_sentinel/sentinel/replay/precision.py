@@ -4,6 +4,7 @@ Random numbers are made from bits, and constants keep the values that they were 
 changes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values, bind_op,
 
 _HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 _FIXED = ("bitcast_convert_type", "ffi_call", "nextafter", "random_", "rng_")
+_WORTH_OPTIMISING = 2000  # elements in an average result. With fewer, compiling takes longer than running.
 
 
 def wide_dtype(dtype: Any) -> np.dtype:
@@ -65,15 +67,16 @@ def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail |
     return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
 
 
-def compiled(function: Callable[..., Any], wide: bool = True) -> Callable[..., Any]:
-    """`function`, from NumPy arrays to NumPy arrays. It is compiled quickly, and no rounding is left out."""
+def compiled(function: Callable[..., Any], program: Block) -> Callable[..., Any]:
+    """`function`, which stages `program`, from NumPy arrays to NumPy arrays. No rounding is left out."""
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if jax.default_backend() == "cpu":
-        options["xla_backend_optimization_level"] = 0
+        elements = sum(math.prod(var.shape) for op in program.walk() for var in op.outs)
+        options["xla_backend_optimization_level"] = int(elements > _WORTH_OPTIMISING * program.size)
     jitted = jax.jit(function, compiler_options=options)
 
     def run(*args: Any) -> Any:
-        with jax.enable_x64(wide or jax.config.values["jax_enable_x64"]):
+        with jax.enable_x64(True):
             return jax.tree.map(np.asarray, jitted(*args))
 
     return run

@@ -14,7 +14,7 @@ from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.state import Tally, Update
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.training.health import simulator, symptoms
+from jaxrl_sentinel.training.health import monitor, simulator, symptoms
 from jaxrl_sentinel.training.health.window import Window
 from tests.runs import TINY, summary
 from tests.sentinel.locate.expect import marked
@@ -118,6 +118,21 @@ def test_each_symptom_has_one_warning(change, topic, words, always):
     assert found(SOUND, stuck=True) == {}
     assert list(messages := found(SOUND | change, stuck=True)) == [topic] and words in messages[topic]
     assert list(found(SOUND | change, stuck=False)) == [topic] * always
+
+
+@pytest.mark.parametrize(("first", "last", "stuck"), [(480, 499, False), (30, 33, True), (-5, -50, True)])
+def test_a_rise_is_measured_against_the_spread_of_the_returns(first, last, stuck):
+    def row(updates, mean, std):
+        return {
+            "updates": updates,
+            "eval/episodes": 16,
+            "eval/episode_reward": mean,
+            "eval/episode_reward_std": std,
+        }
+
+    assert monitor.is_stuck([row(0, first, 15), row(40, last, 1)]) == stuck
+    episodes = np.r_[first, last + np.random.default_rng(0).normal(0, 3, 40)]
+    assert monitor.is_stuck([{"updates": 1, "episode/sum_reward": x} for x in episodes]) == stuck
 
 
 def test_explained_variance_matches_numpy():

@@ -38,6 +38,11 @@ REMEDIES = {
     ),
     "long_sum": "This sum is accumulated in {dtype}. Accumulate in a wider dtype, or centre the terms first.",
     "near_one": "Near 1, a logarithm keeps only the last digits. Use `jnp.log1p(x)` for `log(1 + x)`.",
+    "saturated": (
+        "The result is so near its limit that its distance from there is rounded away. Work from the "
+        "operand: `log(1 - sigmoid(x))` is `-softplus(x)`, and `log(1 - tanh(x) ** 2)` is `2 * (log(2) - x "
+        "- softplus(-2 * x))`."
+    ),
     "large_angle": (
         "The angle is so large that its rounding is a good part of a turn. Wrap it as it grows, or start it "
         "nearer to zero."
@@ -60,6 +65,7 @@ REMEDIES = {
 
 _BY_NAME = {
     "near_one": ("log", "log2"),
+    "saturated": ("erf", "logistic", "tanh"),
     "large_angle": ("cos", "rem", "sin", "tan"),
     "steep_inverse": ("acos", "acosh", "asin", "atanh"),
     "ill_conditioned": ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"),
@@ -86,7 +92,8 @@ def cause(origin: Origin, difference: Difference, against: Any) -> str:
         return "cancellation" if _cancels(spot) else "absorption"
     if name in _SUMS:
         return "cancellation" if _cancels(spot) else "long_sum"
-    return next((cause for cause, names in _BY_NAME.items() if name in names), "rounding")
+    named = next((cause for cause, names in _BY_NAME.items() if name in names), "rounding")
+    return "rounding" if named == "saturated" and abs(spot.exact) < 0.9 else named
 
 
 def other_end(origin: Origin) -> str | None:

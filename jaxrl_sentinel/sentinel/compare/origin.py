@@ -220,7 +220,8 @@ class _Bisection:
 
 
 def narrows(op: Op) -> bool:
-    """Whether it casts floats to fewer bits."""
-    dtypes = [var.dtype for var in (*op.ins[:1], op.outs[0])]
-    is_cast = op.name == "convert_element_type" and all(map(is_float, dtypes))
-    return op.name == "reduce_precision" or (is_cast and dtypes[1].itemsize < dtypes[0].itemsize)
+    """Whether it casts to a float with fewer digits."""
+    if op.name != "convert_element_type":
+        return op.name == "reduce_precision"
+    old, new = op.ins[0].dtype, op.outs[0].dtype
+    return is_float(new) and (new.itemsize < old.itemsize or not is_float(old))

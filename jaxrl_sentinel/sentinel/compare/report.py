@@ -45,7 +45,8 @@ class Comparison(Report):
         yield from text.origin_rows(self.origin)
         if self.origin is not None:
             again = f", and its rounding matters for {self.runs:,} steps" * (self.runs > 1)
-            yield "should be", text.number(self.exact) + again
+            looks_right = text.number(self.exact) == text.number(self.origin.result.value)
+            yield "should be", (str(self.exact) if looks_right else text.number(self.exact)) + again
         if self.output is not None:
             reference = _REFERENCES.get(self.against, self.against)
             numbers = f"{text.number(self.value)}, and {text.number(self.reference)} with {reference}"

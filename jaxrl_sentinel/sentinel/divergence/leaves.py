@@ -5,6 +5,7 @@ it should be the same if it is the new value of an argument that was.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,15 +13,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_sentinel.sentinel.audit import copies
+from jaxrl_sentinel.sentinel.divergence.source import may_be_a_key
 from jaxrl_sentinel.sentinel.replay import devices
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, to_every_result
 from jaxrl_sentinel.sentinel.replay.devices import Layout
-from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
-from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var, is_one_number
 
 _KEYS = re.compile(r"\[[^\]]*\]|\.\w+")
+_KEEP_ALL = (
+    "add",
+    "add_any",
+    "and",
+    "clamp",
+    "concatenate",
+    "convert_element_type",
+    "max",
+    "min",
+    "mul",
+    "or",
+)
+_KEEP_THE_FIRST = ("div", "dynamic_update_slice", "rem", "scatter", "sub")
 
 
 class Leaf(NamedTuple):
@@ -75,7 +88,7 @@ class Leaves:
         self._program, self._given, self._results = program, list(given.values()), list(outputs.values())
         marks = [1 << i for i in range(len(program.ins))]
         self._feeds = Dependence(program, marks)
-        self._feeds_elementwise = Dependence(program, marks, _elementwise)
+        self._kept = Dependence(program, marks, _kept_in_an_update)
         # An argument that is never read, or only handed back, is taken to be split like the others.
         split = [op.params["layout"] for op in program.walk() if op.name == "unshard"]
         split = [layout for layout in split if not layout.copied][:1]
@@ -112,24 +125,46 @@ class Leaves:
         return old
 
     def _likeness(self, argument: _Side, output: _Side) -> tuple[int, bool, bool]:
-        """How many names end both paths, and whether the output is computed from the argument."""
+        """How many names end both paths, and whether the output updates the argument, or is computed from it.
+
+        It is all zero if that is too little to go by: many things feed a loss, and any may share its shape.
+        """
         pairs = list(zip(reversed(argument.keys), reversed(output.keys), strict=False))
         common = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
         names = sum(not key[1].isdigit() for key, _ in pairs[:common])
-        directly, at_all = (
-            bool(feeds.outs[output.number] >> argument.number & 1)
-            for feeds in (self._feeds_elementwise, self._feeds)
+        updates, feeds = (
+            bool(x.outs[output.number] >> argument.number & 1) for x in (self._kept, self._feeds)
         )
-        # Many things feed a loss, and one of them may happen to be a scalar too.
-        could_be_a_loss = not output.shape and is_float(self._program.outs[output.number].dtype)
-        if not names and all(keys and not keys[-1][1].isdigit() for keys in (argument.keys, output.keys)):
-            return 0, False, False
-        return names, directly, at_all and not could_be_a_loss
+        if names:
+            is_state = (
+                output.shape or len(_beside(argument, self._arguments) & _beside(output, self._outputs)) > 1
+            )
+            holds = updates or bool(is_state)
+        else:
+            have_names = all(keys and not keys[-1][1].isdigit() for keys in (argument.keys, output.keys))
+            holds = not have_names and (
+                feeds if may_be_a_key(self._program.ins[argument.number]) else updates
+            )
+        return (names, updates, feeds) if holds else (0, False, False)
 
 
-def _elementwise(op: Op, ins: list[Marks]) -> list[Marks]:
-    keeps_elements = op.name in ELEMENTWISE or numpy_move(op) or not is_float(op.outs[0].dtype)
-    return to_every_result(op, ins if keeps_elements else [])
+def _beside(side: _Side, sides: list[_Side]) -> set[str]:
+    """The keys of its container."""
+    depth = len(side.keys) - 1
+    return {x.keys[depth] for x in sides if x.keys[:depth] == side.keys[:depth] and len(x.keys) > depth}
+
+
+def _kept_in_an_update(op: Op, ins: list[Marks]) -> list[Marks]:
+    """An update adds to its old value, scales it, limits it, or replaces part of it."""
+    if op.name == "mul" and math.prod(op.outs[0].shape[len(op.axes) :]) == 1:  # not `coefficient * penalty`
+        ins = [mark for mark, other in zip(ins, op.ins[::-1], strict=True) if is_one_number(other)]
+    elif op.name == "select_n":
+        ins = ins[1:]
+    elif op.name.startswith(_KEEP_THE_FIRST):
+        ins = ins[:1]
+    elif not (numpy_move(op) or op.name in _KEEP_ALL):
+        ins = []
+    return to_every_result(op, ins)
 
 
 def _layouts_before(var: Var) -> Iterator[Layout]:

@@ -36,10 +36,10 @@ def of(program: Block, value: Var | None, per_device: Sequence[bool], axes: froz
         (i for i in range(len(per_device)) if found >> i & 1),
         key=lambda i: not is_float(program.ins[i].dtype),
     )
-    is_random = bool(arguments) and all(_may_be_a_key(program.ins[i]) for i in arguments)
+    is_random = bool(arguments) and all(may_be_a_key(program.ins[i]) for i in arguments)
     is_index = bool(found & index) and not arguments
     return Source(next(iter(arguments), None), is_random, is_index, bool(found & gradient))
 
 
-def _may_be_a_key(var: Var) -> bool:
+def may_be_a_key(var: Var) -> bool:
     return var.key_dtype is not None or (var.dtype == "uint32" and var.shape[-1:] == (2,))

@@ -38,7 +38,12 @@ _REMEDIES = {
         "sum over the batch, use `jax.lax.psum`."
     ),
     "count": "Add the count up over the devices before it is used here: `jax.lax.psum(n, {axis})`.",
-    "condition": "Each device decides for itself here. Let them decide together: `jax.lax.pmin(ok, {axis})`.",
+    "condition": (
+        "Each device decides for itself here. Let them decide together, with `jax.lax.pmin(ok, {axis})`, or "
+        "by taking the `pmean` of the value that the condition tests."
+    ),
+    "max": "Take the largest over all devices before it is used here: `jax.lax.pmax(x, {axis})`.",
+    "min": "Take the smallest over all devices before it is used here: `jax.lax.pmin(x, {axis})`.",
     "random": (
         "Each device draws its own random numbers for this leaf. Draw them from a key that all devices "
         "share, or average them with `jax.lax.pmean(x, {axis})`."
@@ -97,6 +102,8 @@ def _explained(
 def _kind(entry: Entry, found: Source) -> str:
     if entry.op.name in ("cond", "select_n") and entry.value is entry.op.ins[0]:
         return "condition"
+    if entry.op.name in ("max", "min"):
+        return entry.op.name
     if found.is_gradient:
         return "gradient"
     if found.is_random or found.is_axis_index or entry.value is None:

@@ -26,6 +26,10 @@ _GUARD = (
     "that side the slope of the function as well as its value, by returning the first terms of its Taylor "
     "series in place of a constant. Or write the derivative with `jax.custom_jvp`."
 )
+_STOPS_EARLY = (
+    "The loop stops once its values have converged, and their derivative has not. Take a fixed number of "
+    "steps, or differentiate the solution itself with `jax.lax.custom_root`."
+)
 _TIE = (
     "The function is smooth here, but is put together from pieces that switch at this point, and JAX's "
     "choices for them do not add up. Write it in one piece, or write its derivative with `jax.custom_jvp`."
@@ -44,7 +48,8 @@ _CUTS = {
         "An index has no derivative. Use `jax.nn.softmax` in place of the choice, or a loss on the scores "
         "themselves, such as cross-entropy."
     ),
-    COMPARISONS: "A comparison has no derivative. Use a smooth step, such as `jax.nn.sigmoid(x / width)`.",
+    COMPARISONS: "A comparison has no derivative. Use a smooth step, such as `jax.nn.sigmoid(x / width)`, "
+    "or `jnp.interp` to look a value up in a table.",
     ("sign",): "`sign` is flat on both sides. Use `jnp.tanh(x / width)`.",
     (program.STOP,): "Remove the `stop_gradient`, or put it on a path that need not be learned through.",
 }
@@ -60,7 +65,9 @@ def for_wrong(op: Op) -> str:
         if op.name == "custom_linear_solve" or any(x.stem in ("ode", "solves") for x in op.site.jax_files()):
             return _SOLVE
         return _TIE if program.is_jaxs_own(op) else _RULE
-    if op.name in ("convert_element_type", "select_n", *program.CONDITIONS):
+    if op.name == "while":
+        return _STOPS_EARLY
+    if op.name in ("convert_element_type", "select_n", "cond"):
         return _GUARD
     return _TIE if op.name in _TIES else _named(_OTHER, op)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl_sentinel.sentinel.gradient import program
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union
-from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+from jaxrl_sentinel.sentinel.replay.program import Block, Op, is_one_number
 
 COMPARISONS = ("eq", "ge", "gt", "is_finite", "le", "le_to", "lt", "lt_to", "ne")
 
@@ -17,10 +17,11 @@ class Cut(NamedTuple):
     argument: int  # its position among the program's inputs
     op: Op
     output: int  # the first that it reaches
+    is_label: bool  # it holds whole numbers, and serves as a flag, a count or a label
 
 
 def in_arguments(problem: Problem) -> Iterator[Cut]:
-    """An argument that serves as a flag, a count or a label is no cut, as long as another has a slope."""
+    """If no argument has a slope, none of them counts as a label."""
     whole = program.opened(problem.program, lambda _: True)
     flat = union(program.values(whole, problem.marks).outs) & ~union(
         program.slopes(whole, problem.marks).outs
@@ -28,9 +29,9 @@ def in_arguments(problem: Problem) -> Iterator[Cut]:
     for argument, x in enumerate(problem.ins):
         if flat >> argument & 1:
             cuts = behind(whole, [i == argument for i in range(len(problem.ins))], range(len(whole.outs)))
-            is_label = bool(problem.varied) and np.array_equal(x, np.round(x.real))
-            if cuts and not (is_label and all(_reads_a_label(op) for op, _ in cuts)):
-                yield Cut(argument, *cuts[0])
+            is_whole = bool(problem.varied) and np.array_equal(x, np.round(x.real))
+            if cuts:
+                yield Cut(argument, *cuts[0], is_whole and all(_reads_a_label(op, x) for op, _ in cuts))
 
 
 def behind(
@@ -58,16 +59,12 @@ def behind(
     return sorted(((op, i) for op, i in fed if i is not None), key=lambda cut: cut[0].name in COMPARISONS)
 
 
-def _reads_a_label(op: Op) -> bool:
-    """A cast, or a comparison with one fixed number or with a range of them, as `one_hot` makes."""
+def _reads_a_label(op: Op, x: np.ndarray) -> bool:
+    """A cast, a comparison with one fixed number or with a range of them, or the `argmax` of one-hot rows."""
+    if op.name == "argmax":
+        return set(np.unique(x).tolist()) == {0, 1}
+    if any(var.producer and var.producer.name in ("div", "mul") for var in op.ins):
+        return False
     return op.name in ("convert_element_type", "eq", "ne") or (
-        op.name in COMPARISONS and any(map(_is_one_number, op.ins))
+        op.name in COMPARISONS and any(map(is_one_number, op.ins))
     )
-
-
-def _is_one_number(var: Var) -> bool:
-    if var.value is not None:
-        return not any(var.value.strides) or var.value.size == 1
-    producer = var.producer
-    is_copy = producer is not None and producer.name in ("broadcast_in_dim", "convert_element_type")
-    return is_copy and producer is not None and _is_one_number(producer.ins[0])

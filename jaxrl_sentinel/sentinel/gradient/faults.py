@@ -54,7 +54,7 @@ class Probe:
     def __init__(self, differences: Differences, method: Method, direction: np.ndarray) -> None:
         problem, self.method, self.direction = differences.problem, method, direction
         self.slopes = slopes = differences.slopes(method, direction, differences.steps(method))
-        self.tolerance = max(TOLERANCE, 2 * problem.epsilon)
+        self.tolerance = max(TOLERANCE * (10 if problem.rounds_on_the_way else 1), 2 * problem.epsilon)
         best = slopes.doubt.argmin(0)[None]
         doubt, self._slope = (np.take_along_axis(x, best, 0)[0] for x in (slopes.doubt, slopes.central[1:]))
         self.counts = np.isfinite(slopes.rounding)

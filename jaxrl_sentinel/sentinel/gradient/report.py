@@ -47,6 +47,8 @@ class GradientReport(Report):
             return f"{self.input} reaches {self._end} only through {name}{where}, which has no slope"
         if self.verdict == "kink":
             return f"{name} switches{where}, so the slopes to the left and right differ"
+        if self.origin is None:
+            return "JAX's derivative is not the function's slope"
         return f"the derivative stops following the values at {name}{where}"
 
     @property

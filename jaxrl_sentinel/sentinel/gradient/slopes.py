@@ -10,7 +10,7 @@ STEPS = 2.0**-11 / RATIO ** np.arange(5)
 """From 5e-4, which steps over a guard around zero, to 1e-7, which rarely meets a kink that is only nearby."""
 FINE_STEPS = STEPS / RATIO**3
 """For a chaotic loop, every step of which adds to the curvature."""
-COARSE_STEPS = RATIO * STEPS[:3]
+COARSE_STEPS = RATIO**2 * STEPS[:4]
 """For a function that rounds to float32 somewhere."""
 
 

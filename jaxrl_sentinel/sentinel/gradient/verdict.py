@@ -111,9 +111,13 @@ class Check:
             note=f"JAX's derivative is {derivative}, in {mode.name} mode, though the function is finite.",
         )
 
+    @functools.cached_property
+    def _cuts(self) -> list[cuts.Cut]:
+        return list(cuts.in_arguments(self._problem))
+
     def _cut(self) -> GradientReport | None:
         problem = self._problem
-        for cut in cuts.in_arguments(problem):
+        for cut in (cut for cut in self._cuts if not cut.is_label):
             if cut.argument not in problem.varied or self._has_no_derivative(cut.argument):
                 places = Place(list(problem.given)[cut.argument]), Place(problem.outputs.paths[cut.output])
                 return cut_report(cut.op, *places)
@@ -141,7 +145,10 @@ class Check:
         unclear = np.all([probe.is_unclear for probe in probes], axis=0)
         pairs = zip(self._problem.outputs.paths, self._problem.outputs.leaves(), strict=True)
         unchecked = tuple(path for path, leaf in pairs if unclear[leaf].sum() * 2 > unclear[leaf].size)
-        return GradientReport("agrees", unchecked=unchecked, remedy=advice.CHAOS if self._growth else None)
+        labels = [list(self._problem.given)[cut.argument] for cut in self._cuts if cut.is_label]
+        note = _LABELS.format(", ".join(labels)) if labels else None
+        remedy = advice.CHAOS if self._growth else None
+        return GradientReport("agrees", unchecked=unchecked, remedy=remedy, note=note)
 
     def _suspects(self, mode: Mode, thorough: bool = False) -> Suspects:
         return Suspects(self._problem.program, self._problem.varied_marks, mode.name == "reverse", thorough)
@@ -172,6 +179,7 @@ class Check:
         )
 
 
+_LABELS = "These arguments have no slope, and hold whole numbers, so they were taken for flags or labels: {}."
 _RESCALED = "With the growth divided out, only the ratio of these numbers has a meaning."
 _SEVERAL = "The fault shows only in several elements together, so the numbers are for a random mix of them."
 

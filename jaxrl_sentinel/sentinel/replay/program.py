@@ -33,6 +33,18 @@ class Var:
     written_at: Site | None = None  # for a tracked constant, where it was first cast or broadcast
 
 
+def is_one_number(var: Var) -> bool:
+    """Whether it is a constant, with the same value in every element."""
+    if var.value is not None:
+        return not any(var.value.strides) or var.value.size == 1
+    op = var.producer
+    return (
+        op is not None
+        and op.name in ("broadcast_in_dim", "convert_element_type")
+        and is_one_number(op.ins[0])
+    )
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Op:
     """One operation: a JAX primitive, a `move` or a `function` that the replay added, or control flow."""

@@ -1,6 +1,9 @@
 """Follows a run's updates and evaluations, and gives each warning once."""
 
+import math
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from jaxrl_sentinel.algorithms.state import Update
 from jaxrl_sentinel.training.health import simulator, symptoms
@@ -10,7 +13,7 @@ from jaxrl_sentinel.training.sinks.base import Row, Sink
 
 _WINDOW = 10  # updates
 _PATIENCE = 20  # updates before a return can be called stuck
-_RISE = 0.05  # of the first return
+_STANDARD_ERRORS = 2
 
 
 class Monitor:
@@ -38,7 +41,7 @@ class Monitor:
 
     def after_evaluation(self, rows: Sequence[Row], number: int) -> None:
         is_late = number >= max(_PATIENCE, self._job.settings.total_updates / 2)
-        self._examine(number, stuck=is_late and _is_stuck(rows))
+        self._examine(number, stuck=is_late and is_stuck(rows))
 
     def finish(self) -> None:
         if self._simulator:
@@ -66,9 +69,20 @@ class Monitor:
                 self._sink.warning(topic, when + message)
 
 
-def _is_stuck(rows: Sequence[Row]) -> bool:
-    """Whether the latest return is no better than the untrained policy's, or else the first episodes'."""
-    returns = [row["eval/episode_reward"] for row in rows if "eval/episode_reward" in row]
-    if rows[0]["updates"] or "eval/episode_reward" not in rows[0]:
-        returns = [row["episode/sum_reward"] for row in rows if "episode/sum_reward" in row]
-    return len(returns) > 1 and returns[-1] - returns[0] <= _RISE * abs(returns[0])
+def is_stuck(rows: Sequence[Row]) -> bool:
+    """Whether the return has risen by no more than chance explains.
+
+    The latest evaluation is held against the untrained policy's, or else late episodes against the first.
+    """
+    first, last = rows[0], rows[-1]
+    if not first["updates"] and all("eval/episode_reward" in row for row in (first, last)):
+        rise = last["eval/episode_reward"] - first["eval/episode_reward"]
+        errors = [
+            row.get("eval/episode_reward_std", 0) / math.sqrt(row["eval/episodes"]) for row in (first, last)
+        ]
+    elif len(returns := [row["episode/sum_reward"] for row in rows if "episode/sum_reward" in row]) >= 8:
+        late = np.array_split(returns, 4)[-1]
+        rise, errors = late.mean() - returns[0], [late.std(), late.std() / math.sqrt(len(late))]
+    else:
+        return False
+    return bool(rise <= _STANDARD_ERRORS * math.hypot(*errors))

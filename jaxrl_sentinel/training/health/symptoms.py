@@ -48,10 +48,14 @@ def rewards(window: Window, stuck: bool) -> str | None:
     reward, scaling = window.reward, getattr(window.algorithm.config, "reward_scaling", None)
     size = float(reward.size) * (scaling or 1)
     if size > _HUGE_REWARD.given(stuck) or 0 < size < _TINY_REWARD.given(stuck):
-        term, factor = window.largest_reward_term(), 10.0 ** -round(math.log10(reward.size))
-        flag = f", or pass --reward-scaling {factor:g}" * (scaling is not None)
+        term = window.largest_reward_term() if reward.size > _HUGE_REWARD.if_stuck else None
+        source = f", mostly from the term {term}" * bool(term)
+        scaled = f", or {size:.2g} with a reward_scaling of {scaling:g}" if scaling not in (None, 1) else ""
+        flag = f", or pass --reward-scaling {10.0 ** -round(math.log10(reward.size)):g}" * (
+            scaling is not None
+        )
         return (
-            f"Rewards reach {reward.size:.2g}{f', mostly from the term {term}' * bool(term)}, which is too "
+            f"Rewards reach {reward.size:.2g}{source}{scaled}. That is too "
             f"{'large' if size > 1 else 'small'} to learn from. Scale them to be near 1{flag}."
         )
     if stuck and reward.width == 0 and not window.terminates:

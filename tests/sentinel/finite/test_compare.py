@@ -51,6 +51,11 @@ def half_way(x):
     return jnp.tanh(stored.astype(jnp.float32))
 
 
+def positions(frequency):
+    counted = jnp.arange(1000).astype(jnp.bfloat16)  # origin
+    return counted.astype(jnp.float32) * frequency
+
+
 def scaled(x):
     small = x * x  # origin
     return small * 3e4
@@ -71,6 +76,7 @@ def regression(a):
         (clock, np.float32(1000), "absorption"),
         (likelihood, np.full(60, 0.1, np.float32), "underflow"),
         (half_way, normal(8), "cast"),
+        (positions, np.float32(0.7), "cast"),
         (scaled, np.float16(1e-4), "underflow"),
         (angle, np.float32(1e-3), "steep_inverse"),
         (regression, np.vander(np.linspace(1, 2, 20, dtype=np.float32), 5), "ill_conditioned"),

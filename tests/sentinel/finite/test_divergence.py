@@ -38,6 +38,10 @@ def own_decision(w, batch):
     return jnp.where(batch[0, 0] > 0, new, w)  # origin
 
 
+def own_peak(w, batch):
+    return jnp.maximum(w, batch.max(0))  # origin
+
+
 def own_branch(w, batch):
     return lax.cond(batch[0, 0] > 0, lambda: w / 2, lambda: w)  # origin
 
@@ -49,6 +53,7 @@ def own_branch(w, batch):
         (own_norm, "pmean"),
         (own_statistic, 'pmean(x, "i")'),
         (own_decision, "pmin"),
+        (own_peak, "pmax"),
         (own_branch, "pmin"),
     ],
 )
@@ -98,6 +103,32 @@ def test_state_that_was_per_device_and_a_loss_are_no_divergence():
 
     state = {"position": normal(4, 3), "w": WEIGHTS}
     assert locate_divergence(jax.pmap(step, "i"), state, BATCH).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("step", "shared"),
+    [
+        (lambda weight, batch: batch.mean() + weight * jnp.square(batch[0]).sum(), np.ones(4, np.float32)),
+        (lambda temperature, batch: batch.mean() / temperature, np.ones(4, np.float32)),
+        (lambda weights, batch: {"entropy": weights["entropy"] * batch.std()}, {"entropy": np.ones(4)}),
+        (lambda step, batch: (batch > step).sum(), np.zeros(4, np.int32)),
+        (lambda log_std, batch: jnp.exp(log_std) * batch[0], WEIGHTS),
+        (lambda stats, batch: (batch[0] - stats["mean"]) / stats["std"], {"mean": WEIGHTS, "std": WEIGHTS}),
+        (gradient, WEIGHTS),
+    ],
+)
+def test_a_result_that_is_only_computed_from_a_shared_argument(step, shared):
+    assert (report := locate_divergence(jax.pmap(step, "i"), shared, BATCH)).verdict == "clean", report
+
+
+def test_a_named_leaf_that_is_overwritten():
+    def step(state, batch):
+        return {"steps": state["steps"] + 1, "scale": batch.std()}  # origin
+
+    state = {"steps": np.zeros(4, np.int32), "scale": np.ones(4, np.float32)}
+    assert expect(locate_divergence(jax.pmap(step, "i"), state, BATCH), "located").leaves == (
+        "output['scale']",
+    )
 
 
 def test_a_function_that_is_not_mapped():

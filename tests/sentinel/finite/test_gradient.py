@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrl_sentinel import check_gradient
 from tests.sentinel.finite.expect import expect
+from tests.sentinel.finite.healthy import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 X = np.array([0.3, -0.8, 1.1, 0.6], np.float32)
@@ -67,6 +68,13 @@ def test_a_backward_rule_that_swaps_its_results():
         return jnp.tanh(product(jnp.exp(x), jax.nn.relu(x + 2))).sum()  # origin
 
     assert expect(check_gradient(loss, X), "wrong", phase="backward").modes == ("reverse",)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_wrong_rule_around_a_callback_in_float32(seed):
+    exp = jax.custom_jvp(lambda x: jax.pure_callback(np.exp, x, x))
+    exp.defjvp(lambda xs, dxs: (exp(xs[0]), 2 * exp(xs[0]) * dxs[0]))
+    expect(check_gradient(lambda x: exp(x).sum(), normal(3, seed=seed)), "wrong")  # origin
 
 
 def test_a_solver_that_has_not_converged():
@@ -148,6 +156,14 @@ def test_a_cut_is_found_beside_an_argument_that_has_a_slope(flat):
     assert expect(report, "cut").input.path == "args[0]['b']"
 
 
+def test_whole_numbers_are_a_label_unless_they_are_scaled():
+    def delayed(gain, delay):
+        return gain * jnp.asarray(X)[(delay / 0.5).astype(int)]  # origin
+
+    expect(check_gradient(delayed, X, jnp.ones(())), "cut")
+    assert "labels: args[1]" in check_gradient(lambda x, done: jnp.where(done, 0, x), X, jnp.zeros(4)).note
+
+
 def logistic_map(steps, sine=lambda x, step: jnp.sin(x)):
     def step(x, number):
         return 0.99 * sine(np.pi * x, number), None  # origin
@@ -185,6 +201,7 @@ def fixed_point(a):
         (fixed_point, [0.7]),
         (lambda x: x * lax.stop_gradient(x), [X]),
         (lambda x, label: jnp.where(label == 1, x, -x), [X, np.array([1.0, 0, 0, 1])]),
+        (lambda x, one_hot: x[one_hot.argmax(-1)], [X, np.eye(4, dtype=np.float32)]),
         (lambda z: jnp.conj(z) * jnp.exp(z), [X + 1j * X[::-1]]),
         (jnp.tanh, [X.astype(jnp.bfloat16)]),
         (lambda x: jax.nn.log_softmax(jnp.where(X > 0, x, -jnp.inf)), [X]),

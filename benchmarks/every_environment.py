@@ -28,7 +28,8 @@ BRIEF = {"episode_length": 5, "num_evals": 1, "run_evals": False, "checkpoint_ev
 
 def trains(settings: dict[str, Any]) -> bool:
     settings, began, metrics = settings | SMALL | BRIEF, time.perf_counter(), {}
-    jax.config.update("jax_disable_most_optimizations", True)  # the time goes into compiling
+    # The time goes into compiling. But unoptimised, one step of PandaPickCube runs for over twenty minutes.
+    jax.config.update("jax_disable_most_optimizations", settings["library"] == "brax")
     with tempfile.TemporaryDirectory() as out, robots.offline():
         try:
             steps = 2 * presets.resolve(settings).steps_per_update

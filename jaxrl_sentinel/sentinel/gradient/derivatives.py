@@ -14,6 +14,7 @@ from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.gradient.slopes import Slopes
 from jaxrl_sentinel.sentinel.replay import jaxprs, precision
 from jaxrl_sentinel.sentinel.replay.build import Builder
+from jaxrl_sentinel.sentinel.replay.devices import to_host
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 
 Name = Literal["reverse", "forward", "stepwise"]
@@ -42,6 +43,7 @@ class Traced(Mode):
         self.closed = jax.make_jaxpr(self._function)(list(problem.given.values()), self._seed_shapes())
         if jaxprs.needs_transposing(self.closed):
             raise TypeError("A custom_vjp has no forward mode.")
+        self.narrow = jax.jit(jaxpr_as_fun(self.closed))
 
     @abc.abstractmethod
     def _seed_shapes(self) -> list[Any]: ...
@@ -59,8 +61,21 @@ class Traced(Mode):
 
         return self._differentiate(function, [ins[i] for i in self._problem.varied], seeds)
 
+    def narrow_arguments(self, seeds: list[np.ndarray]) -> list[Any]:
+        """For `narrow`, which is the derivative in its own dtypes."""
+        given = self._problem.given.values()
+        return [*given, *map(np.asarray, seeds, [aval.dtype for aval in self.closed.in_avals[len(given) :]])]
+
+    def _run(self, seeds: list[np.ndarray]) -> list[np.ndarray]:
+        """Float64 can land exactly on a singular point that the function's own rounding keeps it from."""
+        wide = self._wide([*self._problem.ins, *seeds])
+        if all(np.isfinite(x).all() for x in wide):
+            return list(wide)
+        narrow = map(to_host, self.narrow(*self.narrow_arguments(seeds)))
+        return [np.where(np.isfinite(x), x, y) for x, y in zip(wide, narrow, strict=True)]
+
     @functools.cached_property
-    def _run(self) -> Callable[..., Any]:
+    def _wide(self) -> Callable[..., Any]:
         program = Builder.build(self.closed)
         report_progress(f"compiling {program.size:,} operations")
         return precision.compiled(lambda ins: precision.stage_wide(program, ins), program)
@@ -71,7 +86,7 @@ class Reverse(Traced):
 
     def along(self, direction: np.ndarray, weights: np.ndarray, slopes: Slopes) -> Derivative:
         if weights is not self._last[0]:
-            cotangents = self._run([*self._problem.ins, *self.seeds(direction, weights)])
+            cotangents = self._run(self.seeds(direction, weights))
             self._last = weights, self._problem.inputs.pack([np.conj(x) for x in cotangents])
         gradient, point = self._last[1], self._problem.point
         terms = np.where(direction != 0, gradient * direction, 0)
@@ -95,7 +110,7 @@ class Forward(Traced):
 
     def along(self, direction: np.ndarray, weights: np.ndarray, slopes: Slopes) -> Derivative:
         if direction is not self._last[0]:
-            tangents = self._run([*self._problem.ins, *self.seeds(direction, weights)])
+            tangents = self._run(self.seeds(direction, weights))
             self._last = direction, self._problem.outputs.pack(tangents)
         terms = np.where(weights != 0, weights * self._last[1], 0)
         return Derivative(terms.sum(), float(np.linalg.norm(terms)))

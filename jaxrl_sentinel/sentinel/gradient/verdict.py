@@ -4,9 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
 from jaxrl_sentinel.sentinel.gradient import advice, cuts, faults, origin
 from jaxrl_sentinel.sentinel.gradient.derivatives import Forward, Mode, Reverse, Stepwise, Traced
@@ -101,9 +99,7 @@ class Check:
         derivative = mode.along(probe.direction, weights, probe.slopes).value
         if np.isfinite(derivative) or self._stepwise:
             return None
-        avals = mode.closed.in_avals[len(self._problem.given) :]
-        seeds = map(np.asarray, mode.seeds(probe.direction, weights), [aval.dtype for aval in avals])
-        diagnosis = locate(jax.jit(jaxpr_as_fun(mode.closed)), *self._problem.given.values(), *seeds)
+        diagnosis = locate(mode.narrow, *mode.narrow_arguments(mode.seeds(probe.direction, weights)))
         return GradientReport(
             "kink" if probe.is_kinked.any() else "wrong",
             diagnosis.origin,

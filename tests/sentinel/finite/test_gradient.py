@@ -202,6 +202,7 @@ def fixed_point(a):
         (lambda x: x * lax.stop_gradient(x), [X]),
         (lambda x, label: jnp.where(label == 1, x, -x), [X, np.array([1.0, 0, 0, 1])]),
         (lambda x, one_hot: x[one_hot.argmax(-1)], [X, np.eye(4, dtype=np.float32)]),
+        (lambda x: jnp.linalg.norm(x.astype(jnp.float16) - x) + x, [X]),  # a norm of 0 only in float64
         (lambda z: jnp.conj(z) * jnp.exp(z), [X + 1j * X[::-1]]),
         (jnp.tanh, [X.astype(jnp.bfloat16)]),
         (lambda x: jax.nn.log_softmax(jnp.where(X > 0, x, -jnp.inf)), [X]),

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-_QUICKLY = {"xla_backend_optimization_level": 0}
+_QUICKLY = {"xla_backend_optimization_level": 1}  # at 0, some of MJX's steps run for many minutes
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def collector_paused() -> Iterator[None]:
 class Programs:
     """Each is traced and compiled once, by name. `tracers` give what `jax.jit(f).trace` does.
 
-    On a CPU, those that `run_once` are not optimised, which halves the time that they take to compile.
+    On a CPU, those that `run_once` are optimised less, so that they compile sooner.
     """
 
     def __init__(self, tracers: Mapping[str, Callable[[], Any]], run_once: tuple[str, ...]) -> None:
@@ -58,4 +58,5 @@ class Programs:
         self._compiled |= {name: future.result() for name, future in started.items()}
 
     def _options(self, name: str) -> dict[str, Any] | None:
-        return _QUICKLY if name in self._run_once and jax.default_backend() == "cpu" else None
+        optimises = jax.default_backend() == "cpu" and not jax.config.values["jax_disable_most_optimizations"]
+        return _QUICKLY if name in self._run_once and optimises else None

@@ -216,7 +216,7 @@ class _Bisection:
             swapper = Swapper(plan, setting, model.exact, functools.partial(model.rough, signs=signs))
             return model.staged(program, ins, swapper)[difference.output][difference.index], swapper.notes
 
-        return precision.compiled(function, program)
+        return precision.compiled(function)
 
 
 def narrows(op: Op) -> bool:

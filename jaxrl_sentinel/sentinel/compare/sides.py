@@ -54,7 +54,7 @@ class Sides:
 
     @functools.cached_property
     def wide(self) -> Callable[[Arrays], Arrays]:
-        return precision.compiled(lambda ins: precision.stage_wide(self.program, ins), self.program)
+        return precision.compiled(lambda ins: precision.stage_wide(self.program, ins))
 
     def nudged(self, places: float) -> list[Arrays]:
         """A few copies of the arguments, with each float but zero moved by about so many last places."""

@@ -78,7 +78,7 @@ class Traced(Mode):
     def _wide(self) -> Callable[..., Any]:
         program = Builder.build(self.closed)
         report_progress(f"compiling {program.size:,} operations")
-        return precision.compiled(lambda ins: precision.stage_wide(program, ins), program)
+        return precision.compiled(lambda ins: precision.stage_wide(program, ins))
 
 
 class Reverse(Traced):

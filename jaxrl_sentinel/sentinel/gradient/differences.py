@@ -74,7 +74,7 @@ class Differences:
             return jax.vmap(lane, out_axes=(0, None), axis_name=LANES)(offsets)
 
         report_progress(f"compiling {whole.size:,} operations")
-        return precision.compiled(function, whole)
+        return precision.compiled(function)
 
 
 class _Lanes(Swapper, Lanes):

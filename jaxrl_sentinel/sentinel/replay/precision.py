@@ -4,7 +4,6 @@ Random numbers are made from bits, and constants keep the values that they were 
 changes.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,6 @@ from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values, bind_op,
 
 _HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 _FIXED = ("bitcast_convert_type", "ffi_call", "nextafter", "random_", "rng_")
-_WORTH_OPTIMISING = 2000  # elements in an average result. With fewer, compiling takes longer than running.
 
 
 def wide_dtype(dtype: Any) -> np.dtype:
@@ -67,12 +65,11 @@ def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail |
     return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
 
 
-def compiled(function: Callable[..., Any], program: Block) -> Callable[..., Any]:
-    """`function`, which stages `program`, from NumPy arrays to NumPy arrays. No rounding is left out."""
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, from NumPy arrays to NumPy arrays. No rounding is left out."""
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if jax.default_backend() == "cpu":
-        elements = sum(math.prod(var.shape) for op in program.walk() for var in op.outs)
-        options["xla_backend_optimization_level"] = int(elements > _WORTH_OPTIMISING * program.size)
+    if jax.default_backend() == "cpu" and not jax.config.values["jax_disable_most_optimizations"]:
+        options["xla_backend_optimization_level"] = 1  # at 0, some of MJX's steps run for many minutes
     jitted = jax.jit(function, compiler_options=options)
 
     def run(*args: Any) -> Any:

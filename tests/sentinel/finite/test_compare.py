@@ -99,12 +99,23 @@ def test_devices():
     expect(report, "differs", replica=2)
 
 
-def test_the_compiler_folds_what_eager_execution_rounds():
-    def shifted(x):
-        return (x + 1e8) - 1e8  # origin
-
-    report = expect(compare(shifted, jnp.float32(1.5), against="eager"), "differs")
-    assert (report.value, report.reference) == (1.5, 0)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x + 1e8) - 1e8,  # origin
+        lambda x: x.astype(jnp.bfloat16).astype(jnp.float32) - x,  # origin
+        lambda x: x / 3 * 3e4 - 1e4 * x,  # origin
+    ],
+)
+def test_roundings_that_the_compiler_may_leave_out(fn):
+    """Which ones it does leave out depends on its version."""
+    x = jnp.asarray(normal(16))
+    report, compiled, eager = compare(fn, x, against="eager"), jax.jit(fn)(x), fn(x)
+    if np.array_equal(compiled, eager):
+        assert report.verdict == "agrees", report
+    else:
+        index = expect(report, "differs").output.index
+        assert (report.value, report.reference) == (compiled[index], eager[index])
 
 
 def test_a_product_at_low_precision():

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import tomllib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -125,3 +126,10 @@ def test_an_own_factory_on_the_default_impl_trains_with_its_own_config(tmp_path,
     assert "It runs with impl=jax" in capsys.readouterr().err
     assert 'library = "playground"' in (tmp_path / "config.toml").read_text()
     assert summary(tmp_path)["env_config"]["ctrl_dt"] == 0.02
+
+
+def test_a_task_that_calls_clip_by_its_former_keyword():
+    task = loading.library().manipulation.leap_cube_reorient.CubeReorient
+    turned = mock.Mock(get_cube_orientation=lambda _: np.array([np.cos(0.2), np.sin(0.2), 0, 0]))
+    turned.get_cube_goal_orientation = lambda _: np.array([1.0, 0, 0, 0])
+    assert task._cube_orientation_error(turned, None) == pytest.approx(0.4, abs=1e-5)

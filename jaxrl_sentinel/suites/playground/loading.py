@@ -14,6 +14,7 @@ from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
 from jaxrl_sentinel.suites import construction
 from jaxrl_sentinel.suites.base import Loaded, Request, is_factory, is_name
 from jaxrl_sentinel.suites.brax import setup
+from jaxrl_sentinel.suites.playground import renames
 from jaxrl_sentinel.tables import Table
 
 _WARP_LIMITS = (
@@ -28,9 +29,7 @@ def library() -> Any:
             playground = importlib.import_module("mujoco_playground")
     except ImportError as error:
         raise missing_extra("playground", error) from error
-    # Its Reacher compares versions as text, takes MuJoCo 3.10 for older than 3.3, and calls a former name.
-    spec = importlib.import_module("mujoco").MjSpec
-    spec.find_body = spec.body
+    renames.restore()
     return playground
 
 

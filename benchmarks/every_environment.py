@@ -13,7 +13,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import jax
 import tyro
 
 import jaxrl_sentinel as js
@@ -28,8 +27,6 @@ BRIEF = {"episode_length": 5, "num_evals": 1, "run_evals": False, "checkpoint_ev
 
 def trains(settings: dict[str, Any]) -> bool:
     settings, began, metrics = settings | SMALL | BRIEF, time.perf_counter(), {}
-    # The time goes into compiling. But unoptimised, one step of PandaPickCube runs for over twenty minutes.
-    jax.config.update("jax_disable_most_optimizations", settings["library"] == "brax")
     with tempfile.TemporaryDirectory() as out, robots.offline():
         try:
             steps = 2 * presets.resolve(settings).steps_per_update

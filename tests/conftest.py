@@ -22,9 +22,12 @@ def quick_compiles():
     """Toy programs take longer to optimise than to run. This does not reach the commands that tests start."""
     import jax
 
+    from jaxrl_sentinel.sentinel.replay import kernels
+
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+    kernels._kernel.cache_clear()  # unoptimised, they round differently
 
 
 @pytest.fixture

@@ -24,6 +24,11 @@ def summary(run_dir):
     return strict((run_dir / "summary.json").read_text())
 
 
+def outcome(run_dir):
+    """The summary, without what depends on the way that the run took."""
+    return summary(run_dir) | {"warnings": None}
+
+
 def rows(run_dir):
     return [strict(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 

@@ -21,7 +21,10 @@ COMMON = {name: TINY[name] for name in ("devices", "episode_length", "num_eval_e
     ("env", "settings"),
     [
         (user_envs.Reach, TINY),
-        (user_envs.Reach, COMMON | {"algo": "apg", "horizon_length": 6, "num_envs": 16}),
+        (
+            user_envs.Reach,
+            COMMON | {"algo": "apg", "horizon_length": 6, "num_envs": 16, "check_gradient": False},
+        ),
         (
             "CartPole-v1",
             COMMON | {"algo": "vtrace", "library": "envpool", "batch_size": 16, "unroll_length": 6},

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jaxrl_sentinel as js
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests import user_envs
-from tests.runs import TINY, USER_ENVS, incident, rows, summary
+from tests.runs import TINY, USER_ENVS, incident, outcome, rows, summary
 from tests.toys import STEPS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -110,7 +110,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(finished, copy):
         file.write('{"env_steps": 39')
     with pytest.warns(UserWarning, match="3840 is damaged"):
         js.resume(copy)
-    assert summary(copy) == summary(finished[0].run_dir)
+    assert outcome(copy) == outcome(finished[0].run_dir)
     assert untimed(copy) == untimed(finished[0].run_dir)
     assert len(list(copy.glob("checkpoints/damaged-*/3840"))) == 1
 
@@ -208,7 +208,7 @@ def test_a_run_whose_checkpoints_are_gone_is_not_restarted(copy):
 def test_resuming_mends_a_damaged_summary(finished, copy):
     (copy / "summary.json").write_text("{")
     js.resume(copy)
-    assert summary(copy) == summary(finished[0].run_dir)
+    assert outcome(copy) == outcome(finished[0].run_dir)
 
 
 def test_an_infinite_reward_that_is_written_in_the_code_is_named(tmp_path):

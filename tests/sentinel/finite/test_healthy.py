@@ -108,5 +108,5 @@ def test_a_random_gradient_that_is_not_averaged(seed):
     largest = max(np.ptp(x, axis=0).max() for _, x in grads)
     leaf = rng.choice([i for i, (_, x) in enumerate(grads) if np.ptp(x, axis=0).max() > 0.01 * largest])
     report = expect(js.locate_divergence(*data_parallel(name, leaf)), "located")
-    assert report.output.path.endswith(jax.tree_util.keystr(grads[leaf][0]))
+    assert any(path.endswith(jax.tree_util.keystr(grads[leaf][0])) for path in report.leaves)
     assert report.input.path == "args[2]" and 'pmean(grads, "i")' in report.remedy

@@ -17,7 +17,7 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.training.storage import store
-from tests.runs import USER_ENVS, flags, incident, rows, summary
+from tests.runs import USER_ENVS, flags, incident, outcome, rows, summary
 from tests.toys import STEPS, assert_close
 from tests.training.cluster import member
 
@@ -146,7 +146,7 @@ def test_what_a_pair_does(played, subtests):
         assert all(f"replica 3 ({leaf['devices'][0]}) held a wrong" in own["flip"]["said"] for own in notes)
 
     with subtests.test("skip rolls it back"):
-        assert statuses("rollback") == [0, 0] and summary(folder / "rollback") == summary(folder / "ppo")
+        assert statuses("rollback") == [0, 0] and outcome(folder / "rollback") == outcome(folder / "ppo")
 
 
 @pytest.mark.long

@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
-
-_QUICKLY = {"xla_backend_optimization_level": 1}  # at 0, some of MJX's steps run for many minutes
+from jaxrl_sentinel.sentinel.replay.precision import quick_options
 
 
 @contextlib.contextmanager
@@ -58,5 +56,4 @@ class Programs:
         self._compiled |= {name: future.result() for name, future in started.items()}
 
     def _options(self, name: str) -> dict[str, Any] | None:
-        optimises = jax.default_backend() == "cpu" and not jax.config.values["jax_disable_most_optimizations"]
-        return _QUICKLY if name in self._run_once and optimises else None
+        return (quick_options() or None) if name in self._run_once else None

@@ -65,12 +65,16 @@ def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail |
     return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
 
 
+def quick_options() -> dict[str, Any]:
+    """Compiler options for a program that runs only a few times."""
+    if jax.default_backend() != "cpu" or jax.config.values["jax_disable_most_optimizations"]:
+        return {}
+    return {"xla_backend_optimization_level": 1}  # at 0, some of MJX's steps run for many minutes
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, from NumPy arrays to NumPy arrays. No rounding is left out."""
-    options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if jax.default_backend() == "cpu" and not jax.config.values["jax_disable_most_optimizations"]:
-        options["xla_backend_optimization_level"] = 1  # at 0, some of MJX's steps run for many minutes
-    jitted = jax.jit(function, compiler_options=options)
+    jitted = jax.jit(function, compiler_options={"xla_allow_excess_precision": False} | quick_options())
 
     def run(*args: Any) -> Any:
         with jax.enable_x64(True):

@@ -11,8 +11,6 @@ import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
-
 from jaxrl_sentinel.sentinel.locate import locate_progress
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.training.faults import env_steps, explain
@@ -22,6 +20,7 @@ from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
+from jaxrl_sentinel.training.threads import Precision
 
 # After the first, quarantined episodes are replayed for this long, and then for this share of the run's time.
 _SECONDS, _SHARE = 5.0, 0.02
@@ -42,9 +41,7 @@ class Diagnoses:
         self._began, self._closed = time.monotonic(), False
         self._shown: set[str] = set()
         self._spent: float | None = None
-        self._config = {
-            name: jax.config.values[name] for name in ("jax_enable_x64", "jax_default_matmul_precision")
-        }
+        self._precision = Precision.of_this_thread()
 
     def take_up(self, fault: Fault, incident: Incident) -> bool:
         """Whether the incident will be diagnosed, as the first of each kind is."""
@@ -119,14 +116,10 @@ class Diagnoses:
     def _explain(self, broke: Break, required: bool) -> Finding | None:
         if not (required or self._has_time):
             return None
-        began, (x64, precision) = time.monotonic(), self._config.values()
+        began = time.monotonic()
         self._replay = self._replay or StepReplay(self._job)
         try:
-            with (
-                jax.enable_x64(x64),
-                jax.default_matmul_precision(precision),
-                locate_progress(self._stop_if_closed),
-            ):
+            with self._precision.applied(), locate_progress(self._stop_if_closed):
                 return self._replay.explain(broke)
         except Exception:  # the replay of the whole update, at the end, reports what goes wrong
             return None

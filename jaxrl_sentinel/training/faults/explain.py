@@ -1,5 +1,6 @@
 """Replays an incident from its last good state, to find its cause."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -132,7 +133,7 @@ def _diagnose(job: Job, incident: Incident, state: Any, batch: Any, sink: Sink) 
 def _parting_line(job: Job, incident: Incident, sink: Sink) -> str:
     def search() -> str:
         own = job.alone()
-        with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
+        with _showing_progress(sink):
             report = divergence.find_line(own, *_load(own, incident))
         if report.origin is None:
             return _NO_LINE
@@ -146,7 +147,7 @@ def _from_one_step(job: Job, incident: Incident, sink: Sink) -> str | None:
     if (broke := incident.load_break()) is None:
         return None
     try:
-        with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
+        with _showing_progress(sink):
             finding = StepReplay(job).explain(broke)
     except Exception:  # the whole update may still be replayed
         return None
@@ -155,7 +156,7 @@ def _from_one_step(job: Job, incident: Incident, sink: Sink) -> str | None:
 
 def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay, sink: Sink) -> str:
     kind = incident.read()["kind"]
-    with locate_progress(lambda activity: sink.phase(f"replaying: {activity}")):
+    with _showing_progress(sink):
         diagnosis = nonfinite.search(job, state, batch, kind, replay)
     if _is_of_one_step(report := incident.read()):  # which stands, with any growth that led up to it
         if diagnosis.growth is not None:
@@ -175,6 +176,10 @@ def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay
     return _file(
         incident, replay, f"{text}\n{replay}{_scripted(write_script, incident) if replay.recurs else ''}"
     )
+
+
+def _showing_progress(sink: Sink) -> contextlib.AbstractContextManager[None]:
+    return locate_progress(lambda activity: sink.phase(f"replaying: {activity}"))
 
 
 def _scripted(write: Callable[[], None], incident: Incident) -> str:

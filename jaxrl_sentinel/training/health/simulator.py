@@ -21,6 +21,7 @@ from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union
 from jaxrl_sentinel.sentinel.replay.progress import progress_to
 from jaxrl_sentinel.sentinel.report import Place
+from jaxrl_sentinel.training.threads import Precision
 
 STATES, STEPS = 4, 3
 
@@ -89,8 +90,7 @@ class InBackground:
 
     def __init__(self, env: CheckedEnv, seed: int) -> None:
         self._cancelled, thread = threading.Event(), ThreadPoolExecutor(1, "the gradient check")
-        config = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_matmul_precision"))
-        self._result = thread.submit(self._run, env, seed, *config)
+        self._result = thread.submit(self._run, env, seed, Precision.of_this_thread())
         thread.shutdown(wait=False)
 
     @property
@@ -111,12 +111,8 @@ class InBackground:
         """The check stops at its next stage."""
         self._cancelled.set()
 
-    def _run(self, env: CheckedEnv, seed: int, x64: bool, precision: str | None) -> GradientReport:
-        with (
-            jax.enable_x64(x64),
-            jax.default_matmul_precision(precision),
-            progress_to(self._stop_if_cancelled),
-        ):
+    def _run(self, env: CheckedEnv, seed: int, precision: Precision) -> GradientReport:
+        with precision.applied(), progress_to(self._stop_if_cancelled):
             return check(env, seed)
 
     def _stop_if_cancelled(self, _: str) -> None:

@@ -5,15 +5,12 @@ it can, and many environments have an observation that never changes. Those coun
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl_sentinel.training.health.window import Window, listed
-
-Symptom = Callable[[Window, bool], str | None]
-"""From a window, and whether the return is stuck, to a message."""
 
 
 class Limit(NamedTuple):

@@ -1,0 +1,82 @@
+"""One test's golden files: their names, and writing them or comparing with them."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.testing import snapshot
+from jaxrl_sentinel.testing.compare import Tolerance, differences
+from jaxrl_sentinel.testing.snapshot import Snapshot
+
+__tracebackhide__ = True
+
+_UPDATE = "run pytest with --numerics-update"
+
+
+class Goldens:
+    def __init__(self, folder: Path, test: str, update: bool) -> None:
+        self._folder, self._test, self._update = folder, test, update
+        self._names: list[str | None] = []
+
+    def check(self, series: list[Snapshot], name: str | None, tolerance: Tolerance, stepped: bool) -> None:
+        path = self._path(name)
+        if self._update:
+            if nans := _first_difference(series, series, tolerance, stepped):
+                raise AssertionError(f"{nans}\nTo store a NaN, pass allow_nan=True.")
+            if not _file_matches(path, series):  # so that version control shows only what changed
+                snapshot.write(path, series)
+            return
+        if not path.exists():
+            raise AssertionError(f"There is no golden file {path}. To make it, {_UPDATE}.")
+        try:
+            golden, written_by = snapshot.read(path)
+        except snapshot.UnreadableError as error:
+            raise AssertionError(f"{error} To write it again, {_UPDATE}.") from None
+        if found := _first_difference(series, golden, tolerance, stepped):
+            raise AssertionError(
+                f"{found}\nGolden file: {path}\nWritten by:  {written_by}\n"
+                f"This run:    {snapshot.versions()}\nIf the change is intended, {_UPDATE}."
+            )
+
+    def _path(self, name: str | None) -> Path:
+        name = None if name is None else str(name)
+        if name is not None and name in self._names:
+            raise ValueError(f"This test already has a check named {name!r}.")
+        self._names.append(name)
+        number = self._names.count(None)
+        label = self._test + (f".{name}" if name is not None else f"#{number}" * (number > 1))
+        # Names that differ only in case, or in what is replaced here, must not share a file.
+        if (safe := re.sub(r"[^a-z0-9_.#\[\]-]", "_", label.lower())[:100]) != label:
+            safe += "-" + hashlib.sha256(label.encode()).hexdigest()[:8]
+        return self._folder / f"{safe}.npz"
+
+
+def snapshot_of(tree: Any, when: str = "") -> Snapshot:
+    """A snapshot reads only the first copy of a replicated array, so the copies are compared first."""
+    if (report := audit(tree, stacked=False)).verdict == "diverged":
+        raise AssertionError(f"{when}{report}")
+    if not (taken := Snapshot.of(tree)).leaves:
+        raise ValueError("The tree has no leaves, so there is nothing to check.")
+    return taken
+
+
+def _first_difference(
+    series: list[Snapshot], golden: list[Snapshot], tolerance: Tolerance, stepped: bool
+) -> str:
+    for number, (actual, expected) in enumerate(zip(series, golden, strict=False), start=1):
+        if found := differences(actual, expected, tolerance):
+            return f"First at step {number} of {len(series)}: " * stepped + found
+    return (
+        "" if len(series) == len(golden) else f"There are {len(series)} steps, and there were {len(golden)}."
+    )
+
+
+def _file_matches(path: Path, series: list[Snapshot]) -> bool:
+    try:
+        return not _first_difference(
+            series, snapshot.read(path)[0], Tolerance(0, 0, allow_nan=True), stepped=False
+        )
+    except snapshot.UnreadableError:
+        return False

@@ -33,9 +33,9 @@ API = ROOT / "jaxrl_sentinel" / "training" / "api.py"
 NOTICE = "<!-- Written by docs/generate.py from the code. Edit the code, and run that. -->"
 
 GROUPS = {
-    "Training": "train resume load_policy render report TrainingFault TrainingStalled",
+    "Training": "train train_seeds resume load_policy export render report TrainingFault TrainingStalled",
     "Environments": "Env Spec TimeStep Suite",
-    "Algorithms": "PPO APG VTrace Algorithm Policy Batch setting AXIS",
+    "Algorithms": "PPO APG VTrace SAC Algorithm Policy Batch setting AXIS",
     "Logging": "Sink",
 }
 ELSEWHERE = {
@@ -197,6 +197,8 @@ def _with_keywords(source: str, after: str, settings: Mapping[str, Setting]) -> 
 
 def _annotation(described: Setting) -> str:
     kind = described.kind
+    if described.name == "init_from":
+        return "PathLike | None"
     if kind is object:
         return "object"
     if typing.get_origin(kind) is Literal:

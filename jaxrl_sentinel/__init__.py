@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.algorithms.policy import Policy as Policy
     from jaxrl_sentinel.algorithms.ppo import PPO as PPO
     from jaxrl_sentinel.algorithms.rollout import Batch as Batch
+    from jaxrl_sentinel.algorithms.sac import SAC as SAC
     from jaxrl_sentinel.algorithms.vtrace import VTrace as VTrace
     from jaxrl_sentinel.envs.base import Env as Env
     from jaxrl_sentinel.envs.base import Spec as Spec
     from jaxrl_sentinel.envs.base import TimeStep as TimeStep
     from jaxrl_sentinel.errors import TrainingStalled as TrainingStalled
+    from jaxrl_sentinel.exporting.api import export as export
     from jaxrl_sentinel.schema import setting as setting
     from jaxrl_sentinel.sentinel.audit import DivergedError as DivergedError
     from jaxrl_sentinel.sentinel.audit import NonFiniteError as NonFiniteError
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.training.api import resume as resume
     from jaxrl_sentinel.training.api import train as train
     from jaxrl_sentinel.training.faults.incidents import TrainingFault as TrainingFault
+    from jaxrl_sentinel.training.seeds import train_seeds as train_seeds
     from jaxrl_sentinel.training.sinks.base import Sink as Sink
     from jaxrl_sentinel.training.storage.policy import load_policy as load_policy
     from jaxrl_sentinel.viewing.render import render as render
@@ -50,6 +53,7 @@ _MODULES = {
     "NonFiniteError": "sentinel.audit",
     "PPO": "algorithms.ppo",
     "Policy": "algorithms.policy",
+    "SAC": "algorithms.sac",
     "Sink": "training.sinks.base",
     "Spec": "envs.base",
     "Suite": "suites.base",
@@ -63,6 +67,7 @@ _MODULES = {
     "check_gradient": "sentinel.gradient",
     "compare": "sentinel.compare",
     "debug_nans": "sentinel.debug_nans",
+    "export": "exporting.api",
     "load_policy": "training.storage.policy",
     "locate": "sentinel.locate",
     "locate_divergence": "sentinel.divergence",
@@ -72,6 +77,7 @@ _MODULES = {
     "resume": "training.api",
     "setting": "schema",
     "train": "training.api",
+    "train_seeds": "training.seeds",
     "watch": "sentinel.watch",
 }
 __all__ = list(_MODULES)

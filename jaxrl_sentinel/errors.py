@@ -1,6 +1,8 @@
 """The errors that end a command without a diagnosis: bad input, and a stall."""
 
 import difflib
+import importlib.util
+import sys
 from collections.abc import Iterable
 
 _MOST_CHOICES = 30
@@ -24,6 +26,13 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
 def missing_extra(extra: str, error: ImportError) -> UsageError:
     remedy = f"In the project's folder, run: pip install '.[{extra}]'"
     return UsageError(f"The {extra} extra is not installed ({error}). {remedy}")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Finds that a module is missing without importing it, which may take seconds."""
+    for module in modules:
+        if sys.modules.get(module) is None and importlib.util.find_spec(module) is None:
+            raise missing_extra(extra, ImportError(f"No module named {module!r}"))
 
 
 class TrainingStalled(RuntimeError):

@@ -145,7 +145,8 @@ def _require_dataclass(schema: type[Schema]) -> None:
         annotated, fields = inspect.get_annotations(base), getattr(base, "__dataclass_fields__", {})
         if fields and annotated and "__dataclass_fields__" not in vars(base):
             raise UsageError(f"Put @dataclasses.dataclass(frozen=True) above the class {base.__qualname__}.")
-        if bare := [name for name in vars(base) if name in fields and name not in annotated]:
+        settings = {field.name for field in dataclasses.fields(base)} if fields else set()
+        if bare := [name for name in vars(base) if name in settings and name not in annotated]:
             raise UsageError(f"{base.__qualname__}.{bare[0]} needs a type annotation to be a setting.")
 
 

@@ -22,13 +22,17 @@ def test_an_example_runs_on_the_public_interface_alone(path, tmp_path, monkeypat
     imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
     assert not [node.module for node in imports if node.module.startswith("jaxrl_sentinel")]
 
-    def briefly(train, env, **settings):
-        return train("fast" if isinstance(env, str) else env, **settings | BRIEF | {"steps": 2048})
+    def briefly(train, env, *arguments, **settings):
+        env = "fast" if isinstance(env, str) and "library" not in settings else env
+        return train(env, *arguments, **settings | BRIEF | {"steps": 2048})
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(js, "train", functools.partial(briefly, js.train), raising=False)
-    runpy.run_path(str(path), run_name="__main__")
+    for name in ("train", "train_seeds"):
+        monkeypatch.setattr(js, name, functools.partial(briefly, getattr(js, name)), raising=False)
+    defined = runpy.run_path(str(path), run_name="__main__")
     assert "return " in capsys.readouterr().out
+    if path.stem == "week":
+        assert defined["in_onnx"] == pytest.approx(defined["in_jax"], rel=1e-3)
 
 
 def test_a2c_learns_and_fits_in_80_lines(tmp_path):

@@ -35,7 +35,7 @@ def with_metrics(result: Any, method: str, first: str) -> tuple[Any, dict[str, A
 
 
 def apply_if_sound(state: State, proposal: Proposal, steps: int) -> tuple[State, Update]:
-    _require_same_layout(state.learner, proposal.learner)
+    require_same_layout("learner", state.learner, proposal.learner)
     stages = proposal.diagnostics.stages
     before, after, environment, dropped = checks(
         AXIS,
@@ -76,15 +76,15 @@ def count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Count
     )
 
 
-def _require_same_layout(before: Any, after: Any) -> None:
-    def layout(learner: Any) -> set[str]:
+def require_same_layout(name: str, before: Any, after: Any) -> None:
+    def layout(tree: Any) -> set[str]:
         return {
-            f"learner{jax.tree_util.keystr(keys)} {jnp.result_type(x)}{list(jnp.shape(x))}"
-            for keys, x in jax.tree.leaves_with_path(learner)
+            f"{name}{jax.tree_util.keystr(keys)} {jnp.result_type(x)}{list(jnp.shape(x))}"
+            for keys, x in jax.tree.leaves_with_path(tree)
         }
 
     if (old := layout(before)) != (new := layout(after)):
         raise UsageError(
-            "An update must keep the learner's structure, shapes and types. It was given "
+            f"An update must keep the {name}'s structure, shapes and types. It was given "
             f"{min(old - new, default='no more')}, and returned {min(new - old, default='no more')}."
         )

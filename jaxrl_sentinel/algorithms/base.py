@@ -19,6 +19,7 @@ from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Propos
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rows import repeat_rows
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
@@ -132,6 +133,30 @@ class Algorithm(abc.ABC):
         """
         raise UsageError(f"The algorithm {type(self).__name__} must define learn, or else propose.")
 
+    def init_buffer(self) -> Any:
+        """What the algorithm keeps for one environment between updates, such as its part of a replay buffer.
+
+        It stays on that environment's device, and checkpoints hold it.
+
+        Returns:
+            Any pytree of arrays. By default None.
+        """
+        return None
+
+    def store(self, buffer: Any, batch: Batch) -> Any:
+        """Adds a batch to the buffer, just before `learn`, which finds the result in `batch.buffer`.
+
+        The result is kept even if the update is rejected.
+
+        Args:
+            buffer: `init_buffer`'s pytree, with a leading axis for this device's `B` environments.
+            batch: this device's `js.Batch`.
+
+        Returns:
+            The new buffer. By default it is unchanged.
+        """
+        return buffer
+
     def policy_state(self, learner: Any) -> Any:
         """The part of the learner that `policy` reads. Only this is copied to an actor on the host.
 
@@ -208,15 +233,23 @@ class Algorithm(abc.ABC):
             experience = host_batch.quarantine(batch)
             metrics, stages = host_batch.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
         else:
-            length, metrics, stages = self.config.steps_per_update // self.config.num_envs, {}, OrderedDict()
-            local, experience = rollout.collect(self.envs, self.policy(state.learner), local, length)
-        learner, found = audited.learned(self.learn(state.learner, experience.batch, learn_keys))
+            metrics, stages = {}, OrderedDict()
+            local, experience = rollout.collect(
+                self.envs, self.policy(state.learner), local, self.batch_length
+            )
+        local = local._replace(keys=keys, buffer=self.store(local.buffer, experience.batch))
+        audited.require_same_layout("buffer", state.local.buffer, local.buffer)
+        stored = experience.batch._replace(buffer=local.buffer)
+        learner, found = audited.learned(self.learn(state.learner, stored, learn_keys))
         stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
         seen = signs.of_experience(experience.batch) | found.signs
         diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen)
-        return Proposal(
-            learner, local._replace(keys=keys), experience.tally, diagnostics, experience.nonfinite
-        )
+        return Proposal(learner, local, experience.tally, diagnostics, experience.nonfinite)
+
+    @property
+    def batch_length(self) -> int:
+        """The `T` of a `js.Batch`."""
+        return self.config.steps_per_update // self._rows
 
     @property
     def steps_per_update(self) -> int:
@@ -227,12 +260,14 @@ class Algorithm(abc.ABC):
         learner_key, env_key = jax.random.split(key)
         learner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.init_learner(learner_key))
         require_sound(policy := self.policy(learner), f"{type(self).__name__}.policy")
-        keys = jax.random.split(env_key, self._rows)
+        keys, buffer = jax.random.split(env_key, self._rows), repeat_rows(self.init_buffer(), self._rows)
         if self.envs is None:
-            return State(learner, Counters.zero(), Local(None, keys))
+            return State(learner, Counters.zero(), Local(None, keys, buffer=buffer))
         keys, reset_keys = split_each(keys, 2)
         episodes = self.envs.stagger(self.envs.reset(reset_keys))
-        return State(learner, Counters.zero(), Local(episodes, keys, initial_carries(policy, len(keys))))
+        return State(
+            learner, Counters.zero(), Local(episodes, keys, initial_carries(policy, len(keys)), buffer)
+        )
 
     def _mapped_step(self, state: State, batch: Any) -> tuple[State, Update]:
         devices = lax.axis_size(AXIS)

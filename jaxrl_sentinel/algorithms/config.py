@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
@@ -27,6 +27,9 @@ class Derived(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class AlgorithmConfig(Schema, abc.ABC):
     """All sizes are totals over the devices."""
+
+    network_settings: ClassVar[tuple[str, ...]] = ()
+    """Those that give the weights their meaning. With `init_from`, they default to the other run's."""
 
     num_envs: int = setting(64, "Environments stepped side by side.")
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrl_sentinel.envs.rows import select_rows
+from jaxrl_sentinel.envs.rows import repeat_rows, select_rows
 from jaxrl_sentinel.errors import UsageError
 
 
@@ -77,7 +77,7 @@ class Policy(abc.ABC):
         """`policy(obs)` is short for `act` where there is no carry to pass on.
 
         Args:
-            obs: as for `act`. The policies of PPO, APG and V-trace also take a batch, or a dictionary.
+            obs: as for `act`. The built-in policies also take a batch, or a dictionary.
             key: as for `act`.
 
         Returns:
@@ -107,12 +107,7 @@ def require_sound(policy: Any, source: str) -> None:
 
 
 def initial_carries(policy: Policy, count: int) -> Any:
-    """The initial carry of `count` environments, in strong types, which a loop can carry."""
-
-    def repeated(x: Any) -> Array:
-        return jnp.broadcast_to(jnp.asarray(x, jnp.result_type(x)), (count, *jnp.shape(x)))
-
-    return jax.tree.map(repeated, policy.initial_carry())
+    return repeat_rows(policy.initial_carry(), count)
 
 
 def reset_carries(policy: Policy, carries: Any, ended: Bool[Array, "B"]) -> Any:

@@ -11,6 +11,7 @@ ALGORITHMS = {
     "ppo": "jaxrl_sentinel.algorithms.ppo:PPO",
     "apg": "jaxrl_sentinel.algorithms.apg:APG",
     "vtrace": "jaxrl_sentinel.algorithms.vtrace:VTrace",
+    "sac": "jaxrl_sentinel.algorithms.sac:SAC",
 }
 DEFAULT = "ppo"
 

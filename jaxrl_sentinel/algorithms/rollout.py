@@ -32,6 +32,7 @@ class Batch(NamedTuple):
         valid: false for a step that must be left out of the loss, as in a quarantined episode. Whatever was
             not finite in it is zero.
         carry: the policy's carry before the step.
+        buffer: what `Algorithm.store` returned for this batch. Its leaves start with `[B]`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -50,6 +51,7 @@ class Batch(NamedTuple):
     truncated: Bool[Array, "T B"]
     valid: Bool[Array, "T B"]
     carry: Any = ()
+    buffer: Any = None
 
     @property
     def next_obs(self) -> Float[Array, "T B *observation"]:

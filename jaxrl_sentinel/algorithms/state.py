@@ -36,6 +36,8 @@ class Local(NamedTuple):
     keys: PRNGKeyArray
     carry: Any = ()
     """The policy's. On the host, the actor keeps it."""
+    buffer: Any = None
+    """The algorithm's, from `Algorithm.init_buffer`."""
 
 
 class State(NamedTuple):
@@ -44,8 +46,8 @@ class State(NamedTuple):
     Args:
         learner: the parameters, the optimiser's state and the like. It is the same on every device.
         counters: of updates, steps and faults. They are the same on every device.
-        local: the environments, their random keys and the policy's carries. Every leaf is split over the
-            devices along its leading axis.
+        local: the environments, their random keys, the policy's carries and any replay buffer. Every leaf is
+            split over the devices along its leading axis.
 
     Example:
         >>> import jax

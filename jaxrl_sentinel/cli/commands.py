@@ -1,7 +1,9 @@
 """What each command does and prints. Each returns False if it ended in a fault."""
 
+import contextlib
 import json as jsonlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -13,22 +15,33 @@ from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.doctor import environment
 from jaxrl_sentinel.doctor.checks import examine
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.exporting import api as exporting
 from jaxrl_sentinel.suites import registry as suites
-from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training import rendering, runs, seeds
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.processes import joining
-from jaxrl_sentinel.training.settings import presets
+from jaxrl_sentinel.training.settings import config_file, presets
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 
-def train(env: str, json: bool, dry_run: bool, **settings: Any) -> bool:
+def train(env: str, json: bool, dry_run: bool, **given: Any) -> bool:
+    settings = config_file.beneath(given)
+    several = settings.pop("seeds", None)
+    if several is not None and given["seed"] is None:
+        settings.pop("seed", None)  # a config file's
     if dry_run:
         resolved = runs.dry_run(env, settings, Display())
+        if several is not None:
+            resolved = {name: x for name, x in resolved.items() if name != "seed"} | {
+                "seeds": seeds.parse(several)
+            }
         _print(tables.as_json(resolved) if json else tomli_w.dumps(resolved).rstrip())
         return True
+    if several is not None:
+        return _follow_seeds(env, several, settings, json)
     return _follow(lambda display: runs.start(env, settings, Broadcast(display)), json)
 
 
@@ -37,15 +50,13 @@ def resume(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
 
 
 def evaluate(run_dir: str, env: str | None, json: bool, render: str | None, **changes: Any) -> bool:
-    from jaxrl_sentinel.viewing import render as rendering
-
     with Display() as display, runs.newest(run_dir, env, changes, display) as (job, state):
-        path = render and rendering.target(render, job)
+        path = render and rendering.target(job, render)
         display.phase("evaluating")
         row = {"env_steps": int(state.counters.env_steps)} | job.evaluate(state)
         if path:
             display.phase("rendering")
-            rendering.draw(job, state, path)
+            rendering.draw(job, job.policy(state), path)
             display.say(f"An episode is in {path}")
     _print(row if json else f"step {row['env_steps']:,}: {describe_evaluation(row)}")
     return True
@@ -59,11 +70,27 @@ def explain_incident(run_dir: str, env: str | None, json: bool, **own_code: Any)
     return True
 
 
-def write_report(run_dir: str, out: str | None, json: bool) -> bool:
-    from jaxrl_sentinel.viewing.report import report  # Matplotlib is slow to import
+def write_report(run_dirs: Sequence[str], out: str | None, json: bool) -> bool:
+    from jaxrl_sentinel.viewing.report import write  # Matplotlib is slow to import
 
-    path = report(run_dir, out)
+    path = write(run_dirs, out)
     _print({"report": str(path)} if json else f"The report is in {path}")
+    return True
+
+
+def export(run_dir: str, out: str | None, json: bool, **own_code: Any) -> bool:
+    path, interface, difference = exporting.write(run_dir, out, own_code, Display())
+    inputs = {
+        name: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]" for name, x in interface.inputs.items()
+    }
+    if json:
+        _print({"model": str(path), "inputs": inputs, "outputs": interface.outputs, "difference": difference})
+        return True
+    takes = " and ".join(f"{name} {kind}" for name, kind in inputs.items())
+    _print(f"The policy is in {path}. It takes {takes}, and gives {' and '.join(interface.outputs)}.")
+    if entries := interface.metadata().get("obs_entries"):
+        _print(f"obs joins these entries, flattened, with these sizes: {entries}")
+    _print(f"In onnxruntime it differs from the policy in JAX by at most {difference:.1g}.")
     return True
 
 
@@ -120,37 +147,77 @@ COMMANDS: dict[str, Callable[..., bool]] = {
     "eval": evaluate,
     "explain": explain_incident,
     "report": write_report,
+    "export": export,
     "list": list_environments,
     "doctor": run_doctor,
 }
 
 
 def _follow(training: Callable[[Display], runs.Result], json: bool) -> bool:
-    with Display() as display:
+    with _displayed() as display:
         try:
-            result = training(display)
+            outcome: seeds.Outcome = training(display)
         except TrainingFault as fault:
             display.say(f"\n{fault.diagnosis}")
-            result = None
-        except KeyboardInterrupt:
-            if display.run_dir is not None:
-                display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}")
-            raise
-    if not joining.current().is_first:
-        return result is not None
-    assert display.run_dir is not None
-    summary = RunFolder(display.run_dir).read_summary()
-    if json:
-        _print(summary | {"run_dir": str(display.run_dir)})
-    elif result is not None:
-        counts = "".join(f", {summary[name]:,} {name}" for name in SET_ASIDE if summary.get(name))
-        if warnings := len(summary.get("warnings", ())):
-            counts += f", with {warnings} warning{'s' * (warnings > 1)}"
-        _print(f"Finished {summary['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}.")
-        _print(f"The run is in {result.run_dir}")
+            outcome = fault
+    if joining.current().is_first and json:
+        _print(_summary(display))
+    elif joining.current().is_first and isinstance(outcome, runs.Result):
+        summary = _summary(display)
+        _print(f"Finished {_describe(outcome, summary)}.\nThe run is in {outcome.run_dir}")
         if "bottleneck" in summary:
             _print(summary["bottleneck"])
-    return result is not None
+    return isinstance(outcome, runs.Result)
+
+
+def _follow_seeds(env: str, several: Any, settings: dict[str, Any], json: bool) -> bool:
+    summaries: list[dict[str, Any]] = []
+    lines: list[str] = []
+    finished: list[bool] = []
+
+    def note(seed: int, outcome: seeds.Outcome) -> None:
+        summaries.append(summary := {"seed": seed} | _summary(display))
+        finished.append(isinstance(outcome, runs.Result))
+        if isinstance(outcome, runs.Result):
+            lines.append(f"Seed {seed} finished {_describe(outcome, summary)}.")
+        else:
+            display.say(f"\n{getattr(outcome, 'diagnosis', outcome)}\n")
+            lines.append(f"Seed {seed} did not finish: {str(outcome).splitlines()[0]}")
+
+    with _displayed("To train the seeds after it, name them with --seeds and the same --out.") as display:
+        seeds.start(env, several, settings, Broadcast(display), note)
+    if joining.current().is_first:
+        parent = Path(summaries[0]["run_dir"]).parent
+        lines.append(f"To compare them, run: jaxrl-sentinel report {parent}")
+        _print(summaries if json else "\n".join(lines))
+    return all(finished)
+
+
+@contextlib.contextmanager
+def _displayed(*advice: str) -> Iterator[Display]:
+    with Display() as display:
+        try:
+            yield display
+        except KeyboardInterrupt:
+            if display.run_dir is not None:
+                display.say(
+                    "\n".join(
+                        [f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}", *advice]
+                    )
+                )
+            raise
+
+
+def _summary(display: Display) -> dict[str, Any]:
+    assert display.run_dir is not None
+    return RunFolder(display.run_dir).read_summary() | {"run_dir": str(display.run_dir)}
+
+
+def _describe(result: runs.Result, summary: dict[str, Any]) -> str:
+    counts = "".join(f", {summary[name]:,} {name}" for name in SET_ASIDE if summary.get(name))
+    if warnings := len(summary.get("warnings", ())):
+        counts += f", with {warnings} warning{'s' * (warnings > 1)}"
+    return f"{result.metrics['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}"
 
 
 def _print(output: Any) -> None:

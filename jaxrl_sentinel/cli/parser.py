@@ -36,6 +36,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         return [_flag(settings[name]) for name in names]
 
     folder = _positional("run_dir", "DIR", "A run folder.")
+    folders = tyro.conf.arg(metavar="DIR [DIR ...]", help="Run folders, or folders of seeds.")
     code = [name for name, described in settings.items() if described.kind is object]
     own_code = [
         _option("env", "ENV", "The environment, if its file has moved or it was a Python object."),
@@ -49,6 +50,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             _positional("env", "ENV", settings["env"].doc),
             _option("out", "DIR", "The run folder. By default a new one under runs/."),
             _option("config", "FILE", "A TOML file of settings, such as a run's config.toml."),
+            _option("seeds", "0-4", "Train each of these seeds, as in 0-4 or 0,2,7, into DIR/seed-N."),
             _switch("dry_run", "Print the settings as TOML, and train nothing."),
             _option(
                 "algo",
@@ -70,7 +72,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             folder,
             *own_code,
             *flags(FOR_EVALUATION),
-            _option("render", "FILE", "Draw an episode: to .html for Brax and Playground, and else to .gif."),
+            _option("render", "FILE", "Draw an episode: to .mp4 or .gif, or .html for Brax and Playground."),
             as_json,
         ),
         "explain": _command(
@@ -80,9 +82,20 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             as_json,
         ),
         "report": _command(
-            "Write a run's curves and incidents to one HTML file.",
+            "Write a run's curves and incidents to one HTML file, or compare several runs.",
+            ("run_dirs", Annotated[tuple[str, ...], tyro.conf.Positional, folders]),
+            _option(
+                "out",
+                "FILE",
+                "By default report.html in the folder, or comparison.html in the first of several.",
+            ),
+            as_json,
+        ),
+        "export": _command(
+            "Write a run's policy as an ONNX model, and check it in onnxruntime.",
             folder,
-            _option("out", "FILE", "By default report.html in the run folder."),
+            _option("out", "FILE", "By default policy.onnx in the run folder."),
+            *own_code[1:],
             as_json,
         ),
         "list": _command(

@@ -46,11 +46,8 @@ class Display(Sink):
             self._bar.stop()
 
     def start(self, run: RunInfo) -> None:
-        self._figures["env_steps"], self._total_steps, self.run_dir = (
-            run.env_steps,
-            run.total_steps,
-            run.run_dir,
-        )
+        self._figures, self._began = {"env_steps": run.env_steps}, None
+        self._total_steps, self.run_dir = run.total_steps, run.run_dir
         self.say(
             f"{run.description}, in {run.run_dir}" + f", from step {run.env_steps:,}" * bool(run.env_steps)
         )

@@ -124,7 +124,7 @@ class Env(Protocol):
 
     Any object with these three members is an `Env`; it need not inherit from this class. Its state is any
     pytree of arrays. If it has a `vmap` attribute, the trainer batches it with that in place of `jax.vmap`.
-    If it has `render(state)`, which returns a `[height, width, 3]` uint8 image, `js.render` draws a GIF.
+    If it has `render(state)`, which returns a `[height, width, 3]` uint8 image, `js.render` films it.
 
     Attributes:
         spec: a `js.Spec`.

@@ -11,6 +11,15 @@ def finite_rows(x: Array) -> Bool[Array, "B"]:
     return jnp.isfinite(x).all(range(1, x.ndim))
 
 
+def repeat_rows(tree: Any, count: int) -> Any:
+    """`count` rows of one environment's values, in strong types, which a loop can carry."""
+
+    def repeated(x: Any) -> Array:
+        return jnp.broadcast_to(jnp.asarray(x, jnp.result_type(x)), (count, *jnp.shape(x)))
+
+    return jax.tree.map(repeated, tree)
+
+
 def select_rows(mask: Bool[Array, "*B"], chosen: Any, others: Any) -> Any:
     """`where` over the leading axes of two pytrees. Multiplying by the mask instead would keep a NaN."""
 

@@ -34,6 +34,18 @@ class Gaussian(NamedTuple):
         return (0.5 * math.log(2 * math.pi * math.e) + jnp.log(self.scale)).sum(-1)
 
 
+class ClippedGaussian(Gaussian):
+    """A diagonal Gaussian whose samples are clipped to [-1, 1] on their way to the environment."""
+
+    @classmethod
+    def from_outputs(cls, outputs: Float[Array, "*B 2*A"]) -> Self:
+        loc, log_scale = jnp.split(outputs, 2, axis=-1)
+        return cls(loc, jnp.exp(log_scale) + _MIN_SCALE)
+
+    def action(self, sample: Float[Array, "*B A"]) -> Float[Array, "*B A"]:
+        return jnp.clip(sample, -1, 1)
+
+
 class TanhGaussian(NamedTuple):
     """A diagonal Gaussian squashed into [-1, 1].
 

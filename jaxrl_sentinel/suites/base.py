@@ -14,7 +14,7 @@ from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.schema import Schema
-from jaxrl_sentinel.suites import gif
+from jaxrl_sentinel.suites import frames, video
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Suite(abc.ABC):
     Attributes:
         Config: a frozen dataclass whose fields are the library's settings and flags. This one has none.
         on_host: whether the environments run outside JAX.
-        render_suffix: the suffix of the files that `render` writes.
+        render_suffixes: the kinds of file that `render` can write.
         config: the settings in use.
 
     Example:
@@ -93,7 +93,7 @@ class Suite(abc.ABC):
 
     Config: ClassVar[type[Any]] = SuiteConfig
     on_host: ClassVar[bool] = False
-    render_suffix: ClassVar[str] = ".gif"
+    render_suffixes: ClassVar[tuple[str, ...]] = video.SUFFIXES
 
     def __init__(self, config: Any = None) -> None:
         self.config = self.Config() if config is None else config
@@ -162,19 +162,17 @@ class Suite(abc.ABC):
         return {}
 
     def render(self, env: Any, policy: Policy, path: Path, seed: int, steps: int) -> None:
-        """Draws one episode. By default as a GIF, from the environment's `render(state)` or a pool's frames.
+        """Draws one episode. By default from the environment's `render(state)` or a pool's frames.
 
         Args:
             env: on the host, the `Task` from `load`. Otherwise a `js.Env` that steps as the run does, and
                 whose `unwrapped` is the environment from `load`.
             policy: the policy to act with.
-            path: the file to write. It ends in `render_suffix`.
+            path: the file to write. It ends in one of `render_suffixes`.
             seed: fixes the start of the episode.
             steps: the most steps to draw.
         """
-        gif.save(
-            (gif.frames_on_host if self.on_host else gif.frames_on_device)(env, policy, seed, steps), path
-        )
+        video.save((frames.on_host if self.on_host else frames.on_device)(env, policy, seed, steps), path)
 
 
 def is_name(env: Any) -> bool:

@@ -28,6 +28,7 @@ def train(
     devices: int | None = None,
     steps: int | float | str | None = None,
     seed: int | None = None,
+    init_from: PathLike | None = None,
     episode_length: int | None = None,
     action_repeat: int | None = None,
     resets: Literal["fresh", "ahead", "cached"] | None = None,
@@ -47,6 +48,7 @@ def train(
     debug_nans: bool | None = None,
     diagnose: bool | None = None,
     check_gradient: bool | None = None,
+    wandb: str | None = None,
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
@@ -73,25 +75,41 @@ def train(
     optimizer: object = None,
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
+    activation: Literal["auto", "swish", "relu", "tanh", "elu", "gelu"] | None = None,
     unroll_length: int | None = None,
     batch_size: int | None = None,
     entropy_cost: float | None = None,
     vf_coefficient: float | None = None,
     bfloat16: bool | None = None,
+    distribution: Literal["tanh_normal", "normal"] | None = None,
+    rnn_size: int | None = None,
     num_minibatches: int | None = None,
     num_updates_per_batch: int | None = None,
     gae_lambda: float | None = None,
     clipping_epsilon: float | None = None,
     clipping_epsilon_value: float | None = None,
     normalize_advantage: bool | None = None,
+    normalize_rewards: bool | None = None,
+    desired_kl: float | None = None,
+    min_learning_rate: float | None = None,
+    max_learning_rate: float | None = None,
     horizon_length: int | None = None,
     action_noise: float | None = None,
     terminal_value: bool | None = None,
     max_dropped_share: float | None = None,
     float64: bool | None = None,
+    target_retention: float | None = None,
+    critic_epochs: int | None = None,
+    critic_learning_rate: float | None = None,
     vtrace_lambda: float | None = None,
     max_rho: float | None = None,
     queue_size: int | None = None,
+    grad_updates_per_step: int | None = None,
+    min_replay_size: int | None = None,
+    max_replay_size: int | None = None,
+    tau: float | None = None,
+    q_network_layer_norm: bool | None = None,
+    entropy_per_action: float | None = None,
     **own_settings: object,
 ) -> Result:
     """Trains a policy, and audits every update.
@@ -102,7 +120,7 @@ def train(
     Args:
         env: a name, "file.py:Name" or "module:Name"; or an environment, its class, or a factory. It may be a
             `js.Env`, or from Brax, Playground or Gymnasium.
-        algo: "ppo", which is the default, "apg" or "vtrace"; or a subclass of `js.Algorithm`, or
+        algo: "ppo", which is the default, "apg", "vtrace" or "sac"; or a subclass of `js.Algorithm`, or
             "file.py:Name" for one.
         progress_fn: called as `progress_fn(env_steps, metrics)` after each evaluation, as in Brax.
         sinks: each is a `js.Sink`, or a function that gets every row as `fn(env_steps, row)`.
@@ -114,6 +132,7 @@ def train(
         devices: How many devices each process learns on. By default all that no actor needs.
         steps: Environment steps, rounded up to whole updates.
         seed: Fixes every random choice.
+        init_from: A run folder whose weights and normaliser to start from.
         episode_length: The time limit of an episode. By default the task's own, or else 1,000 steps.
         action_repeat: Steps for which each action is held. By default the task's own.
         resets: Where an episode starts: from a fresh reset, from one made ahead, or from a cached one.
@@ -134,6 +153,7 @@ def train(
         debug_nans: Run under jax.debug_nans, and stop at the first NaN of any kind.
         diagnose: Replay the first fault of each kind, and print the line that made it.
         check_gradient: With APG, check the simulator's gradient when a new run starts.
+        wandb: Log to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT.
         coordinator: HOST:PORT at which process 0 listens, and nowhere else.
         num_processes: How many processes take part.
         process_id: This process's number, from 0.
@@ -158,29 +178,47 @@ def train(
         normalize_observations: Standardise observations with running statistics.
         policy_hidden_sizes: The policy's layers, as in 64,64.
         value_hidden_sizes: The value function's layers.
-        network: By default, by observation shape.
+        network: By default, by observation shape. gru and lstm add a memory to that.
         optimizer: RMSProp has IMPALA's constants.
         policy_obs_key: The one entry of a dictionary observation for the policy.
         value_obs_key: Likewise, for the value function. By default it reads all.
-        unroll_length: (ppo, vtrace) Steps in a trajectory.
-        batch_size: (ppo, vtrace) Trajectories in one step of the optimiser.
+        activation: Of the built-in networks. auto is swish, but ReLU for images.
+        unroll_length: (ppo, vtrace, sac) Steps in a trajectory.
+        batch_size: (ppo, vtrace, sac) Trajectories in one step of the optimiser; for SAC, transitions.
         entropy_cost: (ppo, vtrace) The weight of the entropy bonus.
         vf_coefficient: (ppo, vtrace) The weight of half the squared value error.
         bfloat16: (ppo, vtrace) Compute the network in bfloat16. Its weights stay float32.
+        distribution: (ppo, vtrace) Of continuous actions. normal is clipped, and its scale ignores the
+            observation.
+        rnn_size: (ppo, vtrace) Units in the cell of a gru or lstm network.
         num_minibatches: (ppo) Minibatches collected for each update.
         num_updates_per_batch: (ppo) Epochs: passes over the minibatches of an update.
         gae_lambda: (ppo) The λ of advantage estimation.
         clipping_epsilon: (ppo) How far the probability ratio may move from 1.
         clipping_epsilon_value: (ppo) How far the value may move in one update.
         normalize_advantage: (ppo) Standardise the advantages of each update.
+        normalize_rewards: (ppo) Divide rewards by the running spread of the discounted return.
+        desired_kl: (ppo) Adapt the learning rate to keep the KL divergence near this.
+        min_learning_rate: (ppo) The lowest rate to which desired_kl may lead.
+        max_learning_rate: (ppo) The highest rate to which desired_kl may lead.
         horizon_length: (apg) Steps that the gradient goes back through.
         action_noise: (apg) Multiplies the learned spread of the actions.
         terminal_value: (apg) Learn the value of what lies beyond the horizon.
         max_dropped_share: (apg) Reject an update if more of its environments' gradients are not finite.
         float64: (apg) Simulate and learn in double precision.
+        target_retention: (apg) The share of the target critic that an update keeps. At 0 there is no target
+            critic.
+        critic_epochs: (apg) Passes of the critic over the steps of an update.
+        critic_learning_rate: (apg) By default learning_rate, with no decay.
         vtrace_lambda: (vtrace) The λ that shortens V-trace's traces.
         max_rho: (vtrace) Clips the importance ratio ρ.
         queue_size: (vtrace) Batches that the actor may run ahead of the learner.
+        grad_updates_per_step: (sac) Steps of the optimiser each time that all environments step.
+        min_replay_size: (sac) Steps to collect before learning begins.
+        max_replay_size: (sac) Transitions that the replay buffer holds.
+        tau: (sac) How far the target critics move in a step of the optimiser.
+        q_network_layer_norm: (sac) Normalise the critics' hidden layers.
+        entropy_per_action: (sac) The entropy to aim at, for each entry of the action.
         **own_settings: the fields of your own algorithm's or suite's `Config`.
 
     Returns:
@@ -220,6 +258,7 @@ def resume(
     stall_timeout: float | None = None,
     lanes: bool | None = None,
     matmul_precision: Literal["default", "high", "highest"] | None = None,
+    wandb: str | None = None,
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
@@ -248,6 +287,7 @@ def resume(
         lanes: Batch the physics with the environment axis last. By default where faster.
         matmul_precision: Of float32 matrix products on a GPU or TPU. By default highest for a simulator in
             JAX.
+        wandb: Log to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT.
         coordinator: HOST:PORT at which process 0 listens, and nowhere else.
         num_processes: How many processes take part.
         process_id: This process's number, from 0.

@@ -13,11 +13,13 @@ import numpy as np
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
@@ -30,8 +32,10 @@ from jaxrl_sentinel.training.settings.run import Settings
 class Job(abc.ABC):
     looks_ahead = True
     """Whether the loop starts an update before it has read the result of the last."""
-    warm_start: Callable[[Any], Any] | None = None
-    """Makes the learner that a new run begins with, from a newly initialised one."""
+    warm_starts: tuple[Callable[[Any], Any], ...] = ()
+    """In turn, they make the learner that a new run begins with from a newly initialised one."""
+    is_repeat = False
+    """Whether another seed has run before it."""
 
     def __init__(
         self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes
@@ -78,6 +82,16 @@ class Job(abc.ABC):
         vars(job).pop("template", None)
         return job
 
+    def with_seed(self, seed: int) -> Self:
+        """The job of another run, which shares this one's environment and compiled programs."""
+        job = copy.copy(self)
+        job.settings, job.is_repeat = self.settings.with_run(seed=seed), True
+        return job
+
+    def policy(self, state: State) -> Policy:
+        """With its weights on the host."""
+        return self.algorithm.policy(jax.device_get(state.learner))
+
     def _tracers(self) -> dict[str, Callable[[], Any]]:
         def trace_init() -> Any:
             placed = [leaf.sharding for leaf in jax.tree.leaves(self.template)]
@@ -99,10 +113,10 @@ class Job(abc.ABC):
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         leaves = jax.block_until_ready(self._programs["init"](_key(self.settings.run.seed, stream=0)))
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
-        if self.warm_start is None:
-            return state
-        learner = self.warm_start(jax.device_get(state.learner))
-        return state._replace(learner=jax.tree.map(_placed_as, learner, self.template.learner))
+        for warm_start in self.warm_starts:
+            learner = warm_start(jax.device_get(state.learner))
+            state = state._replace(learner=jax.tree.map(_placed_as, learner, self.template.learner))
+        return state
 
     def trace(self) -> Any:
         """The traced step. Raises `UsageError` if the algorithm cannot work with this environment."""
@@ -209,7 +223,7 @@ class DeviceJob(Job):
             "play": lambda: mapped.trace(self.template.learner, self._evaluation_keys)
         }
 
-    @functools.cached_property
+    @property
     def _evaluation_keys(self) -> jax.Array:
         """Repeated, if need be, to fill the devices evenly."""
         episodes = self.settings.run.num_eval_envs
@@ -227,6 +241,8 @@ def blaming(algorithm: type[Algorithm]) -> Iterator[None]:
 
 
 def _placed_as(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if is_key(values):
+        return jax.device_put(values, like.sharding)
     return devices.place(np.asarray(values, like.dtype), like.sharding)
 
 

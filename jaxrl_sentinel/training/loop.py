@@ -2,8 +2,6 @@
 
 import contextlib
 
-import jax
-
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.training.attempts import Attempts
@@ -125,15 +123,10 @@ class _Loop:
         row: Row = counted(self.state.counters) | self.meter.take() | self.job.measurements()
         if self.schedule.evaluates(self.done):
             self.offer_policy()
-        if self.schedule.evaluates(self.done) and not self.job.settings.run.run_evals:
-            row |= {"eval/episodes": 0, "eval/nonfinite_episodes": 0}
-        elif self.schedule.evaluates(self.done):
-            self.sink.phase("evaluating")
             try:
-                row |= self.job.evaluate(self.state, self.abandon_on_a_signal)
+                row |= self.evaluate()
             except _Abandoned:  # resuming makes this evaluation again
                 return
-            self.job.watchdog.with_others(lambda: self.job.processes.share(None), "evaluating")
         self.history.rows.append(row)
         if "eval/episodes" in row:
             self.health.after_evaluation(self.history.rows, self.done)
@@ -142,9 +135,16 @@ class _Loop:
         except UsageError as error:
             self.stopper.cannot_write(error)
 
+    def evaluate(self) -> Row:
+        if not self.job.settings.run.run_evals:
+            return {"eval/episodes": 0, "eval/nonfinite_episodes": 0}
+        self.sink.phase("evaluating")
+        scores = self.job.evaluate(self.state, self.abandon_on_a_signal)
+        self.job.watchdog.with_others(lambda: self.job.processes.share(None), "evaluating")
+        return scores
+
     def offer_policy(self) -> None:
-        policy = self.job.algorithm.policy(jax.device_get(self.state.learner))
-        self.sink.policy(int(self.state.counters.env_steps), policy)
+        self.sink.policy(int(self.state.counters.env_steps), self.job.policy(self.state))
 
     def abandon_on_a_signal(self) -> None:
         if self.stopper.abandons_evaluation:

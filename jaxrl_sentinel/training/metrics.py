@@ -42,7 +42,8 @@ class Meter:
         if update.tally.metrics is not None:
             self._own += update.tally.metrics
         if update.applied:
-            self._latest = {f"training/{name}": float(value) for name, value in update.metrics.items()}
+            scalars = {name: x for name, x in update.signs.items() if getattr(x, "shape", None) == ()}
+            self._latest = {f"training/{name}": float(x) for name, x in (update.metrics | scalars).items()}
 
     def take(self) -> Row:
         self._walltime += self._seconds

@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
-from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training import launch, loop
+from jaxrl_sentinel.errors import UsageError, require_extra
+from jaxrl_sentinel.training import init_from, launch, loop, rendering
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
@@ -47,23 +46,40 @@ def start(
     warm_start: Callable[[Any], Any] | None = None,
 ) -> Result:
     """`warm_start` makes the first learner from a newly initialised one."""
+    with new_job(env, given, sinks, lambda out, name: [RunFolder.unused(out, name)]) as (job, (folder,)):
+        job.warm_starts += (warm_start,) if warm_start else ()
+        return train_new(folder, job, sinks)
+
+
+@contextlib.contextmanager
+def new_job(
+    env: Any, given: Mapping[str, Any], sink: Sink, unused: Callable[[Any, str], list[RunFolder]]
+) -> Iterator[tuple[Job, list[RunFolder]]]:
+    """The traced job, and the folders that `unused(out, env)` finds for it. Nothing has been written."""
     values = config_file.beneath(given)
     out, membership = values.pop("out", None), Membership.take_from(values)
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
-    with _joining(membership, values, sinks):
-        settings, env = resolve(env, values, sinks)
+    with _joining(membership, values, sink):
+        settings, env = resolve(env, values, sink)
+    if settings.run.wandb:
+        require_extra("wandb", "wandb")
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
         processes.require_same(settings.to_dict() | versions.installed())
-        folder = RunFolder(processes.on_first(lambda: str(RunFolder.unused(out, settings.run.env).path)))
+        paths = processes.on_first(lambda: [str(folder.path) for folder in unused(out, settings.run.env)])
         with processes.together():
-            job = stack.enter_context(launch.create(settings, env, processes, sinks))
-            sinks.phase("compiling")
+            job = stack.enter_context(launch.create(settings, env, processes, sink))
+            init_from.attach(job, sink)
+            sink.phase("compiling")
             job.trace()
-            job.warm_start = warm_start
-        processes.on_first(lambda: stack.enter_context(folder.claimed()))
-        processes.on_first(folder.require_empty)
+        yield job, list(map(RunFolder, paths))
+
+
+def train_new(folder: RunFolder, job: Job, sinks: Broadcast) -> Result:
+    with contextlib.ExitStack() as stack:
+        job.processes.on_first(lambda: stack.enter_context(folder.claimed()))
+        job.processes.on_first(folder.require_empty)
         return train_in(folder, job, None, sinks)
 
 
@@ -77,6 +93,9 @@ def dry_run(env: Any, given: Mapping[str, Any], sink: Sink) -> dict[str, Any]:
 
 def resolve(env: Any, values: Mapping[str, Any], sink: Sink) -> tuple[Settings, Any]:
     """A new run's settings, and what its suite should load."""
+    if "seeds" in values:
+        raise UsageError("To train several seeds from Python, call js.train_seeds(env, seeds, ...).")
+    values = init_from.with_inherited(values)
     name = env if isinstance(env, str) else user_code.stand_in(env)
     found, env = library.detect(env, {**values, "env": name})
     if found != values.get("library", found):
@@ -101,6 +120,8 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
             leaves = folder.checkpoints.newest(sinks)
             if leaves is None and folder.read_summary().get("env_steps"):
                 raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
+            if leaves is None:
+                init_from.attach(job, sinks)
         loaded = {"the checkpoint": leaves and store.digest(leaves)}
         processes.require_same(settings.to_dict() | versions.installed() | loaded)
         state = None if leaves is None else store.rebuild(job.template, leaves)
@@ -138,6 +159,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
         env_steps=int(state.counters.env_steps) if state else 0,
         total_steps=settings.total_updates * job.algorithm.steps_per_update,
         notes=(*job.loaded.notes, *processes.notes()),
+        render=functools.partial(rendering.draw, job),
     )
     with contextlib.closing(sinks), contextlib.closing(Diagnoses(job, folder, sinks)) as diagnoses:
         with processes.together():
@@ -150,7 +172,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
             diagnosis = explain.in_training(job, halted.fault, halted.incident, sinks)
             raise TrainingFault(f"{halted.fault}\n\n{diagnosis}", halted.incident.path, diagnosis) from None
         diagnoses.finish()
-    return Result(job.algorithm.policy(jax.device_get(state.learner)), state, metrics, folder.path)
+    return Result(job.policy(state), state, metrics, folder.path)
 
 
 def _joining(

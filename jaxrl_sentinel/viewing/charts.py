@@ -1,63 +1,115 @@
-"""A run's metrics as SVG charts."""
+"""Which charts a report has, and each as SVG."""
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jaxrl_sentinel.training.metrics import SET_ASIDE, Row
 
+_FEW_POINTS = 25
+
 
 class Chart(NamedTuple):
     title: str
     series: dict[str, str]
-    """The legend's text, by metric."""
+    """The legend's text, by metric. A comparison of runs draws only the first that they have."""
     log: bool = False
 
 
-_CHARTS = (
-    Chart("Return", {"episode/sum_reward": "training episodes", "eval/episode_reward": "evaluation"}),
-    Chart(
-        "Gradient and update sizes",
-        {
-            "training/grad_norm": "gradient",
-            "training/grad_norm_max": "largest environment's",
-            "training/update_norm": "update",
-        },
-        log=True,
-    ),
+class Curve(NamedTuple):
+    label: str
+    colour: str
+    steps: np.ndarray
+    values: np.ndarray
+    band: np.ndarray | None = None
+    """The lower and upper ends of an interval."""
+
+
+def _training(title: str, name: str, log: bool = False) -> Chart:
+    return Chart(title, {f"training/{name}": ""}, log)
+
+
+_RETURNS = (
+    Chart("Return in evaluation", {"eval/episode_reward": ""}),
+    Chart("Return in training", {"episode/sum_reward": ""}),
+    Chart("Episode length", {"episode/length": "training", "eval/avg_episode_length": "evaluation"}),
+)
+_LEARNING = (
+    _training("Entropy", "entropy"),
+    _training("KL divergence", "kl_mean", log=True),
+    _training("Explained variance", "explained_variance"),
+    Chart("Gradient norm", {"training/grad_norm": "mean", "training/grad_norm_max": "largest"}, log=True),
+    _training("Update norm", "update_norm", log=True),
+    _training("Steps a second", "sps"),
+)
+_UNLESS_ZERO = (
     Chart("Set aside as non-finite", {name: name for name in SET_ASIDE}),
-    Chart("Steps a second", {"training/sps": "training"}),
     Chart("Policy lag", {"training/policy_lag": "mean", "training/policy_lag_max": "largest"}),
 )
+_NOT_CHARTED = re.compile(r"training/(walltime|usable_share|grad_at_horizon_\d+)")
 
 
-def draw(rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
-    """The title and SVG of each chart that there are figures for."""
-    for chart in _CHARTS:
-        figure = Figure(figsize=(4.0, 2.6), layout="constrained")
-        axes = figure.subplots()
-        for name, label in chart.series.items():
-            shown = [row for row in rows if name in row and (row[name] > 0 or not chart.log)]
-            if shown:
-                steps, values = ([row[key] for row in shown] for key in ("env_steps", name))
-                axes.plot(
-                    steps, values, label=label, linewidth=1.2, marker="o" * (len(shown) < 25), markersize=3
-                )
-        if axes.lines:
-            axes.set(xlabel="environment steps", yscale="log" if chart.log else "linear")
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.spines[["top", "right"]].set_visible(False)
-            if not any(line.get_ydata(orig=False).any() for line in axes.lines):  # type: ignore[union-attr]
-                axes.set(ylim=(-0.05, 1), yticks=[0, 1])
-            figure.legend(loc="outside upper left", ncols=3, frameon=False, fontsize="small", columnspacing=1)
-            yield chart.title, _svg(figure)
+def sections(
+    rows: Sequence[Row], curves_of: Callable[[Chart], list[Curve]]
+) -> dict[str, list[tuple[str, str]]]:
+    """By heading, the title and SVG of each chart that there are figures for."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    known = {name for chart in (*_RETURNS, *_LEARNING, *_UNLESS_ZERO) for name in chart.series}
+    others = [name for name in names if name not in known and not _NOT_CHARTED.fullmatch(name)]
+    own = [name.removeprefix("training/") for name in others if name.startswith("training/")]
+    losses = [_training(name, name) for name in own if name.endswith("loss")]
+    rest = [_training(name, name, log=name == "learning_rate") for name in own if not name.endswith("loss")]
+    faults = [chart for chart in _UNLESS_ZERO if any(row.get(name) for row in rows for name in chart.series)]
+    planned = {
+        "Episodes": _RETURNS,
+        "Reward terms, and the environment's other metrics": list(_terms(others)),
+        "Learning": [*losses, *_LEARNING, *rest, *faults],
+    }
+    drawn = {
+        heading: [(chart.title, _svg(curves, chart.log)) for chart in charts if (curves := curves_of(chart))]
+        for heading, charts in planned.items()
+    }
+    return {heading: charts for heading, charts in drawn.items() if charts}
 
 
-def _svg(figure: Figure) -> str:
+def of_one_run(rows: Sequence[Row], chart: Chart) -> list[Curve]:
+    found = ((label, f"C{i}", *points(rows, name)) for i, (name, label) in enumerate(chart.series.items()))
+    return [curve for each in found if len((curve := Curve(*each)).steps)]
+
+
+def points(rows: Sequence[Row], name: str) -> tuple[np.ndarray, np.ndarray]:
+    steps, values = np.reshape([(row["env_steps"], row[name]) for row in rows if name in row], (-1, 2)).T
+    return steps, values
+
+
+def _terms(names: Sequence[str]) -> Iterator[Chart]:
+    matches = (re.fullmatch(r"(?:episode/|eval/episode_)(.*)", name) for name in names)
+    terms = dict.fromkeys(match[1] for match in matches if match)
+    for term in terms:
+        if not (term.endswith("_std") and term.removesuffix("_std") in (*terms, "reward")):
+            yield Chart(term, {f"episode/{term}": "training", f"eval/episode_{term}": "evaluation"})
+
+
+def _svg(curves: Sequence[Curve], log: bool) -> str:
+    figure = Figure(figsize=(4.0, 2.5), layout="constrained")
+    axes = figure.subplots()
+    for label, colour, steps, values, band in curves:
+        marker = "o" * (len(steps) < _FEW_POINTS)
+        axes.plot(steps, values, color=colour, label=label, linewidth=1.2, marker=marker, markersize=3)
+        if band is not None:
+            axes.fill_between(steps, *band, color=colour, alpha=0.2, linewidth=0)
+    if log and any((curve.values > 0).any() for curve in curves):
+        axes.set_yscale("log", nonpositive="mask")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.25)
+    if len(curves) > 1 and any(curve.label for curve in curves):
+        axes.legend(frameon=False, fontsize="small")
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     # Inside HTML, an SVG needs neither a prologue nor namespaces.

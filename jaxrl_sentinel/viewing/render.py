@@ -2,17 +2,9 @@
 
 from pathlib import Path
 
-import jax
-
-from jaxrl_sentinel import user_code
-from jaxrl_sentinel.algorithms.state import State
-from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training import runs
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training import rendering, runs
 from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage.run_folder import PathLike
-
-_MOST_FRAMES = 1000
 
 
 def render(run_dir: PathLike, file: PathLike, env: object = None, **changes: object) -> Path:
@@ -20,7 +12,7 @@ def render(run_dir: PathLike, file: PathLike, env: object = None, **changes: obj
 
     Args:
         run_dir: the run folder.
-        file: the file to write: `.html` for Brax and Playground, and `.gif` for other environments.
+        file: the file to write: `.mp4`, `.gif`, or for Brax and Playground also `.html`.
         env: the run's environment, if it was a Python object or its file has moved.
         **changes: another `seed`, `episode_length` or number of `devices`; and `algo`, `network` or other
             code of your own, as for `js.resume`.
@@ -34,25 +26,7 @@ def render(run_dir: PathLike, file: PathLike, env: object = None, **changes: obj
     Example:
         >>> import jaxrl_sentinel as js
         >>> def film(run_dir, seeds=(0, 1)):
-        ...     return [js.render(run_dir, f"episode-{seed}.html", seed=seed) for seed in seeds]
+        ...     return [js.render(run_dir, f"episode-{seed}.mp4", seed=seed) for seed in seeds]
     """
     with runs.newest(run_dir, env, changes, Caller()) as (job, state):
-        draw(job, state, path := target(file, job))
-    return path
-
-
-def target(file: PathLike, job: Job) -> Path:
-    path, suffix = Path(file).expanduser(), job.settings.suite.render_suffix
-    if path.suffix.lower() != suffix:
-        raise UsageError(f"This run renders to a {suffix} file, so name one, as in {path.stem}{suffix}.")
-    if not path.parent.is_dir():
-        raise UsageError(f"There is no folder {path.parent} to render into.")
-    return path
-
-
-def draw(job: Job, state: State, path: Path) -> None:
-    run, policy = job.settings.run, job.algorithm.policy(jax.device_get(state.learner))
-    with user_code.blamed("Rendering"):
-        job.settings.suite.render(
-            job.shown, policy, path, run.seed, min(run.episode_length or _MOST_FRAMES, _MOST_FRAMES)
-        )
+        return rendering.draw(job, job.policy(state), file)

@@ -1,9 +1,8 @@
-"""One HTML file for a run. It has no scripts, and loads nothing."""
+"""One HTML file for a run, or for several. It has no scripts, and loads nothing."""
 
-import importlib.resources
+import functools
 import itertools
 import linecache
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,22 +11,26 @@ import jinja2
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.faults.incidents import Incident
-from jaxrl_sentinel.training.settings import config_file
 from jaxrl_sentinel.training.sinks.base import Row
+from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage.checkpoints import numbered
-from jaxrl_sentinel.training.storage.run_folder import RunFolder, write_atomically
-from jaxrl_sentinel.viewing import charts
+from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder, output_file, write_output
+from jaxrl_sentinel.viewing import charts, comparison
 
 _CONTEXT = 3
 _PARTS = ("environments", "inference", "transfer", "learning", "waiting")
 
 
-def report(run_dir: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
-    """Writes a run's curves, settings and incidents to one HTML file, which needs no network.
+def report(run_dir: PathLike, *others: PathLike | None, out: PathLike | None = None) -> Path:
+    """Writes one HTML file, which needs no network: a run's curves and incidents, or a comparison of runs.
+
+    A comparison groups the runs that differ only in their seed, and lists the settings that differ.
 
     Args:
-        run_dir: the run folder.
-        out: the file to write. By default `report.html` in the run folder.
+        run_dir: a run folder, or a folder of seeds from `js.train_seeds`.
+        *others: more of them, to compare. If there is only one and it is not a folder, it is `out`.
+        out: the file to write. By default `report.html` in the folder, or `comparison.html` in the first of
+            several.
 
     Returns:
         The file's path.
@@ -37,27 +40,42 @@ def report(run_dir: str | os.PathLike[str], out: str | os.PathLike[str] | None =
         >>> js.report("runs/fast").name  # from js.train("fast", out="runs/fast")
         'report.html'
     """
-    folder = RunFolder.existing(run_dir)
-    rows, path = folder.read_rows(), Path(out).expanduser() if out else folder.path / "report.html"
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name a file, as in {path / 'report.html'}.")
-    template = (
-        importlib.resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    if out is None and len(others) == 1 and not (others[0] and Path(others[0]).expanduser().is_dir()):
+        out, others = others[0], ()
+        if out and not Path(out).suffix:
+            Caller().warning(
+                "report", f"There is no folder {out} to compare with, so the report gets that name."
+            )
+    return write([run_dir, *filter(None, others)], out)
+
+
+def write(given: Sequence[PathLike], out: PathLike | None) -> Path:
+    if not given:
+        raise UsageError("Name the run folder, or several to compare.")
+    named = (path for each in given for path in RunFolder(each).seeds_within() or [RunFolder(each).path])
+    folders = [RunFolder.existing(path) for path in {path.resolve(): path for path in named}.values()]
+    path = output_file(out, RunFolder(given[0]).path / ("comparison.html" if given[1:] else "report.html"))
+    kind, shown = (
+        ("comparison", comparison.compare(folders)) if folders[1:] else ("report", _of_one(*folders))
     )
-    page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
-        name=folder.path.resolve().name,
-        settings=config_file.read(folder.config),
-        summary=folder.read_summary(),
-        latest={name: value for row in rows for name, value in row.items()},
-        charts=list(charts.draw(rows)),
-        shares=_time_shares(rows),
-        incidents=[_incident(Incident(each)) for each in numbered(folder.incidents)],
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    try:
-        write_atomically(path, page)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --out.") from error
+    write_output(path, pages.get_template(f"{kind}.html.jinja").render(shown))
     return path
+
+
+def _of_one(folder: RunFolder) -> dict[str, Any]:
+    rows = folder.read_rows()
+    return {
+        "name": folder.path.resolve().name,
+        "settings": folder.read_settings({}),
+        "summary": folder.read_summary(),
+        "latest": {name: value for row in rows for name, value in row.items()},
+        "sections": charts.sections(rows, functools.partial(charts.of_one_run, rows)),
+        "shares": _time_shares(rows),
+        "incidents": [_incident(Incident(each)) for each in numbered(folder.incidents)],
+    }
 
 
 def _time_shares(rows: Sequence[Row]) -> dict[str, float]:

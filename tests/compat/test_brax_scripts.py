@@ -163,7 +163,7 @@ def test_apg_learns_and_brax_acts_with_its_params():
         ("wrap_env", False),
         ("wrap_env_fn", lambda env, **_: env),
         ("use_distributional_critic", True),
-        ("learning_rate_schedule", "ADAPTIVE_KL"),
+        ("learning_rate_schedule", "COSINE"),
         ("num_timestep", 5),
     ],
 )

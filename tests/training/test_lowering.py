@@ -59,12 +59,17 @@ def test_a_step_on_the_device_lowers(platform, algo, askers):
     assert products and all("[HIGHEST, HIGHEST]" in product for product in products)
 
 
+def test_a_recurrent_step_with_an_adaptive_rate_lowers(platform, askers):
+    job, _ = lowered(platform, Point(), env="<Point>", library="jax", network="lstm", desired_kl=0.01)
+    assert jax.tree.leaves(job.template.local.carry)
+
+
 def test_a_step_with_braxs_physics_lowers_without_lanes(platform, askers):
     job, _ = lowered(platform, env="inverted_pendulum", backend="spring")
     assert "suites.brax.adapter" in askers and not job.uses_lanes
 
 
-@pytest.mark.parametrize("algo", [name for name, kind in ALGORITHMS.items() if not kind.differentiates_env])
+@pytest.mark.parametrize("algo", ["ppo", "vtrace"])
 def test_a_step_on_a_batch_of_atari_frames_lowers(platform, algo, askers):
     pytest.importorskip("envpool")
     job, text = lowered(platform, env="Pong-v5", library="envpool", algo=algo)

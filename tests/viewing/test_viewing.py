@@ -2,13 +2,20 @@ import html.parser
 import json
 import re
 import tarfile
+import types
 from pathlib import Path
 
+import imageio_ffmpeg
+import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
+from jaxrl_sentinel.suites.brax import film
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
+from jaxrl_sentinel.viewing import comparison
 from tests import host_envs
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -47,8 +54,9 @@ def test_a_report_shows_curves_and_incidents_offline_and_escapes_the_users_text(
     assert not {"script", "img", "link"} & set(page.tags) and not re.search(
         r"https?:|url\((?!#)", page.source
     )
-    assert page.tags.count("svg") == 4 and page.text.count(nasty) == 4
-    assert all(part in page.text for part in ("Gradient and update", "3  below = 2", "1  since_edited()"))
+    assert page.tags.count("svg") >= 12 and page.text.count(nasty) == 4
+    assert all(title in page.text for title in ("Gradient norm", "v_loss", "Entropy", "KL divergence"))
+    assert all(part in page.text for part in ("3  below = 2", "1  since_edited()"))
     assert page.text.count("above = 1") == 1 and "Incident 2: unreadable" in page.text
     assert re.findall(r'<td class="(.*?)">', page.source) == ["ok", "differs"]
 
@@ -70,7 +78,70 @@ def test_a_host_run_gets_an_animation_and_a_time_breakdown(tmp_path, capsys, lib
     assert main(["eval", str(tmp_path), f"--render={tmp_path}/film.html"]) == 2
     assert "as in film.gif" in capsys.readouterr().err
     assert main(["eval", str(tmp_path), f"--render={tmp_path}/film.gif"]) == 0
-    with Image.open(tmp_path / "film.gif") as film:
-        assert 1 < film.n_frames <= frames
-    assert main(["report", str(tmp_path), f"--out={tmp_path}/page.html"]) == 0
-    assert Page(tmp_path / "page.html").tags.count("meter") == 5
+    with Image.open(tmp_path / "film.gif") as gif:
+        assert 1 < gif.n_frames <= frames
+    assert 1 < len(decoded(js.render(tmp_path, tmp_path / "film.mp4"))) <= frames
+    page = Page(js.report(tmp_path, tmp_path / "page.html"))
+    assert page.tags.count("meter") == 5 and "Explained variance" in page.text
+
+
+def decoded(path):
+    about, *frames = imageio_ffmpeg.read_frames(path)
+    return np.array(
+        [np.frombuffer(frame, np.uint8).reshape(*about["size"][::-1], 3) for frame in frames], int
+    )
+
+
+def test_a_brax_system_is_filmed_with_no_display_where_its_bodies_are(tmp_path, monkeypatch):
+    import mujoco
+
+    monkeypatch.delenv("DISPLAY", raising=False)
+    model = mujoco.MjModel.from_xml_string(
+        """<mujoco><worldbody><camera pos="0 0 4"/>
+        <body><freejoint/><geom size="0.2" pos="0.5 0 0" rgba="1 0 0 1"/></body></worldbody></mujoco>"""
+    )
+    turns = [[1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 1]]
+    poses = [types.SimpleNamespace(pos=np.zeros((1, 3)), rot=[turn]) for turn in turns]
+    film.save(model, 0.02, poses, tmp_path / "ball.mp4")
+    right, left = (np.nonzero(frame[..., 0] > 50)[1].mean() for frame in decoded(tmp_path / "ball.mp4"))
+    assert left < 200 < 280 < right
+    monkeypatch.setenv("MUJOCO_GL", "crayon")
+    with pytest.raises(ValueError, match=r"could not draw .*crayon.* needs EGL"):
+        film.save(model, 0.02, poses, tmp_path / "ball.mp4")
+
+
+def test_the_interquartile_mean_ignores_outliers_and_its_interval_is_scipys():
+    values = [-1e6, 1, 2, 3, 4, 8, 9, 1e9]
+    assert comparison.interquartile_mean(values).middle == 4.25
+    values = np.random.default_rng(0).normal(size=20)
+    theirs = stats.bootstrap(
+        [values], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+    )
+    np.testing.assert_allclose(
+        comparison.interquartile_mean(values)[1:], theirs.confidence_interval, atol=0.04
+    )
+
+
+def test_a_comparison_groups_seeds_and_lists_the_settings_that_differ(tmp_path, capsys):
+    def run(name, seed, final, status="finished", **settings):
+        (folder := RunFolder(tmp_path / name / f"seed-{seed}")).path.mkdir(parents=True)
+        folder.begin({"env": "ant", "seed": seed, "num_envs": 8} | settings, {"eval/episode_reward": final})
+        folder.update_summary(status, {})
+        returns = [0, final] if status == "finished" else [0]
+        rows = (
+            {"env_steps": 10 * i, "eval/episode_reward": x, "episode/<b>": x} for i, x in enumerate(returns)
+        )
+        folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    for seed, final in enumerate([10, 20, 30, 9000]):
+        run("slow", seed, final, learning_rate=0.001)
+    run("slow", 4, 0, "fault", learning_rate=0.001)
+    run("heavy", 0, 77, learning_rate=0.01, env_config={"mass": 2})
+
+    page = Page(js.report(tmp_path / "slow", tmp_path / "heavy" / "seed-0"))
+    text = " ".join(re.sub("<[^>]*>", " ", page.source).split())
+    assert "Final return 25 77" in text and "Runs finished 4 of 5 1 of 1" in text
+    assert "learning_rate 0.001 0.01 env_config.mass – 2" in text and "num_envs" not in text
+    assert page.tags.count("svg") == 2 and "<b>" in page.text
+    assert main(["report", str(tmp_path / "slow"), str(tmp_path / "typo")]) == 2
+    assert "typo is not a run folder" in capsys.readouterr().err

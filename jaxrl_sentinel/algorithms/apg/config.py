@@ -1,14 +1,10 @@
 """APG's settings."""
 
 import dataclasses
-from typing import Any
 
-from jaxrl_sentinel.algorithms.shared import own_parts
 from jaxrl_sentinel.algorithms.shared.agent import Agent
 from jaxrl_sentinel.algorithms.shared.agent_config import AgentConfig
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.networks.actor_critic import ActorCritic
 from jaxrl_sentinel.schema import setting
 
 
@@ -25,6 +21,12 @@ class Config(AgentConfig):
         0.25, "Reject an update if more of its environments' gradients are not finite.", high=1, zero=True
     )
     float64: bool = setting(False, "Simulate and learn in double precision.")
+    _: dataclasses.KW_ONLY
+    target_retention: float = setting(
+        0.0, "The share of the target critic that an update keeps. At 0 there is no target critic.", high=1
+    )
+    critic_epochs: int = setting(4, "Passes of the critic over the steps of an update.")
+    critic_learning_rate: float | None = setting(None, "By default learning_rate, with no decay.")
 
     @property
     def steps_per_update(self) -> int:
@@ -34,17 +36,13 @@ class Config(AgentConfig):
     def dtype(self) -> str:
         return "float64" if self.float64 else "float32"
 
+    @property
+    def has_target(self) -> bool:
+        return self.terminal_value and self.target_retention > 0
+
     def agent(self, spec: Spec) -> Agent:
         value_sizes = self.value_hidden_sizes if self.terminal_value else None
-        network: Any = ActorCritic(
-            spec.policy_outputs, self.policy_hidden_sizes, value_sizes, self.dtype, self.obs_keys(spec)
-        )
-        if self.network in ("nature", "impala"):
-            raise UsageError(
-                f"APG cannot use the {self.network} network, whose policy and value share a torso."
-            )
-        if self.network not in ("auto", "mlp"):
-            network = own_parts.network(self.network, spec)
+        network = self.separate_networks(spec, "APG", value_sizes)
         return Agent(spec, network, self.normalize_observations, self.dtype, self.action_noise)
 
     def batch_memory(self, observation: float, environment: float) -> tuple[float, str]:

@@ -1,4 +1,4 @@
-"""Fits the terminal value to λ-returns."""
+"""Fits the terminal value to λ-returns, as short-horizon actor-critic does."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jaxrl_sentinel.algorithms.shared.descent import Point, descend, shuffled_ep
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.rl.gae import gae
 
-_LAMBDA, _EPOCHS, _MINIBATCHES = 0.95, 4, 4
+_LAMBDA, _MINIBATCHES = 0.95, 4
 
 
 def fit(
@@ -24,11 +24,12 @@ def fit(
     value: Callable[[Any, Array], Array],
     optimizer: optax.GradientTransformation,
     start: Point,
+    target: Any,
     batch: Batch,
     keys: PRNGKeyArray,
 ) -> tuple[Point, Diagnostics]:
-    """`value(params, obs)` is what is fitted."""
-    values, next_values = value(start[0], batch.obs), value(start[0], batch.next_obs)
+    """`value(params, obs)` is what is fitted. The λ-returns bootstrap from the `target` parameters."""
+    values, next_values = value(target, batch.obs), value(target, batch.next_obs)
     rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
     targets = values + gae(rewards, values, next_values, batch.terminated, cut, config.discounting, _LAMBDA)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (batch.obs, targets, batch.valid))
@@ -37,5 +38,5 @@ def fit(
         obs, target, valid = minibatch
         return 0.5 * jnp.square(jnp.where(valid, value(params, obs) - target, 0)).mean(), {}
 
-    indices = shuffled_epochs(keys, len(values), math.gcd(len(values), _MINIBATCHES), _EPOCHS)
+    indices = shuffled_epochs(keys, len(values), math.gcd(len(values), _MINIBATCHES), config.critic_epochs)
     return descend(loss, optimizer, config.max_grad_norm, start, samples, indices)

@@ -21,7 +21,7 @@ from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.shared import descent
-from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner
+from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner, LearnerWithTarget
 from jaxrl_sentinel.algorithms.state import Diagnostics, Local, Proposal, State
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.rows import finite_rows, keep_rows
@@ -35,7 +35,7 @@ class APG(Algorithm):
     """Analytic policy gradients: it differentiates the return through the simulator.
 
     Its learner's `params` and `opt_state` have an entry for the "policy" and, with a terminal value, another
-    for the "value".
+    for the "value". The `target` critic, if there is one, is beside them.
 
     Args:
         env: a differentiable `js.Env` with continuous actions.
@@ -62,13 +62,13 @@ class APG(Algorithm):
         self.agent = self.config.agent(self.spec)
         # A short memory, as in Xu et al., so that one large gradient is soon forgotten.
         self.optimizer = self.config.make_optimizer(1, self.steps_per_update, b1=0.7, b2=0.95)
-        self.value_optimizer = optax.adam(self.config.learning_rate)
+        self.value_optimizer = optax.adam(self.config.critic_learning_rate or self.config.learning_rate)
 
     @classmethod
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:
         return dict(presets.ON_ACCELERATOR if accelerator else presets.ON_CPU)
 
-    def init_learner(self, key: PRNGKeyArray) -> Learner:
+    def init_learner(self, key: PRNGKeyArray) -> Learner | LearnerWithTarget:
         params, normalizer = self.agent.init(key)
         if set(params) != ({"policy", "value"} if self.config.terminal_value else {"policy"}):
             raise UsageError(
@@ -76,7 +76,8 @@ class APG(Algorithm):
                 f'terminal_value, one named "value". This one has {list(params)}.'
             )
         optimizers = {"policy": self.optimizer, "value": self.value_optimizer}
-        return Learner(params, {part: optimizers[part].init(params[part]) for part in params}, normalizer)
+        parts = params, {part: optimizers[part].init(params[part]) for part in params}, normalizer
+        return LearnerWithTarget(*parts, params["value"]) if self.config.has_target else Learner(*parts)
 
     def init(self, key: PRNGKeyArray) -> State:
         state = super().init(key)
@@ -94,7 +95,7 @@ class APG(Algorithm):
         def policy_of(params: Any) -> Policy:
             return self.policy(learner._replace(params=learner.params | {"policy": params}))
 
-        value = functools.partial(self._value, learner, learner.params.get("value"))
+        value = functools.partial(self._value, learner, _target(learner))
         terminal = value if self.config.terminal_value else None
         return differentiate(self.config, self.envs, policy_of, terminal, learner.params["policy"], local)
 
@@ -169,11 +170,21 @@ class APG(Algorithm):
     ) -> tuple[Learner, Diagnostics]:
         start = (learner.params["value"], learner.opt_state["value"])
         value = functools.partial(self._value, learner)
-        end, found = critic.fit(self.config, value, self.value_optimizer, start, batch, keys)
+        end, found = critic.fit(
+            self.config, value, self.value_optimizer, start, _target(learner), batch, keys
+        )
+        if isinstance(learner, LearnerWithTarget):
+            moved = optax.incremental_update(end[0], learner.target, 1 - self.config.target_retention)
+            learner = learner._replace(target=moved)
         return _with(learner, "value", *end), found
 
     def _value(self, learner: Learner, params: Any, obs: Array) -> Array:
         return self.agent.apply(learner.params | {"value": params}, learner.normalizer, obs)[1]
+
+
+def _target(learner: Learner | LearnerWithTarget) -> Any:
+    """The parameters of the critic that is bootstrapped from."""
+    return learner.target if isinstance(learner, LearnerWithTarget) else learner.params.get("value")
 
 
 def _with(learner: Learner, part: str, params: Any, opt_state: optax.OptState) -> Learner:

@@ -1,8 +1,16 @@
 """PPO's settings."""
 
 import dataclasses
+from collections.abc import Collection
+from typing import Any, Self
 
+import optax
+
+from jaxrl_sentinel.algorithms.axis import AXIS
+from jaxrl_sentinel.algorithms.shared import own_parts
 from jaxrl_sentinel.algorithms.shared.model_free_config import ModelFreeConfig
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.rl.adaptive_rate import scale_by_kl
 from jaxrl_sentinel.schema import setting
 
 
@@ -17,6 +25,11 @@ class Config(ModelFreeConfig):
     clipping_epsilon: float = setting(0.3, "How far the probability ratio may move from 1.")
     clipping_epsilon_value: float | None = setting(None, "How far the value may move in one update.")
     normalize_advantage: bool = setting(True, "Standardise the advantages of each update.")
+    _: dataclasses.KW_ONLY
+    normalize_rewards: bool = setting(False, "Divide rewards by the running spread of the discounted return.")
+    desired_kl: float | None = setting(None, "Adapt the learning rate to keep the KL divergence near this.")
+    min_learning_rate: float = setting(1e-5, "The lowest rate to which desired_kl may lead.")
+    max_learning_rate: float = setting(1e-2, "The highest rate to which desired_kl may lead.")
 
     @property
     def minibatches(self) -> int:
@@ -25,6 +38,31 @@ class Config(ModelFreeConfig):
     @property
     def descents_per_update(self) -> int:
         return self.num_updates_per_batch * self.num_minibatches
+
+    @property
+    def learns_with_acting_normalizer(self) -> bool:
+        return self.desired_kl is not None  # or the KL would count the normaliser's change too
+
+    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
+        """The options that the user turned on replace the preset's ways of doing the same."""
+        replaced: dict[str, Any] = {"reward_scaling": 1.0} if self.normalize_rewards else {}
+        replaced |= {} if self.desired_kl is None else {"decay_steps": None}
+        fitted = super().fit(devices, fixed, on_host)
+        return dataclasses.replace(fitted, **{name: x for name, x in replaced.items() if name not in fixed})
+
+    def make_optimizer(self, descents: int, steps: int, **adam: Any) -> optax.GradientTransformation:
+        if self.desired_kl is None:
+            return super().make_optimizer(descents, steps, **adam)
+        if self.decay_steps is not None or own_parts.is_ready_made(self.optimizer):
+            other = "decay_steps" if self.decay_steps else "a ready-made optimizer"
+            raise UsageError(f"desired_kl and {other} would both set the learning rate. Choose one.")
+        if (low := self.min_learning_rate) > (high := self.max_learning_rate):
+            raise UsageError(f"min_learning_rate ({low}) is above max_learning_rate ({high}).")
+        at_unit_rate = dataclasses.replace(self, learning_rate=1.0, desired_kl=None)
+        return optax.chain(
+            at_unit_rate.make_optimizer(descents, steps, **adam),
+            scale_by_kl(self.learning_rate, self.desired_kl, (low, high), AXIS),
+        )
 
     def speed_advice(self) -> dict[str, str]:
         return {

@@ -1,9 +1,9 @@
 """PPO's clipped objective."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_sentinel.algorithms.ppo.config import Config
 from jaxrl_sentinel.rl.distributions import Distribution
@@ -14,7 +14,10 @@ _MAX_LOG_RATIO = 20.0
 
 
 class Samples(NamedTuple):
-    """A minibatch of `N` transitions. `sample` is the action before it was squashed into its bounds."""
+    """A minibatch of `N` transitions. `sample` is the action before it was squashed into its bounds.
+
+    For a recurrent network they are whole trajectories, and `N` stands for `[T, B]`.
+    """
 
     obs: Float[Array, "N *observation"]
     sample: Array
@@ -25,6 +28,9 @@ class Samples(NamedTuple):
     """Zero for transitions that are left out. The mean over the whole batch is one."""
     value: Float[Array, "N"] | None = None
     """From before the update."""
+    carry: Any = ()
+    restart: Bool[Array, "N"] | None = None
+    """Where a recurrent network starts from the recorded `carry`."""
 
 
 def loss(

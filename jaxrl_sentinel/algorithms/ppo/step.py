@@ -1,7 +1,7 @@
 """PPO's update: advantages once, then several epochs of minibatches."""
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,27 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
-from jaxrl_sentinel.algorithms.ppo import presets
+from jaxrl_sentinel.algorithms.ppo import presets, rewards
 from jaxrl_sentinel.algorithms.ppo.config import Config as PPOConfig
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.shared.descent import Point, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.shared.model_free import ModelFree
+from jaxrl_sentinel.algorithms.shared.recurrent_agent import RecurrentAgent, restarts
 from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.gae import gae
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+
+
+class LearnerWithReturns(NamedTuple):
+    params: Any
+    opt_state: Any
+    normalizer: Normalizer
+    returns: Normalizer
+    """The running statistics that normalise rewards."""
 
 
 class PPO(ModelFree):
@@ -58,20 +69,58 @@ class PPO(ModelFree):
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:
         return dict(presets.ON_HOST if on_host else presets.ON_ACCELERATOR if accelerator else {})
 
+    def init_learner(self, key: PRNGKeyArray) -> Any:
+        learner = super().init_learner(key)
+        return (
+            LearnerWithReturns(*learner, Normalizer.create(())) if self.config.normalize_rewards else learner
+        )
+
+    def init_buffer(self) -> rewards.Returns | None:
+        return rewards.Returns.zero(self.batch_length) if self.config.normalize_rewards else None
+
+    def store(self, buffer: Any, batch: Batch) -> Any:
+        return buffer.after(batch, self.config.discounting) if self.config.normalize_rewards else buffer
+
+    def learn(self, learner: Any, batch: Batch, keys: PRNGKeyArray) -> tuple[Any, Diagnostics]:
+        if self.config.normalize_rewards:
+            returns = learner.returns.update(moments(batch.buffer.in_batch.T, batch.valid, AXIS))
+            learner = learner._replace(returns=returns)
+            batch = batch._replace(reward=rewards.normalized(batch.reward, returns))
+        learner, found = super().learn(learner, batch, keys)
+        if self.config.desired_kl is not None:
+            found = found._replace(metrics=found.metrics | learner.opt_state[-1]._asdict())
+        return learner, found
+
+    def outputs(self, params: Any, normalizer: Normalizer, samples: Samples) -> tuple[Distribution, Array]:
+        """Runs the network on a minibatch, whether or not it is recurrent.
+
+        Args:
+            params: as for `loss`.
+            normalizer: as for `loss`.
+            samples: as for `loss`.
+
+        Returns:
+            The action distribution, and the value.
+        """
+        if isinstance(self.agent, RecurrentAgent) and samples.restart is not None:
+            return self.agent.unroll(params, normalizer, samples.obs, samples.carry, samples.restart)[1:]
+        return self.agent.apply(params, normalizer, samples.obs)
+
     def loss(self, params: Any, normalizer: Normalizer, samples: Samples) -> tuple[Array, dict[str, Array]]:
         """The loss of one minibatch on one device: the clipped objective, the value error and the entropy.
 
         Args:
             params: the network's parameters, with respect to which the total is differentiated.
-            normalizer: the running statistics of the observations, for `self.agent.apply`.
+            normalizer: the running statistics of the observations, for `self.outputs`.
             samples: `N` transitions, with the fields `obs`, `sample`, `log_prob`, `advantage`,
                 `value_target` and `weight`. `sample` is the action before it was squashed into its bounds.
                 `weight` is zero for quarantined steps, so take a mean as `(samples.weight * x).mean()`.
+                With a recurrent network, they are whole trajectories, and each field starts with `[T, B]`.
 
         Returns:
             The total, and a dictionary of metrics. Each is averaged and logged as `training/NAME`.
         """
-        return loss(self.config, *self.agent.apply(params, normalizer, samples.obs), samples)
+        return loss(self.config, *self.outputs(params, normalizer, samples), samples)
 
     def improve(
         self, start: Point, normalizer: Normalizer, batch: Batch, keys: PRNGKeyArray
@@ -79,19 +128,24 @@ class PPO(ModelFree):
         config, samples = self.config, self.samples(start[0], normalizer, batch)
 
         def objective(params: Any, minibatch: Samples) -> tuple[Array, dict[str, Array]]:
+            if minibatch.restart is not None:
+                minibatch = jax.tree.map(lambda x: x.swapaxes(0, 1), minibatch)
             return self.loss(params, normalizer, minibatch)
 
-        indices = shuffled_epochs(keys, len(batch.obs), config.num_minibatches, config.num_updates_per_batch)
+        indices = shuffled_epochs(
+            keys, len(samples.obs) // len(keys), config.num_minibatches, config.num_updates_per_batch
+        )
         end, found = descend(objective, self.optimizer, config.max_grad_norm, start, samples, indices)
         stages = nonfinite_sum(OrderedDict(advantages=samples.advantage)) | found.stages
         explained = signs.explained_variance(samples.value, samples.value_target, samples.weight > 0)
         return end, found._replace(stages=stages, signs=found.signs | {"explained_variance": explained})
 
     def samples(self, params: Any, normalizer: Normalizer, batch: Batch) -> Samples:
+        """What is dealt into minibatches: transitions, or `[N, T]` trajectories for a recurrent network."""
         config, (_, values, next_values) = self.config, self.policy_and_values(params, normalizer, batch)
-        rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
+        scaled, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
         advantages = gae(
-            rewards, values, next_values, batch.terminated, cut, config.discounting, config.gae_lambda
+            scaled, values, next_values, batch.terminated, cut, config.discounting, config.gae_lambda
         )
         spread = moments(advantages, batch.valid, AXIS)
         standardized = (advantages - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8)
@@ -105,4 +159,16 @@ class PPO(ModelFree):
             weight=batch.valid * (total / jnp.maximum(spread.size, 1)),
             value=values,
         )
+        if isinstance(self.agent, RecurrentAgent):
+            samples = self._in_trajectories(samples._replace(carry=batch.carry, restart=restarts(batch)))
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), samples)
+
+    def _in_trajectories(self, samples: Samples) -> Samples:
+        """From `[K × T, B]` to `[K, B, T]`, since an environment may give several trajectories in a row."""
+        if (size := self.config.batch_size) % (devices := lax.axis_size(AXIS)):
+            raise UsageError(
+                f"A recurrent network learns from whole trajectories, so batch_size ({size}) must be "
+                f"divisible by the {devices} devices."
+            )
+        length = self.config.unroll_length
+        return jax.tree.map(lambda x: x.reshape(-1, length, *x.shape[1:]).swapaxes(1, 2), samples)

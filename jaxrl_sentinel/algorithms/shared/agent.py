@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.rl.distributions import Categorical, Distribution, TanhGaussian
+from jaxrl_sentinel.rl.distributions import Categorical, ClippedGaussian, Distribution, TanhGaussian
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.sentinel.probe import probe
 
@@ -19,6 +19,14 @@ class Learner(NamedTuple):
     params: Any
     opt_state: Any
     normalizer: Normalizer
+
+
+class LearnerWithTarget(NamedTuple):
+    params: Any
+    opt_state: Any
+    normalizer: Normalizer
+    target: Any
+    """A moving average of the critic's parameters."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +39,17 @@ class Agent:
     noise: float = 1.0
     """Multiplies the spread of continuous actions."""
     bfloat16: bool = False
+    squash: bool = True
+    """Whether tanh brings a continuous action within its bounds. If not, it is clipped."""
 
     def init(self, key: PRNGKeyArray) -> tuple[Any, Normalizer]:
         shape = self.spec.observation_shape
-        params = self.network.init(key, self.spec.unpacked(jnp.zeros((1, *shape), self.dtype)))["params"]
+        params = self._variables(key, self.spec.unpacked(jnp.zeros((1, *shape), self.dtype)))["params"]
         params = jax.tree.map(lambda x: x.astype(self.dtype), params)
         return params, Normalizer.create(shape if self.normalize_observations else (), self.dtype)
+
+    def initial_carry(self) -> Any:
+        return ()
 
     def observe(self, normalizer: Normalizer, obs: Array, valid: Bool[Array, "*B"]) -> Normalizer:
         """Adds the valid observations of all devices to the running statistics."""
@@ -48,6 +61,19 @@ class Agent:
         self, params: Any, normalizer: Normalizer, obs: Array
     ) -> tuple[Distribution, Float[Array, "*B"]]:
         """The action distribution and the value of raw observations, which may have any batch axes."""
+        batch, inputs = self.inputs(normalizer, obs)
+        return self._outputs(self.network.apply({"params": params}, inputs), batch)
+
+    def step(self, params: Any, normalizer: Any, carry: Any, obs: Array) -> tuple[Any, Distribution, Array]:
+        """The next carry, and what `apply` gives."""
+        return carry, *self.apply(params, normalizer, obs)
+
+    def action(self, sample: Float[Array, "*B A"]) -> Array:
+        """A continuous sample as the environment takes it."""
+        return self.spec.scaled(jnp.tanh(sample) if self.squash else jnp.clip(sample, -1, 1))
+
+    def inputs(self, normalizer: Normalizer, obs: Array) -> tuple[tuple[int, ...], Any]:
+        """The batch shape of raw observations, and the `[N]` inputs that a network takes for them."""
         shape = self.spec.observation_shape
         batch = obs.shape[: obs.ndim - len(shape)]
         if obs.shape != batch + shape:
@@ -58,21 +84,31 @@ class Agent:
         elif self.spec.observation_dtype == "uint8":
             obs *= 1 / 255
         inputs = obs.reshape(-1, *shape).astype(jnp.bfloat16 if self.bfloat16 else self.dtype)
-        heads = self.network.apply({"params": params}, self.spec.unpacked(inputs))
+        return batch, self.spec.unpacked(inputs)
+
+    def _variables(self, key: PRNGKeyArray, inputs: Any) -> Any:
+        return self.network.init(key, inputs)
+
+    def _outputs(self, heads: tuple[Array, Array], batch: tuple[int, ...]) -> tuple[Distribution, Array]:
         outputs, value = (x.astype(self.dtype) for x in heads)
         outputs, value = probe((outputs.reshape(*batch, -1), value.reshape(batch)), "policy")
         if self.spec.discrete:
             return Categorical(outputs), value
-        return TanhGaussian.from_outputs(outputs, self.noise), value
+        if self.squash:
+            return TanhGaussian.from_outputs(outputs, self.noise), value
+        return ClippedGaussian.from_outputs(outputs), value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AgentPolicy(Policy):
-    """Samples from an agent's distribution. It has no memory, and takes one observation or a batch."""
+    """Samples from an agent's distribution. It takes one observation or a batch."""
 
     agent: Agent
     params: Any = dataclasses.field(repr=False)
     normalizer: Normalizer = dataclasses.field(repr=False)
+
+    def initial_carry(self) -> Any:
+        return self.agent.initial_carry()
 
     def act(self, carry: Any, obs: Any, key: PRNGKeyArray | None = None) -> tuple[Any, Array]:
         return self.act_with_log_prob(carry, obs, key)[:2]
@@ -82,6 +118,6 @@ class AgentPolicy(Policy):
     ) -> tuple[Any, Array, Array, Array]:
         # Outside `jax.enable_x64`, a float64 policy computes in float32.
         agent = dataclasses.replace(self.agent, dtype=jax.dtypes.canonicalize_dtype(self.agent.dtype).name)
-        distribution, _ = agent.apply(self.params, self.normalizer, agent.spec.packed(obs))
+        carry, distribution, _ = agent.step(self.params, self.normalizer, carry, agent.spec.packed(obs))
         sample = distribution.mode() if key is None else distribution.sample(key)
         return carry, agent.spec.scaled(distribution.action(sample)), sample, distribution.log_prob(sample)

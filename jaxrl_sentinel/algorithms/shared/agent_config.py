@@ -4,20 +4,38 @@ import abc
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import flax.linen as nn
 import optax
 
+from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.algorithms.shared import own_parts
 from jaxrl_sentinel.algorithms.shared.agent import Agent
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.networks import recurrent
+from jaxrl_sentinel.networks.actor_critic import ActorCritic
+from jaxrl_sentinel.networks.mlp import Activation
 from jaxrl_sentinel.schema import part, setting
+
+_MEMORIES = (f"{torso}{cell}" for torso in ("", "mlp-", "nature-", "impala-") for cell in recurrent.CELLS)
+NETWORKS = ("auto", "mlp", "nature", "impala", *_MEMORIES)
 
 
 @dataclasses.dataclass(frozen=True)
 class AgentConfig(AlgorithmConfig):
+    network_settings: ClassVar[tuple[str, ...]] = (
+        "network",
+        "policy_hidden_sizes",
+        "value_hidden_sizes",
+        "activation",
+        "normalize_observations",
+        "policy_obs_key",
+        "value_obs_key",
+    )
+
     learning_rate: float = setting(1e-3, "The optimiser's step size.", high=3e38, zero=True)
     decay_steps: int | None = setting(None, "Steps over which the rate falls to a tenth.", high=2**63 - 1)
     discounting: float = setting(0.99, "The discount, γ.", high=1, zero=True)
@@ -28,11 +46,14 @@ class AgentConfig(AlgorithmConfig):
     normalize_observations: bool = setting(True, "Standardise observations with running statistics.")
     policy_hidden_sizes: tuple[int, ...] = setting((64, 64), "The policy's layers, as in 64,64.")
     value_hidden_sizes: tuple[int, ...] = setting((128, 128), "The value function's layers.")
-    network: object = part("auto", "By default, by observation shape.", "auto", "mlp", "nature", "impala")
+    network: object = part(
+        "auto", "By default, by observation shape. gru and lstm add a memory to that.", *NETWORKS
+    )
     optimizer: object = part("adam", "RMSProp has IMPALA's constants.", "adam", "rmsprop", training_only=True)
     _: dataclasses.KW_ONLY  # so that the fields of subclasses keep their released positions
     policy_obs_key: str | None = setting(None, "The one entry of a dictionary observation for the policy.")
     value_obs_key: str | None = setting(None, "Likewise, for the value function. By default it reads all.")
+    activation: Activation = setting("auto", "Of the built-in networks. auto is swish, but ReLU for images.")
 
     @abc.abstractmethod
     def agent(self, spec: Spec) -> Agent: ...
@@ -43,6 +64,18 @@ class AgentConfig(AlgorithmConfig):
             if spec.parts and key is not None and key not in spec.parts:
                 raise unknown(name, key, spec.parts)
         return (self.policy_obs_key, self.value_obs_key) if spec.parts else (None, None)
+
+    def separate_networks(self, spec: Spec, algorithm: str, value_sizes: tuple[int, ...] | None) -> nn.Module:
+        """For an algorithm whose policy has no memory, and shares no layers with its critic."""
+        if self.network in ("auto", "mlp"):
+            sizes, keys = (self.policy_hidden_sizes, value_sizes), self.obs_keys(spec)
+            return ActorCritic(spec.policy_outputs, *sizes, self.dtype, keys, self.activation)
+        if self.network in NETWORKS or recurrent.is_recurrent(own := own_parts.network(self.network, spec)):
+            raise UsageError(
+                f"{algorithm} cannot use the {user_code.label(self.network)} network: its policy can have no "
+                "memory, and share no torso with the value function. Use PPO or V-trace."
+            )
+        return own
 
     def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
         if own_parts.is_ready_made(self.optimizer) and {"learning_rate", "decay_steps"} & set(fixed):

@@ -45,10 +45,14 @@ def shuffled_epochs(keys: PRNGKeyArray, length: int, count: int, epochs: int) ->
     return lax.collapse(each, 0, 2)
 
 
-def apply(optimizer: optax.GradientTransformation, start: Point, gradients: Any) -> tuple[Point, Diagnostics]:
-    """Gives the optimiser gradients that every device agrees on."""
+def apply(
+    optimizer: optax.GradientTransformation, start: Point, gradients: Any, **extra: Any
+) -> tuple[Point, Diagnostics]:
+    """Gives the optimiser gradients that every device agrees on, and `extra` arguments if it takes any."""
     params, opt_state = start
-    updates, opt_state = optimizer.update(gradients, opt_state, params)
+    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        gradients, opt_state, params, **extra
+    )
     updates = probe(updates, "optimiser")
     return (optax.apply_updates(params, updates), opt_state), Diagnostics(
         metrics={"update_norm": optax.tree.norm(updates)},
@@ -69,7 +73,7 @@ def descend_once(
 
     (value, metrics), own = jax.value_and_grad(objective, has_aux=True)(as_varying(start[0]))
     clipped, norm = clip_by_global_norm(averaged := average(own), max_grad_norm)
-    end, found = apply(optimizer, start, clipped)
+    end, found = apply(optimizer, start, clipped, metrics=metrics)
     return end, found._replace(
         metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
         stages=nonfinite_sum(OrderedDict(loss=value, gradients=own)) | found.stages,
@@ -91,9 +95,14 @@ def descend(
         return descend_once(loss, optimizer, max_grad_norm, point, jax.tree.map(lambda x: x[rows], samples))
 
     end, found = lax.scan(step, start, indices)
+    return end, combined(found)
+
+
+def combined(found: Diagnostics) -> Diagnostics:
+    """From the stacked results of `descend_once` in a scan."""
     metrics = average(jax.tree.map(jnp.mean, found.metrics))
     sizes = jax.tree.map(lambda x: x.mean(0), found.signs)
-    return end, Diagnostics(metrics, _first_fault(found.stages), found.fingerprints, sizes)
+    return Diagnostics(metrics, _first_fault(found.stages), found.fingerprints, sizes)
 
 
 def _first_fault(stages: OrderedDict[str, Any]) -> OrderedDict[str, Any]:

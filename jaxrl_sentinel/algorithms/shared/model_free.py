@@ -4,7 +4,7 @@ import abc
 from collections import OrderedDict
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -15,6 +15,7 @@ from jaxrl_sentinel.algorithms.rollout import Batch, shifted
 from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner
 from jaxrl_sentinel.algorithms.shared.descent import Point
 from jaxrl_sentinel.algorithms.shared.model_free_config import ModelFreeConfig
+from jaxrl_sentinel.algorithms.shared.recurrent_agent import RecurrentAgent, restarts
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.errors import UsageError
@@ -54,13 +55,10 @@ class ModelFree(Algorithm):
                 f"{type(policy).__name__} must define act_with_log_prob."
             )
         normalizer = self.agent.observe(learner.normalizer, batch.obs, batch.valid)
-        end, found = self.improve((learner.params, learner.opt_state), normalizer, batch, keys)
-        actions = (
-            {}
-            if self.spec.discrete
-            else signs.of_actions(self.spec.scaled(jnp.tanh(batch.sample)), self.spec)
-        )
-        return Learner(*end, normalizer), found._replace(
+        used = learner.normalizer if self.config.learns_with_acting_normalizer else normalizer
+        (params, opt_state), found = self.improve((learner.params, learner.opt_state), used, batch, keys)
+        actions = {} if self.spec.discrete else signs.of_actions(self.agent.action(batch.sample), self.spec)
+        return learner._replace(params=params, opt_state=opt_state, normalizer=normalizer), found._replace(
             signs=found.signs | actions,
             stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
             fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
@@ -70,6 +68,14 @@ class ModelFree(Algorithm):
         self, params: Any, normalizer: Normalizer, batch: Batch
     ) -> tuple[Distribution, Array, Array]:
         """The action distribution and the value before each step, and the value after it."""
-        distribution, values = self.agent.apply(params, normalizer, batch.obs)
-        _, last_values = self.agent.apply(lax.stop_gradient(params), normalizer, batch.next_obs_tail)
+        if isinstance(self.agent, RecurrentAgent):
+            after, distribution, values = self.agent.unroll(
+                params, normalizer, batch.obs, batch.carry, restarts(batch)
+            )
+            last_carries = jax.tree.map(lambda x: lax.stop_gradient(x[-len(batch.next_obs_tail) :]), after)
+        else:
+            last_carries, (distribution, values) = (), self.agent.apply(params, normalizer, batch.obs)
+        *_, last_values = self.agent.step(
+            lax.stop_gradient(params), normalizer, last_carries, batch.next_obs_tail
+        )
         return distribution, values, shifted(values, last_values)

@@ -2,18 +2,21 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from jaxrl_sentinel.algorithms.config import RolloutConfig
 from jaxrl_sentinel.algorithms.shared import own_parts
 from jaxrl_sentinel.algorithms.shared.agent import Agent
-from jaxrl_sentinel.algorithms.shared.agent_config import AgentConfig
+from jaxrl_sentinel.algorithms.shared.agent_config import NETWORKS, AgentConfig
+from jaxrl_sentinel.algorithms.shared.recurrent_agent import RecurrentAgent
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks.actor_critic import ActorCritic
-from jaxrl_sentinel.networks.images import ImpalaResNet, NatureCNN, SharedTorso, shortest_side
+from jaxrl_sentinel.networks.images import TORSOS, NatureCNN, SharedTorso, shortest_side
+from jaxrl_sentinel.networks.recurrent import CELLS, Recurrent, is_recurrent
 from jaxrl_sentinel.schema import setting
 
 _SMALLEST_IMAGE = 8
@@ -21,10 +24,17 @@ _SMALLEST_IMAGE = 8
 
 @dataclasses.dataclass(frozen=True)
 class ModelFreeConfig(RolloutConfig, AgentConfig):
-    batch_size: int = setting(16, "Trajectories in one step of the optimiser.")
+    network_settings = (*AgentConfig.network_settings, "distribution", "rnn_size")
+
+    batch_size: int = setting(16, "Trajectories in one step of the optimiser; for SAC, transitions.")
     entropy_cost: float = setting(1e-3, "The weight of the entropy bonus.", zero=True)
     vf_coefficient: float = setting(0.5, "The weight of half the squared value error.", zero=True)
     bfloat16: bool = setting(False, "Compute the network in bfloat16. Its weights stay float32.")
+    _: dataclasses.KW_ONLY
+    distribution: Literal["tanh_normal", "normal"] = setting(
+        "tanh_normal", "Of continuous actions. normal is clipped, and its scale ignores the observation."
+    )
+    rnn_size: int = setting(64, "Units in the cell of a gru or lstm network.")
 
     @property
     @abc.abstractmethod
@@ -39,40 +49,66 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
     def trajectories(self) -> int:
         return self.batch_size * self.minibatches
 
+    @property
+    def learns_with_acting_normalizer(self) -> bool:
+        """Whether a batch's observations enter the normaliser only after it has been learned from."""
+        return False
+
     def batch_memory(self, observation: float, environment: float) -> tuple[float, str]:
         orders = 4 * self.descents_per_update / self.minibatches  # each epoch shuffles the steps
         advice = "a batch: lower batch_size, unroll_length or the number of minibatches or epochs"
         return observation + 4 * max(self.policy_hidden_sizes, default=0) + orders, advice
 
     def agent(self, spec: Spec) -> Agent:
-        if self.network not in ("auto", "mlp", "nature", "impala"):
-            normalize = self.normalize_observations and spec.observation_dtype != "uint8"
-            return Agent(spec, own_parts.network(self.network, spec), normalize, bfloat16=self.bfloat16)
-        kind, normalize = self._network_for(spec), self.normalize_observations
-        if kind == "mlp":
-            sizes = self.policy_hidden_sizes, self.value_hidden_sizes
-            network: Any = ActorCritic(spec.policy_outputs, *sizes, obs_keys=self.obs_keys(spec))
+        if self.network in NETWORKS:
+            torso = self._torso_for(spec)
+            network = self._built_in(spec, torso)
         else:
-            network = SharedTorso(NatureCNN if kind == "nature" else ImpalaResNet, spec.policy_outputs)
-            normalize &= spec.observation_dtype != "uint8"
-        return Agent(spec, network, normalize, bfloat16=self.bfloat16)
+            torso, network = "own", own_parts.network(self.network, spec)
+        normalize = self.normalize_observations and (torso == "mlp" or spec.observation_dtype != "uint8")
+        kind = RecurrentAgent if is_recurrent(network) else Agent
+        return kind(spec, network, normalize, bfloat16=self.bfloat16, squash=self.distribution != "normal")
 
-    def _network_for(self, spec: Spec) -> str:
-        shape, side = spec.observation_shape, shortest_side(spec.observation_shape)
-        if self.network == "auto":
+    @property
+    def _torso_and_cell(self) -> tuple[str, Any]:
+        """Of a built-in network. The cell is None unless it is recurrent."""
+        name = str(self.network) if self.network in NETWORKS else "auto"
+        torso, _, cell = name.rpartition("-")
+        return (torso or "auto", cell) if cell in CELLS else (name, None)
+
+    def _built_in(self, spec: Spec, torso: str) -> Any:
+        outputs, cell = spec.policy_outputs, self._torso_and_cell[1]
+        options: dict[str, Any] = {"constant_scale": self.distribution == "normal" and not spec.discrete}
+        if torso == "mlp":
+            options |= {"obs_keys": self.obs_keys(spec), "activation": self.activation}
+            sizes = self.policy_hidden_sizes, self.value_hidden_sizes
+            make = functools.partial(Recurrent, cell, self.rnn_size) if cell else ActorCritic
+            return make(outputs, *sizes, **options)
+        make_torso = functools.partial(TORSOS[torso], self.activation)
+        if cell:
+            return Recurrent(cell, self.rnn_size, outputs, make_torso=make_torso, **options)
+        return SharedTorso(make_torso, outputs, **options)
+
+    def _torso_for(self, spec: Spec) -> str:
+        torso, shape = self._torso_and_cell[0], spec.observation_shape
+        side = shortest_side(shape)
+        if torso == "auto":
             image = side >= _SMALLEST_IMAGE and (len(shape) == 3 or spec.observation_dtype == "uint8")
             return "mlp" if not image else "nature" if side >= NatureCNN.SMALLEST_SIDE else "impala"
-        if side < (needed := {"mlp": 0, "nature": NatureCNN.SMALLEST_SIDE, "impala": 1}[str(self.network)]):
+        if side < (needed := {"mlp": 0, "nature": NatureCNN.SMALLEST_SIDE, "impala": 1}[torso]):
             images = f"images of at least {needed} × {needed}" if side else "images"
             raise UsageError(f"The {self.network} network needs {images}, not observations of shape {shape}.")
-        return str(self.network)
+        return torso
 
     def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> dict[str, Any]:
         """Only `num_envs` and `batch_size` move."""
 
         def batch_size_for(shared_among: int) -> int:
             whole_unrolls = shared_among // math.gcd(shared_among, self.minibatches)
-            unit = math.lcm(whole_unrolls, devices // math.gcd(devices, self.unroll_length))
+            pieces = (
+                1 if self._torso_and_cell[1] else self.unroll_length
+            )  # into which a trajectory may be cut
+            unit = math.lcm(whole_unrolls, devices // math.gcd(devices, pieces))
             return self.batch_size if "batch_size" in fixed else unit * max(1, round(self.batch_size / unit))
 
         def distance(num_envs: int) -> tuple[bool, float]:

@@ -1,5 +1,7 @@
 """A user's own network and optimiser: checked before they are used, so that a mistake is named."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -11,6 +13,7 @@ import optax
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs.base import Spec, is_privileged
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.networks import recurrent
 
 
 def network(given: Any, spec: Spec) -> nn.Module:
@@ -20,13 +23,14 @@ def network(given: Any, spec: Spec) -> nn.Module:
         module = made if isinstance(made, nn.Module) else made(spec.policy_outputs)
         if not isinstance(module, nn.Module):
             raise UsageError(f"The network must be a flax.linen.Module, not a {type(module).__name__}.")
+        method = recurrent.two_steps if recurrent.is_recurrent(module) else None
         obs = spec.unpacked(jnp.zeros((2, *spec.observation_shape)))
-        variables = jax.eval_shape(module.init, jax.random.key(0), obs)
+        variables = jax.eval_shape(functools.partial(module.init, method=method), jax.random.key(0), obs)
         if set(variables) != {"params"}:
             raise UsageError(
                 f"The network must have params and no other variables, but has {list(variables)}."
             )
-        outputs = jax.eval_shape(module.apply, variables, obs)
+        outputs = jax.eval_shape(functools.partial(module.apply, method=method), variables, obs)
     if (shapes := jax.tree.map(jnp.shape, outputs)) != ((2, spec.policy_outputs), (2,)):
         raise UsageError(
             f"For 2 observations the network must return the policy's outputs and the values, of shapes "
@@ -35,15 +39,15 @@ def network(given: Any, spec: Spec) -> nn.Module:
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(variables)):
         raise UsageError("The network's weights must be float32. It may compute in a narrower type.")
     if spec.parts and any(map(is_privileged, spec.parts)):
-        _require_blind_policy(module, obs)
+        _require_blind_policy(functools.partial(module.init_with_output, method=method), obs)
     return module
 
 
-def _require_blind_policy(module: nn.Module, obs: dict[str, jax.Array]) -> None:
+def _require_blind_policy(init_with_output: Callable[..., Any], obs: dict[str, jax.Array]) -> None:
     """A NaN shows whatever it reaches, even through a weight of zero."""
     marked = {key: jnp.full_like(x, jnp.nan if is_privileged(key) else 1) for key, x in obs.items()}
     with jax.debug_nans(False):
-        outputs = jax.jit(lambda obs: module.init_with_output(jax.random.key(0), obs)[0][0])(marked)
+        outputs = jax.jit(lambda obs: init_with_output(jax.random.key(0), obs)[0][0])(marked)
     if np.isnan(outputs).any():
         raise UsageError("The network's policy reads privileged entries. Only its value function may.")
 

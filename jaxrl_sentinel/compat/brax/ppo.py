@@ -23,6 +23,7 @@ from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
 
 _DIFFERENCES = "It computes advantages once for each update, and bootstraps them at a time limit."
+_SAMPLED_KL = " It estimates the KL divergence from the sampled actions, where Brax has a formula."
 
 _SAME_NAME = """episode_length action_repeat num_envs learning_rate entropy_cost discounting unroll_length
 batch_size num_minibatches num_updates_per_batch normalize_observations normalize_observations_std_eps
@@ -115,13 +116,17 @@ def train(
         vision=vision and "there is no batched renderer",
         augment_pixels=augment_pixels and "there is no batched renderer",
         use_distributional_critic=use_distributional_critic and "the value function is one number",
-        learning_rate_schedule=schedule not in (None, "NONE") and "the rate does not adapt to the KL",
+        learning_rate_schedule=schedule not in (None, "NONE", "ADAPTIVE_KL") and "Brax has no such schedule",
     )
     ours = {name: given[name] for name in _SAME_NAME}
     ours |= arguments.wrapping(wrap_env, wrap_env_fn, randomization_fn)
     ours["network_factory"] = None if network_factory is networks.make_ppo_networks else network_factory
     ours["max_grad_norm"] = math.inf if max_grad_norm is None else max_grad_norm
     ours["vf_coefficient"] = vf_loss_coefficient
+    if schedule == "ADAPTIVE_KL":
+        ours["desired_kl"] = desired_kl
+        ours["min_learning_rate"] = learning_rate_schedule_min_lr
+        ours["max_learning_rate"] = learning_rate_schedule_max_lr
     config = BraxPPO.Config.pick(ours)
     warm_start = _warm_start(restore_params, restore_checkpoint_path, restore_value_fn)
 
@@ -155,7 +160,8 @@ def train(
     if num_resets_per_eval > 0 and ours["resets"] == "cached":
         ours["reset_every"] = stretch // num_envs
     every = (training_metrics_steps or update) if log_training_metrics else None
-    callbacks = Callbacks(progress_fn, _DIFFERENCES, on_policy, every, evaluations=num_evals > 0)
+    differences = _DIFFERENCES + _SAMPLED_KL * (schedule == "ADAPTIVE_KL")
+    callbacks = Callbacks(progress_fn, differences, on_policy, every, evaluations=num_evals > 0)
     policy: Any = runs.start(environment, ours | settings, Broadcast(callbacks, sinks), warm_start).policy
     return inference(policy.agent), _as_brax(policy), callbacks.metrics
 

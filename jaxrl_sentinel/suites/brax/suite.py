@@ -50,7 +50,7 @@ class BraxConfig(PhysicsConfig):
 
 class Brax(Suite):
     Config = BraxConfig
-    render_suffix = ".html"
+    render_suffixes = viewer.SUFFIXES
 
     @classmethod
     def recognizes(cls, kind: type) -> bool:

@@ -1,4 +1,4 @@
-"""One episode in Brax's HTML viewer."""
+"""One episode of a Brax system: in Brax's HTML viewer, or as a video."""
 
 import types
 from collections.abc import Callable
@@ -12,6 +12,10 @@ from jax import lax
 
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.envs.base import Env
+from jaxrl_sentinel.suites import video
+from jaxrl_sentinel.suites.brax import film
+
+SUFFIXES = (".html", *video.SUFFIXES)
 
 
 def play(env: Env, policy: Policy, seed: int, steps: int, pose_of: Callable[[Any], Any]) -> list[Any]:
@@ -37,6 +41,9 @@ def play(env: Env, policy: Policy, seed: int, steps: int, pose_of: Callable[[Any
 def save(system: Any, timestep: float, poses: list[Any], path: Path) -> None:
     from brax.io import html
 
+    if path.suffix in video.SUFFIXES:
+        film.save(system.mj_model, float(timestep), poses, path)
+        return
     states = [types.SimpleNamespace(x=pose) for pose in poses]
     page = html.render(system.tree_replace({"opt.timestep": timestep}), states, height="100vh", colab=False)
     path.write_text(page, encoding="utf-8")

@@ -29,7 +29,7 @@ _SCALED_DOWN = (
 
 class Playground(Suite):
     Config = PhysicsConfig
-    render_suffix = ".html"
+    render_suffixes = viewer.SUFFIXES
 
     @classmethod
     def recognizes(cls, kind: type) -> bool:

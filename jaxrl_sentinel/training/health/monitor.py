@@ -27,7 +27,12 @@ class Monitor:
 
     def check_simulator(self) -> None:
         job, run = self._job, self._job.settings.run
-        if job.algorithm.differentiates_env and run.check_gradient and job.processes.is_first:
+        if (
+            job.algorithm.differentiates_env
+            and run.check_gradient
+            and job.processes.is_first
+            and not job.is_repeat
+        ):
             self._simulator = simulator.InBackground(job.algorithm.envs.env, run.seed)
 
     def after_update(self, update: Update, number: int) -> None:

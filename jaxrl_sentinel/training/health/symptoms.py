@@ -43,7 +43,8 @@ def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
 
 def rewards(window: Window, stuck: bool) -> str | None:
     reward, scaling = window.reward, getattr(window.algorithm.config, "reward_scaling", None)
-    size = float(reward.size) * (scaling or 1)
+    is_normalized = getattr(window.algorithm.config, "normalize_rewards", False)
+    size = 1.0 if is_normalized else float(reward.size) * (scaling or 1)
     if size > _HUGE_REWARD.given(stuck) or 0 < size < _TINY_REWARD.given(stuck):
         term = window.largest_reward_term() if reward.size > _HUGE_REWARD.if_stuck else None
         source = f", mostly from the term {term}" * bool(term)

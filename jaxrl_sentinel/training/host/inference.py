@@ -1,6 +1,7 @@
 """The policy as the host calls it, once for each arrival."""
 
-from typing import Any, NamedTuple
+import copy
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -50,17 +51,29 @@ class Inference:
         )
         self._carry = one_step(algorithm, weights)["carry"]
         obs = np.zeros((count, *spec.observation_shape), spec.observation_dtype)
-        example = weights, self.blank_carries(count), np.ones(count, bool), obs, np.zeros(count, np.uint32)
+        example = (
+            (weights, key),
+            self.blank_carries(count),
+            np.ones(count, bool),
+            obs,
+            np.zeros(count, np.uint32),
+        )
         decide = jax.jit(self._decide, in_shardings=self._sharding, out_shardings=self._sharding)
         self._compiled = decide.lower(*example).compile()
+
+    def with_key(self, key: PRNGKeyArray | None) -> Self:
+        """A copy that shares the compiled program."""
+        other = copy.copy(self)
+        other._key = key
+        return other
 
     def blank_carries(self, count: int) -> Any:
         return jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), self._carry)
 
     def weights(self, learner: Any) -> Any:
-        """What the policy needs of a replicated learner, on this device."""
+        """What the policy needs of a replicated learner, and the key, on this device."""
         one_copy = jax.tree.map(lambda x: x.addressable_data(0), self._algorithm.policy_state(learner))
-        return jax.device_put(one_copy, self._sharding)
+        return jax.device_put((one_copy, self._key), self._sharding)
 
     def __call__(
         self, weights: Any, carry: Any, fresh: np.ndarray, obs: np.ndarray, tickets: np.ndarray
@@ -69,7 +82,8 @@ class Inference:
         return jax.tree.map(np.asarray, self._compiled(weights, carry, fresh, obs, tickets))
 
     def _decide(self, weights: Any, carry: Any, fresh: Array, obs: Array, tickets: Array) -> Decision:
-        spec, policy, key = self._algorithm.spec, self._algorithm.policy(weights), self._key
+        learner, key = weights
+        spec, policy = self._algorithm.spec, self._algorithm.policy(learner)
         keys = None if key is None else jax.vmap(lambda ticket: jax.random.fold_in(key, ticket))(tickets)
         carry = reset_carries(policy, carry, fresh)
         next_carry, action, sample, log_prob = jax.vmap(policy.act_with_log_prob)(carry, obs, keys)

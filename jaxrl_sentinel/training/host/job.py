@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -37,10 +37,16 @@ class HostJob(Job):
         self._config, self._timing = algorithm.config, Timing()
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
+        self._inferences: dict[tuple[int, bool], Inference] = {}
 
     def __str__(self) -> str:
         apart = self._acting_device.platform != "cpu" and self._acting_device not in self.mesh.devices
         return super().__str__() + f", acting on {self._acting_device}" * apart
+
+    def with_seed(self, seed: int) -> Self:
+        job = super().with_seed(seed)
+        job._timing, job._actor = Timing(), None
+        return job
 
     @property
     def batch_template(self) -> Trajectories:
@@ -93,7 +99,8 @@ class HostJob(Job):
         run = self.settings.run
         seed = pool_seed(run.seed, 0, training=False)
         open_pool = functools.partial(self._task.open, run.num_eval_envs, seed, training=False)
-        evaluator = Evaluator(open_pool, self._task.spec, self._greedy, state.learner, run.episode_length)
+        greedy = self._inference(run.num_eval_envs, key=None)
+        evaluator = Evaluator(open_pool, self._task.spec, greedy, state.learner, run.episode_length)
         with contextlib.closing(evaluator):
             return evaluation.summarize(evaluator.take(run.stall_timeout, meanwhile))
 
@@ -108,14 +115,14 @@ class HostJob(Job):
             self._actor.close()
 
     @functools.cached_property
-    def _greedy(self) -> Inference:
-        return self._inference(self.settings.run.num_eval_envs, key=None)
-
-    @functools.cached_property
     def _one_step(self) -> dict[str, Any]:
         with blaming(type(self.algorithm)):
             return inference.one_step(self.algorithm, self.template.learner)
 
     def _inference(self, count: int, key: jax.Array | None) -> Inference:
-        with blaming(type(self.algorithm)):
-            return Inference(self.algorithm, self.template.learner, self._acting_device, count, key)
+        if (kind := (count, key is None)) not in self._inferences:
+            with blaming(type(self.algorithm)):
+                self._inferences[kind] = Inference(
+                    self.algorithm, self.template.learner, self._acting_device, count, key
+                )
+        return self._inferences[kind].with_key(key)

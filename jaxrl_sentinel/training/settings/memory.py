@@ -30,7 +30,8 @@ def require_room(job: Job) -> None:
 def _needs(job: Job) -> dict[str, float]:
     run, config, spec = job.settings.run, job.algorithm.config, job.algorithm.spec
     observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
-    environment = _size(job.template.local) / config.num_envs
+    buffer = _size(getattr(job.template.local, "buffer", None))
+    environment = (_size(job.template.local) - buffer) / config.num_envs
     pending = 0  # an environment's unfinished trajectory, on the host
     if job.settings.suite.on_host:
         environment, pending = _SMALLEST_HOST_ENV, observation * config.unroll_length
@@ -38,6 +39,7 @@ def _needs(job: Job) -> dict[str, float]:
     return {
         # The last good state is kept beside the new one.
         "the networks: lower their hidden sizes": 2 * _size(job.template.learner) * job.mesh.size,
+        "the replay buffer: lower max_replay_size": 2 * buffer,
         "the environments: lower num_envs": config.num_envs * (environment + pending),
         "evaluation: lower num_eval_envs": run.num_eval_envs * environment,
         batch: config.steps_per_update * step,

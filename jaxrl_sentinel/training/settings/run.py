@@ -32,6 +32,7 @@ class RunConfig(Schema):
     )
     steps: int = setting(500_000, "Environment steps, rounded up to whole updates.", high=2**63 - 1)
     seed: int = setting(0, "Fixes every random choice.", high=2**32 - 1, zero=True)
+    init_from: str | None = setting(None, "A run folder whose weights and normaliser to start from.")
     episode_length: int | None = setting(
         None, "The time limit of an episode. By default the task's own, or else 1,000 steps."
     )
@@ -68,6 +69,9 @@ class RunConfig(Schema):
     debug_nans: bool = setting(False, "Run under jax.debug_nans, and stop at the first NaN of any kind.")
     diagnose: bool = setting(True, "Replay the first fault of each kind, and print the line that made it.")
     check_gradient: bool = setting(True, "With APG, check the simulator's gradient when a new run starts.")
+    wandb: str | None = setting(
+        None, "Log to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT."
+    )
 
 
 RESUMABLE = (
@@ -82,10 +86,11 @@ RESUMABLE = (
     "stall_timeout",
     "lanes",
     "matmul_precision",
+    "wandb",
 )
 """The settings that may change when a run is resumed."""
 
-LAUNCH = ("out", "config", "dry_run", "json", "sinks", "progress_fn", *settings_of(Membership))
+LAUNCH = ("out", "seeds", "config", "dry_run", "json", "sinks", "progress_fn", *settings_of(Membership))
 """Arguments that belong to one launch, and are not kept with the run's settings."""
 
 FOR_EVALUATION = ("num_eval_envs", "episode_length", "seed", "devices", "deterministic_eval")

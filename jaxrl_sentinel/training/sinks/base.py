@@ -1,5 +1,6 @@
 """The `Sink` protocol."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +22,16 @@ class RunInfo(NamedTuple):
     total_steps: int
     notes: tuple[str, ...] = ()
     """Where the run departs from what the library's own trainer would do."""
+    render: Callable[[Policy, Path], Any] | None = None
+    """Draws an episode of a policy into a file, as `js.render` does."""
 
 
 class Sink:
     """Receives what a run reports. Override the methods that you need, and pass `js.train(sinks=[...])`.
 
     A plain function `fn(env_steps, row)` is a sink too, and stands for `write`. If a sink raises an
-    exception, the run warns once and goes on. With several processes, only process 0 calls its sinks.
+    exception, the run warns once and goes on; after one in `start`, without the sink. With several processes,
+    only process 0 calls its sinks.
 
     Example:
         >>> import jaxrl_sentinel as js
@@ -47,7 +51,8 @@ class Sink:
 
         Args:
             run: has the run's `description`, `run_dir`, `settings` and `total_steps`, and the `env_steps`
-                from which it starts, which is 0 unless it is being resumed.
+                from which it starts, which is 0 unless it is being resumed. Its `render(policy, path)` draws
+                an episode.
         """
 
     def write(self, env_steps: int, row: Row) -> None:

@@ -1,4 +1,4 @@
-"""Passes each event on to all of a run's sinks, and keeps a user's failing sink from ending the run."""
+"""Passes each event on to all of a run's sinks, and keeps a failing logger from ending the run."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -10,6 +10,7 @@ from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 from jaxrl_sentinel.training.sinks.jsonl import JsonLines
+from jaxrl_sentinel.training.sinks.wandb import WandB
 from jaxrl_sentinel.training.sinks.warnings import SavedWarnings
 
 Sinks = Iterable[Sink | Callable[[int, Row], Any]]
@@ -20,21 +21,26 @@ class Broadcast(Sink):
 
     def __init__(self, console: Sink, own: Sinks | None = None) -> None:
         listed = [] if own is None else list(own) if isinstance(own, Iterable) else [own]
-        self._own = [_as_sink(each) for each in listed]
+        self._given = [_as_sink(each) for each in listed]
         self._console, self._open = console, [console]
+        self._may_fail: list[Sink] = []
         self._failed: set[int] = set()
-        self._warnings: list[tuple[str, str]] = []
+        self._early_warnings: list[tuple[str, str]] = []
+        self._is_open = False
 
     def open(self, run: RunInfo, is_first: bool) -> None:
         from jaxrl_sentinel.training.sinks.tensorboard import TensorBoard  # slow to import
 
         self._console.start(run)
-        earlier = list(self._warnings)
-        for sink in [JsonLines(), SavedWarnings(), TensorBoard(), *self._own] if is_first else []:
-            self._call(sink, "start", run)
-            self._open.insert(-1, sink)  # the console is last, since its `progress_fn` may end the run
-            for warning in earlier:
-                self._call(sink, "warning", *warning)
+        self._may_fail = [WandB(project)] if (project := run.settings.get("wandb")) else []
+        self._may_fail += self._given
+        self._is_open, self._failed = True, set()
+        for sink in [JsonLines(), SavedWarnings(), TensorBoard(), *self._may_fail] if is_first else []:
+            self._call(sink, "start", run._replace(settings=copy.deepcopy(run.settings)))
+            if id(sink) not in self._failed:
+                self._open.insert(-1, sink)  # the console is last, since its `progress_fn` may end the run
+                for warning in self._early_warnings:
+                    self._call(sink, "warning", *warning)
 
     def write(self, env_steps: int, row: Row) -> None:
         self._tell_all("write", env_steps, row)
@@ -46,14 +52,17 @@ class Broadcast(Sink):
         self._tell_all("incident", path, report)
 
     def warning(self, topic: str, message: str) -> None:
-        self._warnings.append((topic, message))
+        if not self._is_open:
+            self._early_warnings.append((topic, message))
         self._tell_all("warning", topic, message)
 
     def phase(self, name: str) -> None:
         self._tell_all("phase", name)
 
     def close(self) -> None:
+        """It can be opened again, for another run."""
         self._tell_all("close")
+        self._open, self._is_open = [self._console], False
 
     def _tell_all(self, event: str, *arguments: Any) -> None:
         for sink in list(self._open):
@@ -61,9 +70,9 @@ class Broadcast(Sink):
 
     def _call(self, sink: Sink, event: str, *arguments: Any) -> None:
         try:
-            getattr(sink, event)(*(copy.deepcopy(x) if not isinstance(x, Policy) else x for x in arguments))
+            getattr(sink, event)(*(copy.deepcopy(x) if isinstance(x, dict) else x for x in arguments))
         except Exception as error:
-            if not any(sink is own for own in self._own):
+            if not any(sink is own for own in self._may_fail):
                 raise
             if id(sink) not in self._failed:
                 self._failed.add(id(sink))

@@ -1,5 +1,8 @@
 """Loads a trained policy without its environment."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 
 from jaxrl_sentinel.algorithms import registry
@@ -7,6 +10,7 @@ from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.schema import settings_of
 from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
@@ -39,8 +43,11 @@ def load_policy(
         (1,)
     """
     folder = RunFolder.existing(run_dir)
-    leaves = folder.checkpoints.require_newest(Caller())
-    values = folder.read_settings(own_code | {"network": network, "algo": algo})
+    return load(folder, folder.read_settings(own_code | {"network": network, "algo": algo}), Caller())
+
+
+def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink) -> Policy:
+    leaves = folder.checkpoints.require_newest(sink)
     kind = registry.find(RunConfig.pick(values).algo)
     needed = {
         name: values[name]

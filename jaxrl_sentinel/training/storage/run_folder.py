@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -21,15 +21,30 @@ from jaxrl_sentinel.training.storage import versions
 from jaxrl_sentinel.training.storage.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
+_SEED = "seed-"
 
 PathLike = str | os.PathLike[str]
 Status = Literal["finished", "interrupted", "fault", "stalled"]
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, contents: str | bytes) -> None:
     draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
+    draft.write_bytes(contents.encode() if isinstance(contents, str) else contents)
     draft.replace(path)
+
+
+def output_file(given: PathLike | None, default: Path) -> Path:
+    """Where a command should write its result."""
+    if (path := Path(given).expanduser() if given else default).is_dir():
+        raise UsageError(f"{path} is a folder. Name a file, as in {path / default.name}.")
+    return path
+
+
+def write_output(path: Path, contents: str | bytes) -> None:
+    try:
+        write_atomically(path, contents)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --out.") from error
 
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
@@ -41,6 +56,14 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8")))
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
+
+
+def _new_path(env: str) -> str:
+    name = re.sub(r"\W", "", env.rpartition(":")[2])
+    path = stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    while Path(path).exists():
+        path = f"{stem}-{os.urandom(2).hex()}"
+    return path
 
 
 class RunFolder:
@@ -57,14 +80,26 @@ class RunFolder:
     @classmethod
     def unused(cls, path: PathLike | None, env: str) -> Self:
         """A folder for a new run. Nothing is written until it is `claimed`."""
-        if path is None:
-            name = re.sub(r"\W", "", env.rpartition(":")[2])
-            path = stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-            while Path(path).exists():
-                path = f"{stem}-{os.urandom(2).hex()}"
-        folder = cls(path)
+        folder = cls(path or _new_path(env))
         folder.require_empty()
         return folder
+
+    @classmethod
+    def unused_for_seeds(cls, path: PathLike | None, env: str, seeds: Iterable[int]) -> list[Self]:
+        """Likewise, one within `path` for each seed. Other seeds may be there already."""
+        parent = cls(path or _new_path(env))
+        if parent.config.exists():
+            parent.require_empty()
+        return [cls.unused(parent.path / f"{_SEED}{seed}", env) for seed in seeds]
+
+    @property
+    def is_one_seed(self) -> bool:
+        return bool(re.fullmatch(rf"{_SEED}\d+", self.path.resolve().name))
+
+    def seeds_within(self) -> list[Path]:
+        """The runs that `--seeds` made in this folder."""
+        found = (config.parent for config in self.path.glob(f"{_SEED}*/{self.config.name}"))
+        return sorted(found, key=lambda path: (len(path.name), path.name))
 
     @classmethod
     def existing(cls, path: PathLike) -> Self:
@@ -76,7 +111,8 @@ class RunFolder:
                 "Upgrade jaxrl-sentinel."
             )
         if not folder.config.is_file():
-            raise UsageError(f"{folder.path} is not a run folder: it has no config.toml.")
+            hint = "".join(f" Name one of its seeds, such as {one}." for one in folder.seeds_within()[:1])
+            raise UsageError(f"{folder.path} is not a run folder: it has no config.toml.{hint}")
         return folder
 
     def require_empty(self) -> None:

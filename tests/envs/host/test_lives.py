@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.suites import gif
+from jaxrl_sentinel.suites import frames
 from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
 from jaxrl_sentinel.training.host.evaluator import Evaluator
 from jaxrl_sentinel.training.host.inference import Inference
@@ -57,7 +57,7 @@ def evaluated_length(task, policy):
 def test_a_policy_that_never_fires_plays_all_five_lives_and_starts_each_with_no_memory():
     task, sent = watched(EnvPoolTask("Breakout-v5", None, None))
     assert evaluated_length(task, Idle(runs=True)) == 5 * STEPS_TO_MISS_A_BALL
-    frames = list(gif.frames_on_host(task, Idle(runs=True), 0, LIMIT))
+    frames = list(frames.on_host(task, Idle(runs=True), 0, LIMIT))
     assert len(frames) == 5 * (STEPS_TO_MISS_A_BALL + 1) and set(sent) == {0}
     assert task.config["episodic_life"] and task.config["reward_clip"]
 

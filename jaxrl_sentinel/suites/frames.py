@@ -1,8 +1,7 @@
-"""One episode as an animated GIF."""
+"""The frames of one episode, as the environment draws them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,10 +13,8 @@ from jaxrl_sentinel.envs.host.pool import Task, pool_seed
 from jaxrl_sentinel.envs.host.trajectories import sanitized
 from jaxrl_sentinel.errors import UsageError
 
-_MILLISECONDS_A_FRAME = 40
 
-
-def frames_on_device(env: Any, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
+def on_device(env: Any, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
     checked, env = CheckedEnv.of(env), CheckedEnv.of(env).unwrapped
     if not hasattr(env, "render"):
         raise UsageError(
@@ -33,7 +30,7 @@ def frames_on_device(env: Any, policy: Policy, seed: int, steps: int) -> Iterato
             return
 
 
-def frames_on_host(task: Task, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
+def on_host(task: Task, policy: Policy, seed: int, steps: int) -> Iterator[Any]:
     act, carry = jax.jit(policy.act), policy.initial_carry()
     with contextlib.closing(task.open_for_rendering(pool_seed(seed, 0, training=False))) as pool:
         for _ in range(steps):
@@ -45,10 +42,3 @@ def frames_on_host(task: Task, policy: Policy, seed: int, steps: int) -> Iterato
             if arrival.terminated[0]:  # a lost life
                 carry = policy.initial_carry()
             pool.send(arrival.env_id, np.asarray(action)[None], np.zeros(1, bool))
-
-
-def save(frames: Iterable[Any], path: Path) -> None:
-    from PIL import Image
-
-    first, *rest = (Image.fromarray(np.asarray(x)).quantize(method=Image.Quantize.FASTOCTREE) for x in frames)
-    first.save(path, save_all=True, append_images=rest, duration=_MILLISECONDS_A_FRAME, loop=0)

@@ -1,0 +1,184 @@
+"""ONNX's operators for each of JAX's primitives. A rule takes the graph, the equation and its operands."""
+
+import itertools
+import math
+import string
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxrl_sentinel.exporting.graph import Graph, Value, element_type
+
+Rule = Callable[..., Value | list[Value]]
+
+_SAME_NAME = "abs add and ceil cos div erf exp floor log max min mul neg not or pow sign sin sqrt sub tanh"
+_SAME = {name: name.capitalize() for name in _SAME_NAME.split()} | {
+    "eq": "Equal",
+    "ge": "GreaterOrEqual",
+    "gt": "Greater",
+    "le": "LessOrEqual",
+    "logistic": "Sigmoid",
+    "lt": "Less",
+}
+
+
+def _result(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
+
+
+def _operand(eqn: JaxprEqn, position: int = 0) -> Any:
+    return eqn.invars[position].aval
+
+
+def _number(eqn: JaxprEqn, value: float) -> np.ndarray:
+    return np.asarray(value, _result(eqn).dtype)
+
+
+def _same(graph: Graph, eqn: JaxprEqn, *operands: Value) -> Value:
+    return graph.add(_SAME[eqn.primitive.name], *operands)
+
+
+def _reshape(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    return graph.reshape(graph.transpose(x, order or ()), _result(eqn).shape)
+
+
+def _broadcast(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+    sizes, shape = (
+        dict(zip(eqn.params["broadcast_dimensions"], _operand(eqn).shape, strict=True)),
+        _result(eqn).shape,
+    )
+    x = graph.reshape(x, narrow := tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+    return x if narrow == shape else graph.add("Expand", x, graph.integers(shape))
+
+
+def _slice(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+    starts, ends, strides = (eqn.params[name] for name in ("start_indices", "limit_indices", "strides"))
+    bounds = starts, ends, range(len(starts)), strides or [1] * len(starts)
+    return graph.add("Slice", x, *map(graph.integers, bounds))
+
+
+def _split(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
+    cuts, axis = itertools.accumulate(eqn.params["sizes"], initial=0), eqn.params["axis"]
+    return [
+        graph.add("Slice", x, *(graph.integers([each]) for each in (start, end, axis)))
+        for start, end in itertools.pairwise(cuts)
+    ]
+
+
+def _stack(graph: Graph, eqn: JaxprEqn, *parts: Value) -> Value:
+    axis = eqn.params["axis"]
+    return graph.add("Concat", *(graph.add("Unsqueeze", x, graph.integers([axis])) for x in parts), axis=axis)
+
+
+def _unstack(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
+    return [graph.add("Gather", x, np.int64(i), axis=eqn.params["axis"]) for i in range(len(eqn.outvars))]
+
+
+def _select(graph: Graph, eqn: JaxprEqn, condition: Value, *cases: Value) -> Value:
+    if _operand(eqn).dtype != bool:
+        raise NotImplementedError("by an integer")
+    return graph.add("Where", condition, cases[1], cases[0])
+
+
+def _reduce(operator: str) -> Rule:
+    return lambda graph, eqn, x: graph.add(
+        operator, x, graph.integers(eqn.params["axes"]), keepdims=0, noop_with_empty_axes=1
+    )
+
+
+def _argmax(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+    return _cast(graph, eqn, graph.add("ArgMax", x, axis=eqn.params["axes"][0], keepdims=0))
+
+
+def _cast(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+    return graph.add("Cast", x, to=element_type(_result(eqn).dtype))
+
+
+def _dot(graph: Graph, eqn: JaxprEqn, a: Value, b: Value) -> Value:
+    (summed, batched), rank = eqn.params["dimension_numbers"], _operand(eqn).ndim
+    if (summed, batched) == (((rank - 1,), (0,)), ((), ())) and _operand(eqn, 1).ndim == 2:
+        return graph.add("MatMul", a, b)  # which every runtime has
+    left = string.ascii_lowercase[:rank]
+    shared = {j: left[i] for pairs in (summed, batched) for i, j in zip(*pairs, strict=True)}
+    right = "".join(shared.get(j, string.ascii_lowercase[rank + j]) for j in range(_operand(eqn, 1).ndim))
+    kept = [left[i] for i in batched[0]] + [
+        letter for letter in left + right if letter not in shared.values()
+    ]
+    return graph.add("Einsum", a, b, equation=f"{left},{right}->{''.join(kept)}")
+
+
+def _convolve(graph: Graph, eqn: JaxprEqn, x: Value, kernel: Value) -> Value:
+    params, layout = eqn.params, eqn.params["dimension_numbers"]
+    if set(params["lhs_dilation"]) != {1} or params["batch_group_count"] != 1:
+        raise NotImplementedError("with a dilated input, or a kernel for each observation")
+    result = graph.add(
+        "Conv",
+        graph.transpose(x, layout.lhs_spec),
+        graph.transpose(kernel, layout.rhs_spec),
+        strides=params["window_strides"],
+        pads=np.transpose(params["padding"]).ravel().tolist(),
+        dilations=params["rhs_dilation"],
+        group=params["feature_group_count"],
+    )
+    return graph.transpose(result, np.argsort(layout.out_spec).tolist())
+
+
+def _pool(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+    window, strides, padding = (
+        eqn.params[name] for name in ("window_dimensions", "window_strides", "padding")
+    )
+    if set(eqn.params["base_dilation"] + eqn.params["window_dilation"]) != {1}:
+        raise NotImplementedError("with dilation")
+    spatial = [
+        axis for axis, size in enumerate(window) if (size, strides[axis], *padding[axis]) != (1, 1, 0, 0)
+    ]
+    order = [axis for axis in range(len(window)) if axis not in spatial] + spatial
+    planes = graph.reshape(
+        graph.transpose(x, order), (-1, 1, *(_operand(eqn).shape[axis] for axis in spatial))
+    )
+    sizes = {
+        "kernel_shape": [window[axis] for axis in spatial],
+        "strides": [strides[axis] for axis in spatial],
+        "pads": [int(padding[axis][side]) for side in (0, 1) for axis in spatial],
+    }
+    if eqn.primitive.name == "reduce_window_max":
+        pooled = graph.add("MaxPool", planes, **sizes)  # type: ignore[arg-type]
+    else:
+        mean = graph.add("AveragePool", planes, count_include_pad=1, **sizes)  # type: ignore[arg-type]
+        pooled = graph.add("Mul", mean, _number(eqn, math.prod(window)))
+    pooled = graph.reshape(pooled, [_result(eqn).shape[axis] for axis in order])
+    return graph.transpose(pooled, np.argsort(order).tolist())
+
+
+RULES: dict[str, Rule] = dict.fromkeys(_SAME, _same) | {
+    "argmax": _argmax,
+    "broadcast_in_dim": _broadcast,
+    "clamp": lambda graph, eqn, low, x, high: graph.add("Min", graph.add("Max", x, low), high),
+    "concatenate": lambda graph, eqn, *parts: graph.add("Concat", *parts, axis=eqn.params["dimension"]),
+    "conv_general_dilated": _convolve,
+    "convert_element_type": _cast,
+    "dot_general": _dot,
+    "erfc": lambda graph, eqn, x: graph.add("Sub", _number(eqn, 1), graph.add("Erf", x)),
+    "expm1": lambda graph, eqn, x: graph.add("Sub", graph.add("Exp", x), _number(eqn, 1)),
+    "integer_pow": lambda graph, eqn, x: graph.add("Pow", x, _number(eqn, eqn.params["y"])),
+    "log1p": lambda graph, eqn, x: graph.add("Log", graph.add("Add", x, _number(eqn, 1))),
+    "ne": lambda graph, eqn, a, b: graph.add("Not", graph.add("Equal", a, b)),
+    "reduce_max": _reduce("ReduceMax"),
+    "reduce_min": _reduce("ReduceMin"),
+    "reduce_sum": _reduce("ReduceSum"),
+    "reduce_window_max": _pool,
+    "reduce_window_sum": _pool,
+    "reshape": _reshape,
+    "rsqrt": lambda graph, eqn, x: graph.add("Reciprocal", graph.add("Sqrt", x)),
+    "select_n": _select,
+    "slice": _slice,
+    "split": _split,
+    "square": lambda graph, eqn, x: graph.add("Mul", x, x),
+    "squeeze": _reshape,
+    "stack": _stack,
+    "transpose": lambda graph, eqn, x: graph.transpose(x, eqn.params["permutation"]),
+    "unstack": _unstack,
+}

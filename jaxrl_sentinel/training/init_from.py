@@ -1,0 +1,107 @@
+"""Starts a new run from another's weights and normaliser."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxrl_sentinel.algorithms import registry
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.schema import settings_of
+from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.job import Job, blaming
+from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
+
+_LEARNER, _OPTIMIZER = ".learner", "opt_state"
+
+
+def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, over the other run's algorithm and the settings that give its weights their meaning."""
+    if (run := RunConfig.pick(values)).init_from is None:
+        return dict(values)
+    folder = RunFolder.existing(run.init_from)
+    theirs = folder.read_settings({})
+    with devices.reserved(run.devices):
+        config = registry.find(algo := values.get("algo", theirs["algo"])).Config
+    known, names = settings_of(config), getattr(config, "network_settings", ())
+    inherited = {name: x for name in names if (x := theirs.get(name, known[name].default)) is not None}
+    return inherited | {"algo": algo, **values, "init_from": str(folder.path.resolve())}
+
+
+def attach(job: Job, sink: Sink) -> None:
+    """Has `job` begin from the weights that its settings name. Raises `UsageError` if they do not fit."""
+    if (source := job.settings.run.init_from) is None:
+        return
+    leaves = RunFolder.existing(source).checkpoints.require_newest(sink)
+    stored = {path.removeprefix(_LEARNER): x for path, x in leaves.items() if path.startswith(_LEARNER)}
+    taken, fresh = _match(job.algorithm, job.template.learner, stored, source)
+
+    def warm_start(learner: Any) -> Any:
+        return jax.tree.map_with_path(lambda keys, x: taken.get(keystr(keys), x), learner)
+
+    afresh = ", ".join(["the optimiser", *(f"learner{part}" for part in fresh)])
+    note = f"The weights and the normaliser are from {source}. What starts afresh: {afresh}."
+    job.warm_starts, job.loaded = (warm_start,), job.loaded._replace(notes=(*job.loaded.notes, note))
+
+
+def _match(
+    algorithm: Algorithm, learner: Any, stored: store.Leaves, source: str
+) -> tuple[store.Leaves, list[str]]:
+    """The stored leaves to use, and the parts that have none.
+
+    A part is a subtree up to two levels down, such as `params['value']`. One that the policy does not read
+    may be missing as a whole, so that APG's policy can start PPO, say.
+    """
+
+    def misfit(path: str, wanted: object, found: object) -> UsageError:
+        return UsageError(
+            f"init_from does not fit: learner{path} is {wanted} in this run, but {found} in {source}."
+        )
+
+    taken, taken_parts, fresh, left_out = {}, set(), set(), []
+    read = _read_by_the_policy(algorithm, learner)
+    for keys, leaf in jax.tree.leaves_with_path(learner, is_leaf=_is_from_optax):
+        path, parts = keystr(keys), (keystr(keys[:1]), keystr(keys[:2]))
+        missing = [part for part in parts if not any(other.startswith(part) for other in stored)]
+        if (
+            _is_from_optax(leaf)
+            or _OPTIMIZER in path
+            or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        ):
+            left_out.append(path)
+        elif path in stored and stored[path].shape == leaf.shape:
+            taken[path] = stored[path]
+            taken_parts.add(parts[1])
+        elif missing and path not in read:
+            fresh.add(missing[0])
+        else:
+            raise misfit(path, leaf.shape, stored[path].shape if path in stored else "missing")
+    for path in stored:
+        is_weight = not (path.startswith(tuple(left_out)) or _OPTIMIZER in path)
+        if is_weight and path not in taken and path.startswith(tuple(taken_parts)):
+            raise misfit(path, "missing", stored[path].shape)
+    return taken, sorted(fresh)
+
+
+def _is_from_optax(node: Any) -> bool:
+    return type(node).__module__.startswith("optax")
+
+
+def _read_by_the_policy(algorithm: Algorithm, learner: Any) -> set[str]:
+    def act(learner: Any) -> Any:
+        spec, policy = algorithm.spec, algorithm.policy(learner)
+        obs = jnp.zeros(spec.observation_shape, spec.observation_dtype)
+        return policy.act(policy.initial_carry(), obs, jax.random.key(0))
+
+    with blaming(type(algorithm)):
+        traced = jax.make_jaxpr(act)(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), learner))
+    paths = np.array([keystr(keys) for keys, _ in jax.tree.leaves_with_path(learner)])
+    return set(paths[jaxprs.needed_inputs(traced, [True] * len(traced.out_avals))])

@@ -1,0 +1,102 @@
+"""Several runs side by side. Those that differ only in their seed form a group."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from scipy import stats
+
+from jaxrl_sentinel import tables
+from jaxrl_sentinel.training.sinks.base import Row
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
+from jaxrl_sentinel.viewing import charts
+
+_RESAMPLES, _MOST_POINTS = 2000, 100
+_NO_EFFECT = ("seed", "checkpoint_every", "wandb", "diagnose", "check_gradient", "stall_timeout")
+
+
+class Estimate(NamedTuple):
+    middle: float
+    low: float
+    high: float
+
+
+def interquartile_mean(values: Sequence[float]) -> Estimate:
+    """With its 95% percentile bootstrap interval, as in Agarwal et al., 2021."""
+    resampled = np.random.default_rng(0).choice(np.sort(values), (_RESAMPLES, len(values)))
+    ends = np.percentile(stats.trim_mean(resampled, 0.25, axis=1), [2.5, 97.5])
+    return Estimate(float(stats.trim_mean(values, 0.25)), *ends.tolist())
+
+
+class Run:
+    def __init__(self, folder: RunFolder, root: Path) -> None:
+        self.name = folder.path.resolve().relative_to(root)
+        self.rows, self.summary = folder.read_rows(), folder.read_summary()
+        settings = tables.flattened(folder.read_settings({}))
+        self.settings = {name: value for name, value in settings.items() if name not in _NO_EFFECT}
+        self.seed, self.is_finished = settings.get("seed"), self.summary.get("status") == "finished"
+        self.last_return = self.summary.get("eval/episode_reward")
+
+
+@dataclasses.dataclass
+class Group:
+    runs: list[Run]
+    colour: str
+
+    @property
+    def name(self) -> str:
+        paths = [run.name for run in self.runs]
+        return os.path.commonpath(paths) or ", ".join(map(str, paths[:3])) + ", …" * (len(paths) > 3)
+
+    @property
+    def final_returns(self) -> list[float]:
+        return [run.last_return for run in self.runs if run.is_finished and run.last_return is not None]
+
+    @property
+    def final(self) -> Estimate | None:
+        return interquartile_mean(self.final_returns) if self.final_returns else None
+
+    def curve(self, metric: str) -> charts.Curve | None:
+        """Each point is over the runs that got that far. Dense rows are first averaged in stretches."""
+        each = [charts.points(run.rows, metric) for run in self.runs]
+        if not len(steps := np.unique(np.concatenate([steps for steps, _ in each]))):
+            return None
+        ends = np.array([part[-1] for part in np.array_split(steps, min(len(steps), _MOST_POINTS))])
+        found = collections.defaultdict(list)
+        for steps, values in each:
+            stretch = np.searchsorted(ends, steps)
+            for index in np.unique(stretch):
+                found[index].append(values[stretch == index].mean())
+        estimates = np.transpose([interquartile_mean(found[index]) for index in range(len(ends))])
+        return charts.Curve("", self.colour, ends, estimates[0], estimates[1:] if len(each) > 1 else None)
+
+
+def compare(folders: Sequence[RunFolder]) -> dict[str, Any]:
+    """What the page shows."""
+    root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
+    groups: list[Group] = []
+    for run in (Run(folder, root) for folder in folders):
+        if not (alike := [group for group in groups if group.runs[0].settings == run.settings]):
+            groups += (alike := [Group([], matplotlib.colors.to_hex(f"C{len(groups)}"))])
+        alike[0].runs.append(run)
+    rows: list[Row] = [row for group in groups for run in group.runs for row in run.rows]
+    logged = {name for row in rows for name in row}
+
+    def curves_of(chart: charts.Chart) -> list[charts.Curve]:
+        metric = next((name for name in chart.series if name in logged), "")
+        return [curve for group in groups if (curve := group.curve(metric))]
+
+    settings = [group.runs[0].settings for group in groups]
+    by_name = {name: [each.get(name) for each in settings] for one in settings for name in one}
+    differing = {name: values for name, values in by_name.items() if values.count(values[0]) < len(values)}
+    return {
+        "name": root.name,
+        "groups": groups,
+        "differing": differing,
+        "sections": charts.sections(rows, curves_of),
+    }

@@ -1,8 +1,8 @@
 """Encodes frames as a GIF or an MP4. A subprocess imports this, so it does not import JAX."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,14 @@ def _save_gif(frames: Iterable[Any], path: Path, rate: float) -> None:
 
 
 def _save_mp4(frames: Iterable[Any], path: Path, rate: float) -> None:
-    import imageio_ffmpeg
+    import av
     from PIL import Image
 
-    images = (Image.fromarray(np.asarray(x)).convert("RGB") for x in frames)
+    images = (Image.fromarray(np.asarray(x)) for x in frames)
     first = next(images)
-    # H.264 needs even sides.
-    options = {"macro_block_size": 2, "ffmpeg_log_level": "error"}
-    with contextlib.closing(
-        imageio_ffmpeg.write_frames(path.resolve(), first.size, fps=rate, **options)
-    ) as writer:
-        writer.send(None)
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=Fraction(rate).limit_denominator(100))
+        stream.width, stream.height = (side + side % 2 for side in first.size)  # H.264 needs even sides
         for image in itertools.chain([first], images):
-            writer.send(image.tobytes())
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())

@@ -22,7 +22,7 @@ def target(job: Job, file: PathLike) -> Path:
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to render into.")
     if path.suffix.lower() == ".mp4":
-        require_extra("video", "imageio_ffmpeg")
+        require_extra("video", "av")
     return path
 
 

@@ -54,12 +54,12 @@ def test_each_seed_is_the_run_that_it_would_be_alone_and_only_the_first_compiles
 
 
 def test_one_seeds_fault_does_not_stop_the_rest(tmp_path, capsys):
-    given = flags(steps=STEPS, num_evals=1, max_quarantine_rate=0, episode_length=10)
-    command = ["train", "brax", f"{USER_ENVS}:Flaky", *given, "--seeds=0-5", f"--out={tmp_path}", "--json"]
+    given = flags(steps=3 * STEPS, num_evals=1, max_quarantine_rate=0)
+    command = ["train", "brax", f"{USER_ENVS}:Flaky", *given, "--seeds=1,0", f"--out={tmp_path}", "--json"]
     assert main(command) == 3
     statuses = [each["status"] for each in json.loads(capsys.readouterr().out)]
-    assert statuses == [summary(tmp_path / f"seed-{seed}")["status"] for seed in range(6)]
-    assert "finished" in statuses[statuses.index("fault") :]
+    assert statuses == [summary(tmp_path / f"seed-{seed}")["status"] for seed in (1, 0)]
+    assert statuses == ["fault", "finished"]
     assert main(["resume", str(tmp_path)]) == 2 and "Name one of its seeds" in capsys.readouterr().err
 
 
@@ -98,9 +98,7 @@ def test_a_run_starts_from_anothers_weights_normaliser_and_network_but_not_its_o
     assert tuned.state.learner.opt_state[0].count == 8 and tuned.metrics["env_steps"] == STEPS
 
 
-def test_another_algorithm_takes_the_policy_even_if_it_is_killed_before_its_first_checkpoint(
-    source, tmp_path, capsys
-):
+def test_another_algorithm_takes_the_policy_even_after_a_kill_with_no_checkpoint(source, tmp_path, capsys):
     def stop(env_steps, row):
         raise KeyboardInterrupt
 

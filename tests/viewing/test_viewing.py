@@ -5,7 +5,7 @@ import tarfile
 import types
 from pathlib import Path
 
-import imageio_ffmpeg
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -86,10 +86,8 @@ def test_a_host_run_gets_an_animation_and_a_time_breakdown(tmp_path, capsys, lib
 
 
 def decoded(path):
-    about, *frames = imageio_ffmpeg.read_frames(path)
-    return np.array(
-        [np.frombuffer(frame, np.uint8).reshape(*about["size"][::-1], 3) for frame in frames], int
-    )
+    with av.open(path) as container:
+        return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
 
 
 def test_a_brax_system_is_filmed_with_no_display_where_its_bodies_are(tmp_path, monkeypatch):

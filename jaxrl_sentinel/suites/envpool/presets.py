@@ -41,8 +41,8 @@ _ALL_ATARI_ON_CPU: Preset = {"steps": 1_000_000, "num_evals": 3, "num_eval_envs"
 _ATARI_ON_CPU: dict[str, Preset] = {"vtrace": {"num_envs": 32, "network": "nature"}}
 
 
-def lookup(env: str, algo: str) -> Preset:
-    return same_tasks.lookup(env, algo) | (_PPO.get(env, {}) if algo == "ppo" else {})
+def lookup(env: str, algo: str, accelerator: bool) -> Preset:
+    return same_tasks.lookup(env, algo, accelerator) | (_PPO.get(env, {}) if algo == "ppo" else {})
 
 
 def for_atari(algo: str, accelerator: bool) -> Preset:

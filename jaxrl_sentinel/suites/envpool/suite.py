@@ -33,7 +33,11 @@ class EnvPool(Suite):
         return pool.library().list_all_envs()
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        return presets.for_atari(algo, accelerator) if pool.is_atari(env) else presets.lookup(env, algo)
+        return (
+            presets.for_atari(algo, accelerator)
+            if pool.is_atari(env)
+            else presets.lookup(env, algo, accelerator)
+        )
 
     def load(self, env: Any, request: Request) -> Loaded:
         size = self.config.env_batch_size or 0

@@ -2,8 +2,40 @@
 
 from jaxrl_sentinel.algorithms.config import Preset
 
-_TASKS: dict[str, Preset] = {"Pendulum-v1": {"discounting": 0.95, "learning_rate": 3e-3}}
+_PENDULUM: Preset = {"discounting": 0.95, "learning_rate": 3e-3}
+
+_MUJOCO = ("HalfCheetah", "Hopper", "Walker2d")
+_ON_MUJOCO: dict[str, Preset] = {
+    # CleanRL's, with 16 environments for its one, and minibatches of 128 steps for its 64.
+    "ppo": {
+        "steps": 1_000_000,
+        "num_envs": 16,
+        "unroll_length": 128,
+        "batch_size": 1,
+        "num_minibatches": 16,
+        "num_updates_per_batch": 10,
+        "learning_rate": 5e-4,
+        "entropy_cost": 0,
+        "max_grad_norm": 0.5,
+        "distribution": "normal",
+        "activation": "tanh",
+        "normalize_rewards": True,
+    },
+}
+_ON_MUJOCO_AND_CPU: dict[str, Preset] = {
+    # As in the paper, each step of an environment has a step of the optimiser.
+    "sac": {
+        "steps": 200_000,
+        "num_envs": 4,
+        "grad_updates_per_step": 4,
+        "unroll_length": 32,
+        "min_replay_size": 5000,
+        "policy_hidden_sizes": (128, 128),
+    },
+}
 
 
-def lookup(env: str, algo: str) -> Preset:
-    return _TASKS.get(env, {}) if algo in ("ppo", "vtrace") else {}
+def lookup(env: str, algo: str, accelerator: bool) -> Preset:
+    if env.partition("-v")[0] in _MUJOCO:
+        return _ON_MUJOCO.get(algo, {}) | ({} if accelerator else _ON_MUJOCO_AND_CPU.get(algo, {}))
+    return _PENDULUM if env == "Pendulum-v1" and algo in ("ppo", "vtrace") else {}

@@ -35,7 +35,7 @@ class Gymnasium(Suite):
         return list(_import("gymnasium").registry)
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        return presets.lookup(env, algo)
+        return presets.lookup(env, algo, accelerator)
 
     def load(self, env: Any, request: Request) -> Loaded:
         pool = _import("jaxrl_sentinel.suites.gymnasium.pool")

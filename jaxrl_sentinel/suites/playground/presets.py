@@ -1,4 +1,4 @@
-"""PPO's settings for each of Playground's tasks: the ones that Playground publishes, or those scaled down."""
+"""The settings for each of Playground's tasks: the ones that Playground publishes, or those scaled down."""
 
 import importlib
 import math
@@ -19,6 +19,8 @@ _BRAX_DEFAULTS: Preset = {
     "policy_hidden_sizes": (32,) * 4,
     "value_hidden_sizes": (256,) * 5,
 }
+_BRAX_SAC_DEFAULTS: Preset = {"bootstrap_on_timeout": False, "entropy_per_action": -0.5, "reset_every": None}
+_OF_THE_TASK = ("episode_length", "action_repeat", "discounting", "reward_scaling")
 _RENAMED = {
     "num_timesteps": "steps",
     "policy_hidden_layer_sizes": "policy_hidden_sizes",
@@ -71,14 +73,24 @@ def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     return preset | ({"reset_every": every} if resets else {})
 
 
-def published_for(task: str) -> dict[str, Any] | None:
-    """Playground's arguments for Brax's PPO. Reading them loads no robot."""
+def for_sac(published: dict[str, Any] | None, accelerator: bool) -> Preset:
+    """A CPU keeps SAC's general preset, except for what describes the task."""
+    given = dict(published or {})
+    given |= given.pop("network_factory", {})
+    given.pop("num_resets_per_eval", None)  # which Brax's SAC does not take
+    if not (accelerator and given):
+        return {name: given[name] for name in _OF_THE_TASK if name in given}
+    return _BRAX_SAC_DEFAULTS | {_RENAMED.get(name, name): value for name, value in given.items()}
+
+
+def published_for(task: str, algo: str = "ppo") -> dict[str, Any] | None:
+    """Playground's arguments for Brax's trainer, if it has any. Reading them loads no robot."""
     for family in _FAMILIES:
         if task in importlib.import_module(f"mujoco_playground._src.{family}").ALL_ENVS:
             module = importlib.import_module(f"mujoco_playground.config.{family}_params")
             try:
-                return module.brax_ppo_config(task).to_dict()
-            except ValueError:  # a task that the user registered
+                return getattr(module, f"brax_{algo}_config")(task).to_dict()
+            except (AttributeError, ValueError):  # as for a task that the user registered
                 return None
     return None
 

@@ -18,9 +18,13 @@ from jaxrl_sentinel.suites.playground import loading, presets
 
 _DIFFERENCES = (
     "Unlike Playground's own script, by default this uses impl=jax, evaluates the likeliest action, and "
-    "clips normalised observations at ±10. It computes advantages once for each update. See "
-    "docs/playground.md."
+    "clips normalised observations at ±10. {} See docs/playground.md."
 )
+_OWN_WAYS = {
+    "ppo": "It computes advantages once for each update.",
+    "sac": "It learns after every unroll_length steps. Its temperature starts at 0.2, and has the same "
+    "learning rate as the networks.",
+}
 _SCALED_DOWN = (
     "These are Playground's settings scaled down for a CPU, with fewer environments, steps and epochs. "
     "--preset accelerator has the published ones, and --dry-run prints either."
@@ -55,6 +59,8 @@ class Playground(Suite):
         preset = {"resets": "cached"} | {name: config[name] for name in names if name in config}
         ppo = presets.for_ppo(presets.published_for(env), accelerator)
         preset |= {name: value for name, value in ppo.items() if algo == "ppo" or name == "reset_every"}
+        if algo == "sac":
+            preset |= presets.for_sac(presets.published_for(env, algo), accelerator)
         return preset | {name: changes[name] for name in names if name in changes}
 
     def load(self, env: Any, request: Request) -> Loaded:
@@ -62,9 +68,10 @@ class Playground(Suite):
         if options.randomization_fn == "default":
             options = options._replace(randomization_fn=_own_randomizer(user_code.label(env)))
         loaded = loading.load(env, self.config.env_config, request)
-        if is_name(env) and request.algo == "ppo" and presets.published_for(env):
+        if is_name(env) and request.algo in _OWN_WAYS and presets.published_for(env, request.algo):
             scaled = [_SCALED_DOWN] * (request.preset == "cpu")
-            loaded = loaded._replace(notes=(*loaded.notes, *scaled, _DIFFERENCES))
+            differences = _DIFFERENCES.format(_OWN_WAYS[request.algo])
+            loaded = loaded._replace(notes=(*loaded.notes, *scaled, differences))
         with setup.quiet():
             adapted = options.adapt(loaded.env, model="_mjx_model")
         return loaded._replace(env=adapted, notes=loaded.notes + adapted.notes)

@@ -57,8 +57,8 @@ def evaluated_length(task, policy):
 def test_a_policy_that_never_fires_plays_all_five_lives_and_starts_each_with_no_memory():
     task, sent = watched(EnvPoolTask("Breakout-v5", None, None))
     assert evaluated_length(task, Idle(runs=True)) == 5 * STEPS_TO_MISS_A_BALL
-    frames = list(frames.on_host(task, Idle(runs=True), 0, LIMIT))
-    assert len(frames) == 5 * (STEPS_TO_MISS_A_BALL + 1) and set(sent) == {0}
+    drawn = list(frames.on_host(task, Idle(runs=True), 0, LIMIT))
+    assert len(drawn) == 5 * (STEPS_TO_MISS_A_BALL + 1) and set(sent) == {0}
     assert task.config["episodic_life"] and task.config["reward_clip"]
 
 

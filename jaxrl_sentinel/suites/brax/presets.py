@@ -52,12 +52,21 @@ _PPO_ON_CPU: dict[str, Preset] = {
 
 
 _APG: dict[str, Preset] = {
+    "ant": {
+        "horizon_length": 16,
+        "terminal_value": True,
+        "action_noise": 0.5,
+        "reward_scaling": 0.1,
+        "critic_epochs": 8,
+        "critic_learning_rate": 2e-3,
+    },
     "halfcheetah": {"horizon_length": 16, "terminal_value": True},
     "humanoidstandup": {"horizon_length": 16, "reward_scaling": 0.01},
     "reacher": {"horizon_length": 16},
 }
 
 _APG_ON_CPU: dict[str, Preset] = {
+    "ant": {"num_envs": 16},
     "halfcheetah": {"steps": 100_000, "num_evals": 3},
     "humanoidstandup": {"steps": 50_000, "num_evals": 3},
     "reacher": {"steps": 100_000, "num_envs": 16},

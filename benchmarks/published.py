@@ -19,6 +19,26 @@ import jaxrl_sentinel as js
 HIDDEN_VELOCITY = f"{Path(__file__).with_name('hidden_velocity.py')}:cartpole"
 REPEAT_PREVIOUS = "popgym.envs.repeat_previous:RepeatPreviousEasy"
 THREE_SEEDS = (0, 1, 2)
+# Ant's preset is for another backend. These settings more than double its return on `spring`.
+PPO_ON_ANT = {
+    "normalize_rewards": True,
+    "decay_steps": "1M",
+    "learning_rate": 5e-4,
+    "clipping_epsilon": 0.2,
+    "num_updates_per_batch": 8,
+}
+# IMPALA's settings are for 50M steps. A short run needs more steps of the optimiser.
+VTRACE_ON_PIXELS = {
+    "steps": "300k",
+    "num_envs": 16,
+    "batch_size": 16,
+    "unroll_length": 8,
+    "optimizer": "adam",
+    "learning_rate": 7e-4,
+    "num_evals": 4,
+    "num_eval_envs": 8,
+    "episode_length": 3000,
+}
 
 
 class Task(NamedTuple):
@@ -26,8 +46,8 @@ class Task(NamedTuple):
     settings: dict[str, Any]
     seeds: tuple[int, ...] = THREE_SEEDS
     measure: str = "final_evaluation"
-    target: float | None = None
-    """For the mean of `measure` over the seeds. A task with none is a baseline for another."""
+    target: float | str | None = None
+    """For the mean of `measure` over the seeds: a number, or the task to match. A baseline has none."""
 
 
 TASKS = {
@@ -42,8 +62,15 @@ TASKS = {
     "cartpole-mlp": Task(HIDDEN_VELOCITY, {"steps": "200k"}),
     "popgym-gru": Task(REPEAT_PREVIOUS, {"network": "gru", "steps": "300k", "discounting": 0.5}, target=0.9),
     "popgym-mlp": Task(REPEAT_PREVIOUS, {"steps": "300k", "discounting": 0.5}),
-    "ant-apg": Task("ant", {"backend": "spring", "algo": "apg", "check_gradient": False}),
-    "ant-ppo": Task("ant", {"backend": "spring"}),
+    "ant-apg": Task("ant", {"backend": "spring", "algo": "apg", "check_gradient": False}, target="ant-ppo"),
+    "ant-ppo": Task("ant", {"backend": "spring"} | PPO_ON_ANT),
+    "breakout": Task(
+        "Breakout-v5",
+        {"library": "envpool", "algo": "vtrace"} | VTRACE_ON_PIXELS,
+        (0,),
+        "training_episodes",
+        5,
+    ),
 }
 
 
@@ -65,17 +92,17 @@ def measures(run_dir: Path) -> dict[str, float]:
 
 def main(only: tuple[str, ...] = tuple(TASKS), seeds: tuple[int, ...] = (), out: Path | None = None) -> None:
     """Prints a line of JSON for each task, with a figure for each seed. `out` keeps the run folders."""
-    missed = []
+    found = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, task in {name: TASKS[name] for name in only}.items():
             chosen, folder = seeds or task.seeds, (out or Path(scratch)) / name
             results = js.train_seeds(task.env, chosen, out=folder, devices=1, **task.settings)
             each = [measures(results[seed].run_dir) for seed in chosen]
             figures = {key: [round(float(one[key]), 2) for one in each] for key in each[0]}
-            if task.target is not None and np.mean(figures[task.measure]) < task.target:
-                missed.append(name)
+            found[name] = np.mean(figures[task.measure])
             print(json.dumps({"task": name, "seeds": chosen} | figures), flush=True)
-    if missed:
+    targets = {name: found.get(TASKS[name].target, TASKS[name].target) for name in found}
+    if missed := [name for name, x in targets.items() if isinstance(x, int | float) and found[name] < x]:
         sys.exit(f"Below the target: {', '.join(missed)}")
 
 

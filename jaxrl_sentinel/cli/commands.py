@@ -30,8 +30,12 @@ from jaxrl_sentinel.training.storage.run_folder import RunFolder
 def train(env: str, json: bool, dry_run: bool, **given: Any) -> bool:
     settings = config_file.beneath(given)
     several = settings.pop("seeds", None)
-    if several is not None and given["seed"] is None:
-        settings.pop("seed", None)  # a config file's
+    if given["seed"] is not None and given["seeds"] is not None:
+        raise UsageError("Give either --seed or --seeds.")
+    if given["seed"] is not None:  # a flag overrides a config file
+        several = None
+    elif several is not None:
+        settings.pop("seed", None)
     if dry_run:
         resolved = runs.dry_run(env, settings, Display())
         if several is not None:
@@ -90,6 +94,8 @@ def export(run_dir: str, out: str | None, json: bool, **own_code: Any) -> bool:
     _print(f"The policy is in {path}. It takes {takes}, and gives {' and '.join(interface.outputs)}.")
     if entries := interface.metadata().get("obs_entries"):
         _print(f"obs joins these entries, flattened, with these sizes: {entries}")
+    if ranges := interface.metadata().get("one_hot"):
+        _print(f"Integers go into obs as one-hot vectors, over these ranges: {ranges}")
     _print(f"In onnxruntime it differs from the policy in JAX by at most {difference:.1g}.")
     return True
 

@@ -68,6 +68,13 @@ def _split(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
     ]
 
 
+def _pad(graph: Graph, eqn: JaxprEqn, x: Value, filling: Value) -> Value:
+    before, after, between = zip(*eqn.params["padding_config"], strict=True)
+    if any(between):
+        raise NotImplementedError("between elements")
+    return graph.add("Pad", x, graph.integers(before + after), filling)
+
+
 def _stack(graph: Graph, eqn: JaxprEqn, *parts: Value) -> Value:
     axis = eqn.params["axis"]
     return graph.add("Concat", *(graph.add("Unsqueeze", x, graph.integers([axis])) for x in parts), axis=axis)
@@ -166,6 +173,7 @@ RULES: dict[str, Rule] = dict.fromkeys(_SAME, _same) | {
     "integer_pow": lambda graph, eqn, x: graph.add("Pow", x, _number(eqn, eqn.params["y"])),
     "log1p": lambda graph, eqn, x: graph.add("Log", graph.add("Add", x, _number(eqn, 1))),
     "ne": lambda graph, eqn, a, b: graph.add("Not", graph.add("Equal", a, b)),
+    "pad": _pad,
     "reduce_max": _reduce("ReduceMax"),
     "reduce_min": _reduce("ReduceMin"),
     "reduce_sum": _reduce("ReduceSum"),

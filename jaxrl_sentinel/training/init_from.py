@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxrl_sentinel import tables
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.errors import UsageError
@@ -33,6 +34,11 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
         config = registry.find(algo := values.get("algo", theirs["algo"])).Config
     known, names = settings_of(config), getattr(config, "network_settings", ())
     inherited = {name: x for name in names if (x := theirs.get(name, known[name].default)) is not None}
+    for name, value in inherited.items():
+        if name not in values and str(value).startswith("<"):
+            raise UsageError(
+                f"The {name} of {folder.path} was a Python object, {value}. Give it to this run too."
+            )
     return inherited | {"algo": algo, **values, "init_from": str(folder.path.resolve())}
 
 
@@ -40,9 +46,14 @@ def attach(job: Job, sink: Sink) -> None:
     """Has `job` begin from the weights that its settings name. Raises `UsageError` if they do not fit."""
     if (source := job.settings.run.init_from) is None:
         return
-    leaves = RunFolder.existing(source).checkpoints.require_newest(sink)
+    leaves = (folder := RunFolder.existing(source)).checkpoints.require_newest(sink)
     stored = {path.removeprefix(_LEARNER): x for path, x in leaves.items() if path.startswith(_LEARNER)}
     taken, fresh = _match(job.algorithm, job.template.learner, stored, source)
+    if changes := _changes_of_meaning(job, folder):
+        sink.warning(
+            "init_from",
+            f"The weights from {source} fit, but may mean something else here: {'; '.join(changes)}.",
+        )
 
     def warm_start(learner: Any) -> Any:
         return jax.tree.map_with_path(lambda keys, x: taken.get(keystr(keys), x), learner)
@@ -50,6 +61,15 @@ def attach(job: Job, sink: Sink) -> None:
     afresh = ", ".join(["the optimiser", *(f"learner{part}" for part in fresh)])
     note = f"The weights and the normaliser are from {source}. What starts afresh: {afresh}."
     job.warm_starts, job.loaded = (warm_start,), job.loaded._replace(notes=(*job.loaded.notes, note))
+
+
+def _changes_of_meaning(job: Job, source: RunFolder) -> list[str]:
+    """What no shape shows."""
+    names = ("parts", "choices", "low", "high", *job.settings.algorithm.network_settings)
+    theirs = source.read_spec()._asdict() | source.read_settings({})
+    ours = job.algorithm.spec._asdict() | job.settings.to_dict()
+    pairs = {name: tables.as_json([ours.get(name), theirs[name]]) for name in names if name in theirs}
+    return [f"{name} is {new}, and was {old}" for name, (new, old) in pairs.items() if new != old]
 
 
 def _match(

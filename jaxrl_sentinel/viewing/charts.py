@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from scipy import ndimage
 
 from jaxrl_sentinel.training.metrics import SET_ASIDE, Row
 
-_FEW_POINTS = 25
+_FEW_POINTS, _MANY_POINTS = 25, 100
 
 
 class Chart(NamedTuple):
@@ -100,6 +101,9 @@ def _svg(curves: Sequence[Curve], log: bool) -> str:
     axes = figure.subplots()
     for label, colour, steps, values, band in curves:
         marker = "o" * (len(steps) < _FEW_POINTS)
+        if len(steps) > _MANY_POINTS:  # the spikes stay, behind a moving median
+            axes.plot(steps, values, color=colour, linewidth=0.6, alpha=0.3)
+            values = ndimage.median_filter(values, len(steps) // 60 * 2 + 1)
         axes.plot(steps, values, color=colour, label=label, linewidth=1.2, marker=marker, markersize=3)
         if band is not None:
             axes.fill_between(steps, *band, color=colour, alpha=0.2, linewidth=0)

@@ -12,12 +12,14 @@ import numpy as np
 from scipy import stats
 
 from jaxrl_sentinel import tables
+from jaxrl_sentinel.algorithms import registry
+from jaxrl_sentinel.training.settings.run import RunConfig
 from jaxrl_sentinel.training.sinks.base import Row
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from jaxrl_sentinel.viewing import charts
 
 _RESAMPLES, _MOST_POINTS = 2000, 100
-_NO_EFFECT = ("seed", "checkpoint_every", "wandb", "diagnose", "check_gradient", "stall_timeout")
+_NO_EFFECT = ("seed", "preset", "checkpoint_every", "wandb", "diagnose", "check_gradient", "stall_timeout")
 
 
 class Estimate(NamedTuple):
@@ -37,7 +39,11 @@ class Run:
     def __init__(self, folder: RunFolder, root: Path) -> None:
         self.name = folder.path.resolve().relative_to(root)
         self.rows, self.summary = folder.read_rows(), folder.read_summary()
-        settings = tables.flattened(folder.read_settings({}))
+        stored = folder.read_settings({})
+        # A run from an earlier release lacks the newer settings, and had their defaults.
+        shipped = registry.shipped().get(stored.get("algo", ""))
+        defaults = RunConfig().to_dict() | (shipped.Config().to_dict() if shipped else {})
+        settings = tables.flattened(tables.as_json(defaults | stored))
         self.settings = {name: value for name, value in settings.items() if name not in _NO_EFFECT}
         self.seed, self.is_finished = settings.get("seed"), self.summary.get("status") == "finished"
         self.last_return = self.summary.get("eval/episode_reward")

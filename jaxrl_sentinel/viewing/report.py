@@ -42,7 +42,7 @@ def report(run_dir: PathLike, *others: PathLike | None, out: PathLike | None = N
     """
     if out is None and len(others) == 1 and not (others[0] and Path(others[0]).expanduser().is_dir()):
         out, others = others[0], ()
-        if out and not Path(out).suffix:
+        if out and Path(out).suffix.lower() not in (".html", ".htm"):
             Caller().warning(
                 "report", f"There is no folder {out} to compare with, so the report gets that name."
             )

@@ -73,6 +73,9 @@ def test_the_buffer_holds_the_newest_steps_less_the_whole_of_each_broken_episode
         for env in range(8):
             held = replay.ring.reward[env][replay.ring.valid[env]]
             assert sorted(held.tolist()) == time[-length:, env][valid[-length:, env]].tolist()
+    never = np.zeros((steps, 8), bool)
+    unrelated = replay.add(js.Batch(obs, 0 * obs, None, time[new], obs + 1, never, never, ~never), False)
+    assert not unrelated.unfinished.any()  # so on the host, a reset erases nothing
     drawn = replay.draw(jax.random.split(jax.random.key(0), 8), 200)
     assert set(drawn.reward[drawn.valid].tolist()) == set(range(19, 31))
     np.testing.assert_array_equal(drawn.next_obs[drawn.valid, 0], drawn.reward[drawn.valid] + 1)
@@ -121,7 +124,7 @@ def test_a_nan_in_the_buffer_is_named_and_not_learned_from():
 
 def test_the_sizes_are_fitted_or_refused():
     config = resolve({"env": "fast", "algo": "sac", "batch_size": 100, "devices": 4, "steps": "5k"}).algorithm
-    assert (config.num_envs, config.max_replay_size) == (4, 5000)
+    assert (config.num_envs, config.max_replay_size) == (4, 100_000)
     with pytest.raises(ValueError, match=r"batch_size \(100\) must be divisible by num_envs \(16\)"):
         resolve({"env": "fast", "algo": "sac", "batch_size": 100, "num_envs": 16})
     with pytest.raises(ValueError, match="SAC needs continuous actions"):

@@ -46,7 +46,7 @@ class Attentive(nn.Module):
 
     @nn.compact
     def __call__(self, obs):
-        x = nn.Dense(4)(obs[..., None])
+        x = nn.Conv(4, (2,), padding="CAUSAL")(obs[..., None])
         x = nn.LayerNorm()(x + nn.MultiHeadAttention(2)(x))
         x = nn.avg_pool(nn.softplus(x), (2,), padding="SAME")[:, ::2]
         x = jnp.stack([x.mean(1), jnp.sin(x.min(1))], -1).reshape(len(x), -1)

@@ -131,6 +131,14 @@ def test_a_mismatch_names_the_leaf_and_both_shapes(env, changes, message, source
     assert not (tmp_path / "run").exists()
 
 
+def test_weights_that_fit_but_mean_something_else_get_a_warning(source, tmp_path):
+    class Strong(Point):
+        spec = js.Spec((2,), 1, low=-2, high=2)
+
+    with pytest.warns(UserWarning, match=r"high is \[2.0\], and was None; activation is relu, and was tanh"):
+        js.train(Strong(), out=tmp_path, init_from=source.run_dir, activation="relu", **TINY | {"steps": 1})
+
+
 @pytest.fixture
 def offline(monkeypatch, tmp_path):
     """The real client, which contacts nothing and writes only here."""

@@ -58,6 +58,10 @@ class Config(RolloutConfig, AgentConfig):
 
     def require_divisible(self, devices: int, on_host: bool = False) -> None:
         super().require_divisible(devices)
+        if self.min_replay_size > self.max_replay_size:
+            raise UsageError(
+                f"min_replay_size ({self.min_replay_size}) is above max_replay_size ({self.max_replay_size})."
+            )
         if self.batch_size % self.num_envs:
             raise UsageError(
                 f"batch_size ({self.batch_size}) must be divisible by num_envs ({self.num_envs}), since each "

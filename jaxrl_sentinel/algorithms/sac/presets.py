@@ -2,8 +2,10 @@
 
 from jaxrl_sentinel.algorithms.config import Derived, Preset
 
-# Every update and checkpoint copies the buffer, so it is no larger than the run needs.
-_BUFFER: Preset = {"max_replay_size": Derived(lambda settings: min(settings["steps"], 1_000_000))}
+# Every update and checkpoint copies the buffer, so a short run gets a smaller one.
+_BUFFER: Preset = {
+    "max_replay_size": Derived(lambda settings: sorted([100_000, settings["steps"], 1_000_000])[1])
+}
 
 ON_CPU: Preset = _BUFFER | {"steps": 100_000}
 

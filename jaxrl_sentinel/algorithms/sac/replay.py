@@ -42,14 +42,17 @@ class Replay(NamedTuple):
         action, reward = jnp.zeros((length, spec.action_size), jnp.float32), jnp.zeros(length, jnp.float32)
         return cls(Transitions(obs, action, reward, obs, flags, flags), *jnp.zeros(3, jnp.int32))
 
-    def add(self, batch: Batch) -> "Replay":
-        """The ring's length must be a multiple of the batch's."""
+    def add(self, batch: Batch, continues: bool = True) -> "Replay":
+        """The ring's length must be a multiple of the batch's.
+
+        `continues` says that each column goes on with the same environment as in the last batch.
+        """
         new = Transitions(
             batch.obs, jnp.tanh(batch.sample), batch.reward, batch.next_obs, batch.terminated, batch.valid
         )
         # What is not finite would stay long after the update that it spoiled.
         new = keep_rows(batch.valid & jnp.isfinite(new.action).all(-1), new)
-        return jax.vmap(Replay._add_one, in_axes=(0, 1, 1))(self, new, batch.ended)
+        return jax.vmap(Replay._add_one, in_axes=(0, 1, 1))(self, new, batch.ended | (not continues))
 
     def draw(self, keys: PRNGKeyArray, count: int) -> Transitions:
         """`count` transitions from each environment, as `[B × count]`."""

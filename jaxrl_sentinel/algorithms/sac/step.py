@@ -84,7 +84,7 @@ class SAC(Algorithm):
         return Replay.empty(self.spec, self.config.replay_length)
 
     def store(self, buffer: Replay, batch: Batch) -> Replay:
-        return buffer.add(batch)
+        return buffer.add(batch, continues=self.envs is not None)
 
     def policy(self, learner: LearnerWithTarget) -> Policy:
         return AgentPolicy(self.agent, learner.params, learner.normalizer)
@@ -151,7 +151,7 @@ class SAC(Algorithm):
         start = learner._replace(normalizer=self.agent.observe(learner.normalizer, batch.obs, batch.valid))
         descend = functools.partial(self._descend_once, replay)
         end, found = lax.scan(descend, start, split_each(keys, config.descents_per_update))
-        is_ready = replay.filled[0] >= min(config.min_replay_size / config.num_envs, config.replay_length)
+        is_ready = replay.filled[0] >= math.ceil(config.min_replay_size / config.num_envs)
         end, found = jax.tree.map(functools.partial(jnp.where, is_ready), end, start), descent.combined(found)
         return end, found._replace(
             signs=found.signs | signs.of_actions(self.agent.action(batch.sample), self.spec),

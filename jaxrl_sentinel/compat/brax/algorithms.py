@@ -98,6 +98,13 @@ class BraxAgent(Agent):
 class BraxPPO(PPO):
     @dataclasses.dataclass(frozen=True)
     class Config(PPOConfig):
+        network_settings = (
+            "network_factory",
+            "normalize_observations",
+            "normalize_observations_std_eps",
+            "normalize_observations_mode",
+        )
+
         network_factory: object = part(None, "As for Brax's ppo.train.")
         normalize_observations_std_eps: float = setting(0.0, "Added to the variance of each observation.")
         normalize_observations_mode: Literal["welford", "ema"] = setting("welford", "Of the statistics.")
@@ -124,6 +131,8 @@ class BraxPPO(PPO):
 class BraxAPG(APG):
     @dataclasses.dataclass(frozen=True)
     class Config(APGConfig):
+        network_settings = ("network_factory", "normalize_observations")
+
         network_factory: object = part(None, "As for Brax's apg.train.")
         adam_b: tuple[float, ...] = setting((0.7, 0.95), "Adam's two decay rates.", high=1, zero=True)
         schedule_decay: float = setting(0.997, "Multiplies the learning rate after each update.")

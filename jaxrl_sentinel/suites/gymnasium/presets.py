@@ -1,12 +1,14 @@
 """What Gymnasium's environments change in the algorithms' general presets for the host."""
 
-from jaxrl_sentinel.algorithms.config import Preset
+from jaxrl_sentinel.algorithms.config import Derived, Preset
+from jaxrl_sentinel.user_code import names_code
 
 _PENDULUM: Preset = {"discounting": 0.95, "learning_rate": 3e-3}
 
 _MUJOCO = ("HalfCheetah", "Hopper", "Walker2d")
 _ON_MUJOCO: dict[str, Preset] = {
     # CleanRL's, with 16 environments for its one, and minibatches of 128 steps for its 64.
+    # A network or a reward scale of the user's own keeps its usual meaning.
     "ppo": {
         "steps": 1_000_000,
         "num_envs": 16,
@@ -17,9 +19,10 @@ _ON_MUJOCO: dict[str, Preset] = {
         "learning_rate": 5e-4,
         "entropy_cost": 0,
         "max_grad_norm": 0.5,
-        "distribution": "normal",
+        "distribution": Derived(lambda given: "tanh_normal" if names_code(given["network"]) else "normal"),
         "activation": "tanh",
-        "normalize_rewards": True,
+        "reward_scaling": 1,
+        "normalize_rewards": Derived(lambda given: given["reward_scaling"] == 1),
     },
 }
 _ON_MUJOCO_AND_CPU: dict[str, Preset] = {

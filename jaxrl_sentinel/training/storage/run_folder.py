@@ -178,7 +178,8 @@ class RunFolder:
         return [row for row in self.read_rows() if env_steps and row["env_steps"] <= env_steps]
 
     def read_spec(self) -> Spec:
-        spec = read_json(self.summary)["spec"]
+        if (spec := read_json(self.summary).get("spec")) is None:
+            raise UsageError(f"{self.summary} has lost its spec. `jaxrl-sentinel resume` writes it again.")
         return Spec(**spec | {"observation_shape": tuple(spec["observation_shape"])})
 
     def read_summary(self) -> dict[str, Any]:

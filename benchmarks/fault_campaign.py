@@ -1,5 +1,6 @@
 """Plants faults in the trainer at random, and counts what it catches. It exits 1 if it misses any."""
 
+import itertools
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ import numpy as np
 import tyro
 
 import jaxrl_sentinel as js
+import messy_machine
 from jaxrl_sentinel.training import launch
 from jaxrl_sentinel.training.faults import detection
 from jaxrl_sentinel.training.processes.single import Processes
@@ -27,6 +29,7 @@ from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 ENV, STEPS_PER_UPDATE = "fast", 96
+SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SETTINGS = {
     "devices": 4,
     "num_envs": 16,
@@ -93,20 +96,30 @@ def healthy_updates(count: int, folder: Path) -> dict[str, Any]:
     }
 
 
-def kills(count: int, rng: np.random.Generator, folder: Path, unbroken: Path) -> Counter[str]:
-    """Each run is killed after a random one of its first checkpoints has begun, and a random delay."""
+def interruptions(count: int, rng: np.random.Generator, folder: Path, unbroken: Path) -> Counter[str]:
+    """Each run gets a signal after a random one of its first checkpoints has begun, and a random delay.
+
+    The pipe of its standard output and error is closed just before, as `tee` closes it on Ctrl-C.
+    """
     tally: Counter[str] = Counter()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SHORT_RUN.items()]
-    for number in range(count):
+    for number, sent in zip(range(count), itertools.cycle(SIGNALS)):
         out, sign = folder / str(number), f"checkpoints/{rng.integers(1, 5) * STEPS_PER_UPDATE}*"
-        command = [sys.executable, "-m", "jaxrl_sentinel", "train", "brax", ENV, f"--out={out}", *flags]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
+        command = [*messy_machine.TRAIN, "brax", ENV, f"--out={out}", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
             while not list(out.glob(sign)) and process.poll() is None:
                 time.sleep(0.005)
             time.sleep(rng.uniform(0, 0.2))
-            process.kill()
-        tally["killed"] += process.returncode == -signal.SIGKILL
-        tally["of those, mid-save"] += bool(list(out.glob("checkpoints/*.partial")))
+            process.stdout.close()
+            process.send_signal(sent)
+        saved = RunFolder(out).read_summary()["env_steps"] == RunFolder(out).read_rows()[-1]["env_steps"]
+        stopped = (
+            process.returncode == -sent
+            if sent == signal.SIGKILL
+            else process.returncode == 128 + sent and saved
+        )
+        tally[sent.name if stopped else "FAILED"] += 1
+        tally["killed in the middle of a save"] += bool(list(out.glob("checkpoints/*.partial")))
         js.resume(out)
         tally["resumed to the unbroken digest" if digest(out) == digest(unbroken) else "FAILED"] += 1
     return tally
@@ -139,7 +152,7 @@ def digest(run_dir: Path) -> str:
     return RunFolder(run_dir).read_summary()["state_digest"]
 
 
-def campaign(flips: int, updates: int, sigkills: int, damaged: int, seed: int) -> dict[str, Any]:
+def campaign(flips: int, updates: int, signals: int, damaged: int, seed: int) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -147,15 +160,23 @@ def campaign(flips: int, updates: int, sigkills: int, damaged: int, seed: int) -
         return {
             "bit flips": bit_flips(flips, rng),
             "healthy run": healthy_updates(updates, folder / "healthy"),
-            "SIGKILLs": kills(sigkills, rng, folder / "killed", unbroken),
+            "interruptions": interruptions(signals, rng, folder / "killed", unbroken),
             "damaged checkpoints": damage(damaged, rng, folder / "damaged", unbroken),
         }
 
 
 def main(
-    flips: int = 1000, updates: int = 10_000, sigkills: int = 20, damaged: int = 20, seed: int = 0
+    flips: int = 1000,
+    updates: int = 10_000,
+    signals: int = 20,
+    damaged: int = 20,
+    seed: int = 0,
+    tests: bool = True,
 ) -> None:
-    counts = campaign(flips, updates, sigkills, damaged, seed)
+    """With `tests`, it also runs those of the faults that have no figure."""
+    counts = campaign(flips, updates, signals, damaged, seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        counts |= messy_machine.campaign(Path(scratch), tests)
     print(json.dumps(counts, indent=2))
     sys.exit(any("FAILED" in part for part in counts.values()))
 

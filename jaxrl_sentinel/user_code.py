@@ -73,7 +73,7 @@ def _reference_to(kind: type) -> str:
         return stand_in(kind)
     file = getattr(module, "__file__", None) or ""
     by_file = kind.__module__ != "__main__" and not module.__package__ and file.endswith(".py")
-    return absolute(f"{file}:{name}") if by_file and _is_users(file) else f"{kind.__module__}:{name}"
+    return absolute(f"{file}:{name}") if by_file and is_users(file) else f"{kind.__module__}:{name}"
 
 
 def import_source(thing: Any) -> str | None:
@@ -123,18 +123,19 @@ def blamed(action: str) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # or a `sys.exit(0)` would look like success
         raise UsageError(describe_failure(action, error)) from error
 
 
-def describe_failure(action: str, error: Exception) -> str:
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+def describe_failure(action: str, error: BaseException) -> str:
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     line = f"\n  {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
     return f"{action} failed: {type(error).__name__}: {error}{line}"
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     libraries = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
+    libraries += [folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
     return not filename.startswith("<") and not any(map(Path(filename).is_relative_to, libraries))
 
 

@@ -1,5 +1,8 @@
 """Brax environments as a user would write them, sound and unsound."""
 
+import atexit
+import os
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -174,3 +177,21 @@ class Latent(Reach):
         state.info["wear"] += jnp.log(jnp.where(state.info["t"] == self.born, -1.0, 1.0))  # the latent NaN
         cost = jnp.where(state.info["t"] >= 15, state.info["wear"], 0.0)
         return state.replace(reward=jnp.minimum(state.reward - cost, state.info["best"]))
+
+
+class Chatty(Reach):
+    """Prints from Python, from below it, and as the process ends."""
+
+    def __init__(self):
+        print("hello")
+        os.write(1, b"from a native library\n")
+        atexit.register(print, "goodbye")
+
+
+class Stuck(Reach):
+    """From its 15th step, an episode waits for a number to grow that never does."""
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        x = jax.lax.while_loop(lambda x: (state.info["t"] >= 15) & (x < 5), jnp.cos, state.reward)  # the loop
+        return state.replace(reward=x)

@@ -1,6 +1,7 @@
 """The `Algorithm` protocol, and the audited step that every algorithm inherits."""
 
 import abc
+import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
-from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout, signs
+from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout, signs, spikes
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
@@ -80,6 +81,8 @@ class Algorithm(abc.ABC):
         if not isinstance(env, Spec):
             self.envs = EnvBatch(CheckedEnv.of(env, self.config.dtype), episode_length)
         self.spec: Spec = env if isinstance(env, Spec) else self.envs.env.spec
+        if not math.prod(self.spec.observation_shape):
+            raise UsageError(f"The observation is empty: it has the shape {self.spec.observation_shape}.")
 
     @classmethod
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:
@@ -237,14 +240,20 @@ class Algorithm(abc.ABC):
             local, experience = rollout.collect(
                 self.envs, self.policy(state.learner), local, self.batch_length
             )
-        local = local._replace(keys=keys, buffer=self.store(local.buffer, experience.batch))
+        batch, seen = self.inspected(experience.batch)
+        local = local._replace(keys=keys, buffer=self.store(local.buffer, batch))
         audited.require_same_layout("buffer", state.local.buffer, local.buffer)
-        stored = experience.batch._replace(buffer=local.buffer)
-        learner, found = audited.learned(self.learn(state.learner, stored, learn_keys))
+        learner, found = audited.learned(
+            self.learn(state.learner, batch._replace(buffer=local.buffer), learn_keys)
+        )
         stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
-        seen = signs.of_experience(experience.batch) | found.signs
-        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen)
+        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen | found.signs)
         return Proposal(learner, local, experience.tally, diagnostics, experience.nonfinite)
+
+    def inspected(self, batch: Batch) -> tuple[Batch, dict[str, Any]]:
+        """The batch with any spikes clipped, and the signs from which the run's warnings come."""
+        without_spikes, found = spikes.clipped(batch) if self.config.clip_spikes else (batch, {})
+        return without_spikes, signs.of_experience(without_spikes) | found
 
     @property
     def batch_length(self) -> int:

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from jaxrl_sentinel import tables
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
+from jaxrl_sentinel.cli.streams import print_result
 from jaxrl_sentinel.doctor import environment
 from jaxrl_sentinel.doctor.checks import examine
 from jaxrl_sentinel.errors import UsageError
@@ -227,4 +228,4 @@ def _describe(result: runs.Result, summary: dict[str, Any]) -> str:
 
 
 def _print(output: Any) -> None:
-    print(output if isinstance(output, str) else jsonlib.dumps(output, allow_nan=False))
+    print_result(output if isinstance(output, str) else jsonlib.dumps(output, allow_nan=False))

@@ -31,7 +31,8 @@ class CheckedEnv:
         # Under jit, the programs on one mesh share a trace of the simulator.
         self._reset, self._step = jax.jit(self._checked_reset), jax.jit(self._checked_step)
         with user_code.blamed(f"{self._name}.reset"):
-            state, _ = jax.eval_shape(self._reset, jax.eval_shape(jax.random.key, 0))
+            self.traced_reset = self._reset.trace(jax.eval_shape(jax.random.key, 0))
+            state, _ = self.traced_reset.out_info
         action = self.spec.scaled(
             jnp.int32(0) if self.spec.discrete else jnp.zeros(self.spec.action_size, dtype)
         )

@@ -59,6 +59,9 @@ class Packer:
             self._flat(key, raw[key], given[key], batch) if key in raw else xp.zeros((*batch, size))
             for key, size in self._sizes.items()
         ]
+        # JAX would join int32 and float16 as float16, in which 70,000 is infinite.
+        if any(piece.dtype != np.uint8 for piece in pieces):
+            pieces = [piece if piece.dtype == np.float64 else piece.astype(np.float32) for piece in pieces]
         return xp.concatenate(pieces, -1)
 
     def _entries(self, obs: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -27,15 +27,27 @@ class Tolerance:
             if value is not None and not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and at least 0, not {value}.")
 
-    def for_leaf(self, expected: np.ndarray) -> tuple[float, float]:
-        """By default `atol` follows the leaf's median size, so that tiny values are still checked."""
+    def for_leaf(self, actual: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+        """The default `atol` is for elements that cancel to nearly zero. It is less in a leaf of tiny values.
+
+        A mask cannot raise it: a repeated value counts once, and no size above 1 counts as more than 1.
+        """
         if not is_inexact(expected):
             return 0, 0
-        info = jnp.finfo(expected.dtype)
+        info = jnp.finfo(np.float32 if _came_from_float32(actual, expected) else expected.dtype)
         rtol = _RTOL_BY_BITS.get(info.bits, float(info.eps)) if self.rtol is None else self.rtol
-        sizes = np.abs(_wide(expected[np.isfinite(expected) & (expected != 0)]))
-        typical = float(np.sort(sizes)[(sizes.size - 1) // 2]) if sizes.size else 0
+        sizes = np.unique(np.abs(_wide(expected[np.isfinite(expected) & (expected != 0)])))
+        typical = min(float(sizes[(sizes.size - 1) // 2]), 1) if sizes.size else 0
         return rtol, rtol / 10 * typical if self.atol is None else self.atol
+
+
+def _came_from_float32(*leaves: np.ndarray) -> bool:
+    """As `float(loss)` does. Whole numbers fit float32 without coming from it."""
+    if leaves[0].dtype != np.float64:
+        return False
+    values = np.concatenate([leaf[np.isfinite(leaf)] for leaf in leaves])
+    with np.errstate(over="ignore"):
+        return bool((values.astype(np.float32) == values).all() and (values % 1).any())
 
 
 class Change(NamedTuple):
@@ -70,7 +82,11 @@ def _change(actual: np.ndarray | None, expected: np.ndarray | None, tolerance: T
 
 
 def _move(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Change | None:
-    (rtol, atol), new, old = tolerance.for_leaf(expected), _wide(actual.ravel()), _wide(expected.ravel())
+    (rtol, atol), new, old = (
+        tolerance.for_leaf(actual, expected),
+        _wide(actual.ravel()),
+        _wide(expected.ravel()),
+    )
     with np.errstate(invalid="ignore", over="ignore"):
         gaps = np.abs(new - old).astype(float)
         moved = ~((new == old) | (np.isfinite(gaps) & (gaps <= atol + rtol * np.abs(old))))

@@ -59,7 +59,8 @@ class Numerics:
             name: Tells several checks in one test apart. Checks without a name are numbered.
             rtol: The relative tolerance. The default is 1e-4 for float32, 1e-9 for float64, and one unit in
                 the last place for narrower floats. Other types must match exactly.
-            atol: The absolute tolerance. The default is a tenth of `rtol` times the leaf's median size.
+            atol: The absolute tolerance. The default is a tenth of `rtol` times the leaf's median size,
+                or times 1 if that is less.
             allow_nan: Whether to accept a NaN where the golden file has one too.
 
         Returns:

@@ -63,6 +63,7 @@ def train(
     env_batch_size: int | None = None,
     subprocesses: bool | None = None,
     num_envs: int | None = None,
+    clip_spikes: bool | None = None,
     learning_rate: float | None = None,
     decay_steps: int | float | str | None = None,
     discounting: float | None = None,
@@ -170,6 +171,7 @@ def train(
         env_batch_size: (envpool) Makes EnvPool asynchronous: act on this many at a time.
         subprocesses: (gymnasium) Give each Gymnasium environment a process of its own.
         num_envs: Environments stepped side by side.
+        clip_spikes: Clip observations and rewards that are rare, and vastly larger than the rest.
         learning_rate: The optimiser's step size.
         decay_steps: Steps over which the rate falls to a tenth.
         discounting: The discount, γ.

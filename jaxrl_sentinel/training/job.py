@@ -21,12 +21,14 @@ from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
+from jaxrl_sentinel.sentinel.replay import endless
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.processes.single import Processes
 from jaxrl_sentinel.training.programs import Programs
 from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.storage.sources import Digests
 
 
 class Job(abc.ABC):
@@ -34,6 +36,8 @@ class Job(abc.ABC):
     """Whether the loop starts an update before it has read the result of the last."""
     warm_starts: tuple[Callable[[Any], Any], ...] = ()
     """In turn, they make the learner that a new run begins with from a newly initialised one."""
+    sources: Digests
+    """Of the files of the user's own code, as they were loaded."""
     is_repeat = False
     """Whether another seed has run before it."""
 
@@ -111,7 +115,8 @@ class Job(abc.ABC):
         """The state of a new run. Whatever it needs before its first update is compiled together."""
         self._programs.compile("step", "init")
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
-        leaves = jax.block_until_ready(self._programs["init"](_key(self.settings.run.seed, stream=0)))
+        init, key = self._programs["init"], _key(self.settings.run.seed, stream=0)
+        leaves = self.watchdog.watch(lambda: jax.block_until_ready(init(key)), "starting", uneven=True)
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
         for warm_start in self.warm_starts:
             learner = warm_start(jax.device_get(state.learner))
@@ -197,7 +202,12 @@ class DeviceJob(Job):
             self._programs.traced("play")
         return step
 
+    def compile(self) -> None:
+        self._expect_endless_loops()
+        super().compile()
+
     def begin(self) -> State:
+        self._expect_endless_loops()
         if (
             self.settings.run.run_evals and self.settings.run.num_evals > 1
         ):  # the first is of the untrained policy
@@ -205,6 +215,8 @@ class DeviceJob(Job):
         return super().begin()
 
     def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
+        self._expect_endless_loops()
+        self._programs.compile("play", meanwhile=meanwhile)
         program, keys = self._programs["play"], self._evaluation_keys
 
         def play() -> evaluation.Scores:
@@ -212,6 +224,20 @@ class DeviceJob(Job):
 
         scores = self.watchdog.watch(play, "evaluating", uneven=True)
         return evaluation.summarize(jax.tree.map(lambda x: x[: self.settings.run.num_eval_envs], scores))
+
+    def _expect_endless_loops(self) -> None:
+        """An environment with a `while` loop can hang the devices, so it always has a timeout."""
+        if self.watchdog.suspects is not None:
+            return
+        envs = self.algorithm.envs.env, self._evaluated.env
+        programs = [traced.jaxpr for env in envs for traced in (env.traced_reset, env.traced_step)]
+        self.watchdog.suspects = endless.describe_loops(*programs)
+        if self.watchdog.suspects and self.watchdog.timeout is None:
+            steps = self.settings.run.num_eval_envs * self._evaluated.episode_length
+            work = endless.allowance(self._programs.traced("step").jaxpr) + steps * endless.allowance(
+                programs[-1]
+            )
+            self.watchdog.timeout = endless.patience() + work
 
     def _tracers(self) -> dict[str, Callable[[], Any]]:
         def play(learner: Any, keys: jax.Array) -> evaluation.Scores:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel import user_code
+from jaxrl_sentinel import user_code, user_files
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import RolloutConfig
 from jaxrl_sentinel.envs import lanes
@@ -23,6 +23,7 @@ from jaxrl_sentinel.training.processes.single import Processes
 from jaxrl_sentinel.training.settings import memory
 from jaxrl_sentinel.training.settings.run import Settings
 from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import sources
 
 _ON_DEVICE_ONLY = {
     "lanes": False,
@@ -57,6 +58,7 @@ def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> It
         with programs.collector_paused():
             job = (_on_host if settings.suite.on_host else _on_device)(settings, env, processes, sink)
             memory.require_room(job)
+        job.sources = sources.digests(user_files.behind([env, *settings.own_code()]))
         yield job
 
 

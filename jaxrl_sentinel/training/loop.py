@@ -12,6 +12,7 @@ from jaxrl_sentinel.training.faults.recovery import Halted, Recovery
 from jaxrl_sentinel.training.health.monitor import Monitor
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
+from jaxrl_sentinel.training.processes import watchdog
 from jaxrl_sentinel.training.settings.schedule import Schedule
 from jaxrl_sentinel.training.sinks.base import Row, Sink
 from jaxrl_sentinel.training.storage.recorder import Recorder
@@ -35,6 +36,9 @@ def run(
             loop.recorder.abandon(stall)
             if not stall.abrupt:
                 loop.save("stalled")
+            elif job.processes.count == 1 and hasattr(loop, "state"):
+                with contextlib.suppress(TrainingStalled):  # which it may, if it needs the stuck devices
+                    watchdog.watched(lambda: loop.save("stalled"), watchdog.PATIENCE, "the learner", "saving")
             raise
         loop.health.finish()
     return loop.state, loop.history.latest("eval/episodes")
@@ -66,8 +70,7 @@ class _Loop:
     def train(self) -> None:
         with self.stopper.holding_signals(self.warm_up):
             try:
-                while self.done < self.schedule.total and not self.stopper.reason:
-                    self.train_until(self.schedule.next_pause(self.done))
+                self.train_until_stopped()
             except (Halted, TrainingStalled):
                 raise
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
@@ -93,6 +96,17 @@ class _Loop:
             self.report()
         elif not self.done:
             self.offer_policy()
+
+    def train_until_stopped(self) -> None:
+        """After a signal, an update that keeps the run waiting is given up. Resuming makes it again."""
+        self.job.watchdog.while_waiting = self.abandon_on_a_signal
+        try:
+            while self.done < self.schedule.total and not self.stopper.reason:
+                self.train_until(self.schedule.next_pause(self.done))
+        except _Abandoned:
+            pass
+        finally:
+            self.job.watchdog.while_waiting = lambda: None
 
     def train_until(self, pause: int) -> None:
         self.sink.phase("training")
@@ -147,7 +161,7 @@ class _Loop:
         self.sink.policy(int(self.state.counters.env_steps), self.job.policy(self.state))
 
     def abandon_on_a_signal(self) -> None:
-        if self.stopper.abandons_evaluation:
+        if self.stopper.abandons_work:
             raise _Abandoned
 
     def save(self, status: Status) -> None:

@@ -3,10 +3,13 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 from jaxrl_sentinel.sentinel.replay.precision import quick_options
+from jaxrl_sentinel.sentinel.replay.threads import in_background
+
+_POLL = 0.1
 
 
 @contextlib.contextmanager
@@ -45,14 +48,21 @@ class Programs:
                 self._traced[name] = self._tracers[name]()
         return self._traced[name]
 
-    def compile(self, *names: str) -> None:
-        """Side by side, since one compilation leaves cores idle. Name the longest first."""
+    def compile(self, *names: str, meanwhile: Callable[[], Any] | None = None) -> None:
+        """Side by side, since one compilation leaves cores idle. Name the longest first.
+
+        It calls `meanwhile` now and then, which may raise to give up waiting.
+        """
         if not (missing := [name for name in names if name not in self._compiled]):
             return
-        with ThreadPoolExecutor(thread_name_prefix="the compiler") as pool, collector_paused():
+        with collector_paused():
             started = {
-                name: pool.submit(self.traced(name).lower().compile, self._options(name)) for name in missing
+                name: in_background("the compiler", self.traced(name).lower().compile, self._options(name))[0]
+                for name in missing
             }
+            while futures.wait(started.values(), _POLL).not_done:
+                if meanwhile is not None:
+                    meanwhile()
         self._compiled |= {name: future.result() for name, future in started.items()}
 
     def _options(self, name: str) -> dict[str, Any] | None:

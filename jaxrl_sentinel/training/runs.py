@@ -20,11 +20,11 @@ from jaxrl_sentinel.training.faults.recovery import Halted
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import config_file, library, presets
+from jaxrl_sentinel.training.settings import config_file, library, presets, schedule
 from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig, Settings
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
-from jaxrl_sentinel.training.storage import store, versions
+from jaxrl_sentinel.training.storage import sources, store, versions
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
 
@@ -109,6 +109,12 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
     changes = dict(given)
     membership, folder = Membership.take_from(changes), RunFolder.existing(run_dir)
     values = folder.read_settings(changes, may_change=RESUMABLE)
+    if (
+        changes.get("steps") is not None
+        and changes.get("checkpoint_every") is None
+        and schedule.is_default_interval(folder.read_settings({}))
+    ):
+        values["checkpoint_every"] = schedule.default_interval(RunConfig.pick(values).steps)
     with _joining(membership, values, sinks):
         settings = launch.settings_again(values, env)
     processes = joining.current()
@@ -118,6 +124,7 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
             job = stack.enter_context(launch.create(settings, env, processes, sinks))
             settings.algorithm.require_divisible(job.mesh.size, settings.suite.on_host)
             leaves = folder.checkpoints.newest(sinks)
+            sources.warn_of_changes(folder.path, job.sources, sinks)
             if leaves is None and folder.read_summary().get("env_steps"):
                 raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
             if leaves is None:
@@ -141,6 +148,7 @@ def newest(
     values = folder.read_settings(changes, may_change=FOR_EVALUATION) | {"run_evals": True}
     with launch.reopen(values, env, sink) as job:
         leaves = folder.checkpoints.require_newest(sink)
+        sources.warn_of_changes(folder.path, job.sources, sink)
         yield job, store.rebuild(job.template._replace(local=None), leaves)
 
 
@@ -149,7 +157,12 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     settings, processes = job.settings, job.processes
     facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes}
     facts["env_config"] = tables.as_json(job.loaded.config or {})
-    processes.on_first(folder.writing()(lambda: folder.begin(settings.to_dict(), facts)))
+
+    def begin() -> None:
+        folder.begin(settings.to_dict(), facts)
+        sources.record(folder.path, job.sources)
+
+    processes.on_first(folder.writing()(begin))
     processes.connect(job.mesh)
     run = RunInfo(
         description=str(job)

@@ -77,8 +77,20 @@ def test_a_terminal_gets_a_live_bar(unbroken):
     assert "compiling..." not in shown
 
 
-def test_a_run_survives_sigterm_and_sigkill_with_the_same_digest(unbroken, tmp_path):
-    assert signal_once_saved(training(tmp_path), tmp_path, signal.SIGTERM) == 128 + signal.SIGTERM
+def test_a_run_survives_a_hang_up_sigterm_and_sigkill_with_the_same_digest(unbroken, tmp_path):
+    with subprocess.Popen(
+        [*COMMAND, *training(tmp_path)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        while b"warning" not in (line := process.stdout.readline()):
+            assert line
+        process.stdout.close()  # as `tee` does, before the signal arrives
+        for _ in range(2):
+            process.send_signal(signal.SIGHUP)
+            time.sleep(0.02)
+    assert process.returncode == 128 + signal.SIGHUP
+    assert summary(tmp_path)["env_steps"] == rows(tmp_path)[-1]["env_steps"] > 0
+
+    assert signal_once_saved(["resume", tmp_path], tmp_path, signal.SIGTERM) == 128 + signal.SIGTERM
     stopped = summary(tmp_path)
     assert (
         stopped["status"] == "interrupted" and stopped["env_steps"] == rows(tmp_path)[-1]["env_steps"] < TOTAL
@@ -102,6 +114,27 @@ def test_explain_names_the_line_of_a_quarantine_in_a_new_process(unbroken):
     assert done.returncode == 0, done.stderr
     assert strict(done.stdout) == incident(out)
     assert incident(out)["locate"]["origin"]["frames"][0]["code"].endswith("# the NaN")
+
+
+def test_an_environments_prints_stay_out_of_the_json(tmp_path):
+    done = call("train", "brax", f"{USER_ENVS}:Chatty", *flags(out=tmp_path), "--json")
+    assert strict(done.stdout)["status"] == "finished"
+    assert all(word in done.stderr for word in ("hello", "native", "goodbye"))
+
+
+def test_an_endless_loop_is_a_stall_that_names_its_line_and_keeps_the_progress(tmp_path):
+    given = flags(out=tmp_path, devices=1, num_evals=1, episode_length=1000, num_eval_envs=1)
+    done = call("train", "brax", f"{USER_ENVS}:Stuck", *given, "--stall-timeout=2")
+    assert done.returncode == 4 and "stalled" in done.stderr and "# the loop" in done.stderr, done.stderr
+    assert (summary(tmp_path)["status"], summary(tmp_path)["env_steps"]) == ("stalled", 2 * STEPS)
+
+    with subprocess.Popen(
+        [*COMMAND, "resume", tmp_path, "--stall-timeout=900"], stderr=subprocess.PIPE
+    ) as process:
+        while b"training..." not in (line := process.stderr.readline()):
+            assert line
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
 
 
 def test_inverted_pendulum_reaches_1000_with_no_flags_and_no_noise(tmp_path):

@@ -17,6 +17,11 @@ def placed(values, *spec):
     return jax.device_put(values, jax.NamedSharding(GRID, jax.P(*spec)))
 
 
+@pytest.fixture(autouse=True)
+def smaller_leaves_count_as_large(monkeypatch):
+    monkeypatch.setattr(on_device, "_LARGE", 2**15)
+
+
 @pytest.fixture
 def nothing_read(monkeypatch):
     monkeypatch.setattr(copies, "local", lambda *_: pytest.fail("A replica was copied to the host."))

@@ -105,6 +105,7 @@ class APG(Algorithm):
             state.learner, state.local._replace(keys=rollout_keys)
         )
         experience, outcome = rollout.quarantine(steps, self.envs.env.metric_names), steps.outcome
+        batch, seen = self.inspected(experience.batch)
 
         # A quarantined environment's gradient is left out, but it is not the gradient that was at fault.
         sound = ~outcome.broken.any(0)
@@ -114,19 +115,17 @@ class APG(Algorithm):
         too_many = dropped > self.config.max_dropped_share * self.config.num_envs
 
         learner, found = self._improve_policy(state.learner, own, losses, sound & finite)
-        learner = learner._replace(
-            normalizer=self.agent.observe(learner.normalizer, experience.batch.obs, experience.batch.valid)
-        )
+        learner = learner._replace(normalizer=self.agent.observe(learner.normalizer, batch.obs, batch.valid))
         stages = OrderedDict(gradients=jax.tree.map(lambda x: jnp.where(too_many, x, 0), nonfinite_sum(own)))
         stages |= found.stages | nonfinite_sum({"normalizer": learner.normalizer})
         metrics = found.metrics | {"reward_range": _range(outcome.reward, sound)}
         metrics |= growth.metrics(
             growth.profile(gradients.of_actions, remaining_horizon(outcome.ended), sound)
         )
-        seen = found.signs | signs.of_experience(experience.batch) | signs.of_actions(steps.sample, self.spec)
+        seen |= found.signs | signs.of_actions(steps.sample, self.spec)
         fingerprints = found.fingerprints | {"normaliser": fingerprint(learner.normalizer)}
         if self.config.terminal_value:
-            learner, found = self._improve_value(learner, experience.batch, critic_keys)
+            learner, found = self._improve_value(learner, batch, critic_keys)
             stages["critic"], metrics["v_loss"] = found.stages, found.metrics["total_loss"]
             fingerprints |= {f"the critic's {stage}": prints for stage, prints in found.fingerprints.items()}
         return Proposal(

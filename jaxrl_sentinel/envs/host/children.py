@@ -1,6 +1,6 @@
 """A pool's processes leave signals to the trainer, which saves and then ends them.
 
-Ctrl-C, and a scheduler's SIGTERM, reach every process of a job at once.
+Ctrl-C, a hang-up and a scheduler's SIGTERM, reach every process of a job at once.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from multiprocessing import current_process, resource_tracker
 from typing import Any
 
-_STOPS = {signal.SIGINT, signal.SIGTERM}
+_STOPS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 
 def is_pool_process(process: Any) -> bool:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.sentinel.audit import copies, on_device, remote
-from jaxrl_sentinel.sentinel.audit.copies import Copy, finite, is_inexact
-from jaxrl_sentinel.sentinel.audit.report import AuditReport, LeafFinding, dissenters, majority
+from jaxrl_sentinel.sentinel.audit.on_host import examine
+from jaxrl_sentinel.sentinel.audit.report import AuditReport
 
 
 class ReplicationError(AssertionError):
@@ -103,7 +103,7 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
         elif copies.is_numeric(leaf):
             groups = remote.groups(leaf, stacked)
             counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
-            if finding := _examine(path, groups):
+            if finding := examine(path, groups):
                 findings.append(finding)
     return AuditReport(
         tuple(findings),
@@ -174,83 +174,3 @@ def _require_readable(path: str, leaf: Any) -> None:
         raise TypeError("audit reads finished arrays. Inside jit, pmap or shard_map, use `check` instead.")
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         raise ValueError(f"{path or 'The array'} was deleted or donated. Audit the step's output instead.")
-
-
-def _examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
-    """Compares a leaf's copies with the majority, or with the first copy if there is no majority."""
-    minority: list[Copy] = []
-    nonfinite_copies: list[Copy] = []
-    differences: list[tuple[np.ndarray, list[Copy]]] = []
-    nonfinite: list[tuple[np.ndarray, list[Copy]]] = []
-    has_majority = True
-    for group in groups:
-        votes = _votes(group)
-        if any(votes):
-            winner = majority(votes)
-            has_majority &= winner is not None
-            reference = group[winner or 0]
-            minority += [group[i] for i in dissenters(votes)]
-            differences += [(_differs(c.values, reference.values), [c, reference]) for c in group]
-        masks = {vote: ~finite(group[vote].values) for vote in set(votes)}
-        for copy, vote in zip(group, votes, strict=True):
-            if masks[vote].any():
-                nonfinite_copies.append(copy)
-                nonfinite.append((masks[vote], [copy]))
-    if not (culprits := minority or nonfinite_copies):
-        return None
-    evidence = [(mask, sides) for mask, sides in differences or nonfinite if mask.any()]
-    first_index, first_values = min((_first(mask, sides) for mask, sides in evidence), key=lambda f: f[0])
-    gaps = [_gaps(a.values[mask], b.values[mask]) for mask, (a, b) in differences]
-    return LeafFinding(
-        path=path,
-        verdict="diverged" if minority else "nonfinite",
-        replicas=tuple(sorted({copy.replica for copy in culprits})),
-        nonfinite_replicas=tuple(sorted({copy.replica for copy in nonfinite_copies})),
-        majority=has_majority,
-        devices=tuple(dict.fromkeys(c.device for c in sorted(culprits, key=lambda c: c.replica) if c.device)),
-        processes=tuple(sorted({copy.process for copy in culprits if copy.process is not None})),
-        count=_count(evidence),
-        first_index=first_index,
-        first_values=first_values,
-        max_difference=max((float(gap.max()) for gap in gaps if gap.size), default=None),
-    )
-
-
-def _votes(group: list[Copy]) -> list[int]:
-    """For each copy, the position of the first one that equals it."""
-    votes: list[int] = []
-    for position, copy in enumerate(group):
-        equal = (vote for vote in set(votes) if not _differs(copy.values, group[vote].values).any())
-        votes.append(next(equal, position))
-    return votes
-
-
-def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if np.iscomplexobj(a):
-        return _differs(a.real, b.real) | _differs(a.imag, b.imag)
-    if not is_inexact(a):
-        return np.asarray(a != b)
-    mask = np.asarray(a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}"))
-    return np.asarray(mask & ~(np.isnan(a) & np.isnan(b))) if mask.any() else mask
-
-
-def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """|a - b| wherever both are finite, in a type wide enough that integers neither wrap nor round."""
-    both = finite(a) & finite(b)
-    wide = np.complex128 if is_inexact(a) else object
-    with np.errstate(over="ignore"):
-        return np.abs(a[both].astype(wide) - b[both].astype(wide))
-
-
-def _first(mask: np.ndarray, sides: list[Copy]) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    local = np.unravel_index(mask.argmax(), mask.shape)
-    index = tuple(int(start + i) for start, i in zip(sides[0].offset, local, strict=True))
-    return index, tuple(str(side.values[local]) for side in sides)
-
-
-def _count(evidence: list[tuple[np.ndarray, list[Copy]]]) -> int:
-    """An element counts once, however many replicas have it wrong."""
-    blocks: dict[tuple[int, ...], np.ndarray] = {}
-    for mask, (copy, *_) in evidence:
-        blocks[copy.offset] = blocks.get(copy.offset, mask) | mask
-    return sum(int(mask.sum()) for mask in blocks.values())

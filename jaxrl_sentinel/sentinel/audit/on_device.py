@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxrl_sentinel.sentinel.audit import copies
 from jaxrl_sentinel.sentinel.audit.fingerprint import words
 
-_LARGE = 2**15
-"""A smaller leaf is quicker to read than to compile a comparison for."""
+_LARGE = 2**23
+"""A smaller leaf is quicker to read than to compile a comparison for, which each new shape needs."""
 _PIECE = 2**20
 _TYPES = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64", "complex")
 

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import jax
-
 from jaxrl_sentinel.sentinel.divergence import source
 from jaxrl_sentinel.sentinel.divergence.entry import Entry, Replay
 from jaxrl_sentinel.sentinel.divergence.leaves import Leaf, Leaves, copies_differ
@@ -63,7 +61,7 @@ def diagnose(call: Call) -> DivergenceReport:
     if not any(op.name == "unshard" for op in program.walk()):
         raise TypeError(_NOT_MAPPED)
     report_progress("running the function")
-    leaves = Leaves(program, given, dict(zip(paths, jax.block_until_ready(call.run()).values(), strict=True)))
+    leaves = Leaves(program, given, dict(zip(paths, call.run().values(), strict=True)))
     if not (diverged := list(leaves.diverged())):
         return DivergenceReport("clean")
 

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose, diagnose_error, diagnose_loops
 from jaxrl_sentinel.sentinel.replay.call import Call
@@ -33,6 +31,7 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
     Raises:
         TypeError: `fn` is not callable, an argument is a tracer, or `fn` fails and cannot be traced.
         ValueError: An argument has been deleted, or an array is spread over several processes.
+        TimeoutError: `fn` has a `while` loop, and has run for far longer than its size explains.
         Exception: Whatever `fn` raises, if no NaN or infinity is behind that.
 
     Example:
@@ -51,7 +50,9 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
         call = Call.of(fn, args, kwargs)
         report_progress("running the function")
         try:
-            outputs = jax.block_until_ready(call.run())
+            outputs = call.run()
+        except TimeoutError:
+            raise
         except Exception:
             if (diagnosis := diagnose_error(call)) is None:
                 raise

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.sentinel.replay import endless, jaxprs
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 
@@ -100,7 +100,10 @@ class Call:
 
     def run(self) -> dict[str, Any]:
         """The floating-point outputs, by path. The function gets copies, because it may donate them."""
-        return self.outputs([x.copy() if isinstance(x, jax.Array) else x for x in self.leaves])
+        copies = [x.copy() if isinstance(x, jax.Array) else x for x in self.leaves]
+        return endless.finished(
+            lambda: jax.block_until_ready(self.outputs(copies)), lambda: self.trace(None)[0]
+        )
 
     def output_paths(self) -> list[str]:
         """The keys that `run` would return."""

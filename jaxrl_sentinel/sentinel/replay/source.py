@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import linecache
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
@@ -16,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxrl_sentinel.sentinel.replay import jaxprs
 
 _JAX, _SENTINEL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
-_HIDDEN = (_JAX, _SENTINEL, contextlib.__file__)
+_HIDDEN = (_JAX, _SENTINEL, contextlib.__file__, threading.__file__)
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 

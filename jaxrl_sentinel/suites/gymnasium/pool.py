@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import warnings
 from typing import Any
 
 import gymnasium
@@ -33,19 +34,33 @@ class GymnasiumTask:
             single.for_pool, env if subprocesses else source, episode_length, keywords, wrap
         )
         self._subprocesses = subprocesses
+        with user_code.blamed(f"The first reset and step of {label}"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*ERROR: ")  # Gymnasium's copy of a subprocess's traceback
+            self._try_a_step()
+
+    def _try_a_step(self) -> None:
+        """In a process of its own if the others will be, since it may crash."""
+        middle = np.add(self.spec.low, self.spec.high) / 2
+        action = np.asarray([middle], int if self.spec.discrete else np.float32)
+        with contextlib.closing(self._pool([functools.partial(self._make, checked=True)], seed=0)) as pool:
+            pool.send(pool.receive().env_id, action, np.zeros(1, bool))
+            pool.receive()
 
     def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":
+        return self._pool([self._make] * size, seed)
+
+    def _pool(self, makers: list[Any], seed: int) -> "GymnasiumPool":
         if self._subprocesses:  # a fork would copy the locks of JAX's threads, and could hang on them
             try:
                 with children.signals_blocked():
-                    envs: Any = gymnasium.vector.AsyncVectorEnv([self._make] * size, context="spawn")
+                    envs: Any = gymnasium.vector.AsyncVectorEnv(makers, context="spawn")
             except (EOFError, ConnectionError) as error:
                 raise RuntimeError(
                     "An environment's process died as it started. See its error above."
                 ) from error
         else:
-            envs = gymnasium.vector.SyncVectorEnv([self._make] * size)
-        return GymnasiumPool(envs, ActionCheck(self.spec, size), seed)
+            envs = gymnasium.vector.SyncVectorEnv(makers)
+        return GymnasiumPool(envs, ActionCheck(self.spec, len(makers)), seed)
 
     def open_for_rendering(self, seed: int) -> "GymnasiumPool":
         envs = gymnasium.vector.SyncVectorEnv([functools.partial(self._make, render_mode="rgb_array")])

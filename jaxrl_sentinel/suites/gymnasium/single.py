@@ -11,6 +11,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs.host import children
 from jaxrl_sentinel.envs.packing import Packer
 from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.suites.gymnasium.contract import Checked
 
 
 class Restartable(gymnasium.Wrapper):
@@ -53,13 +54,20 @@ def find(env: Any) -> Any:
     return env
 
 
-def make(source: Any, episode_length: int | None, keywords: dict[str, Any]) -> gymnasium.Env:
+def make(
+    source: Any, episode_length: int | None, keywords: dict[str, Any], checked: bool = False
+) -> gymnasium.Env:
+    """A `checked` environment has no time limit, whose wrapper would trip over a mistake before the check."""
     source = find(source)
+    if isinstance(source, str) and checked:
+        return Checked(gymnasium.make(source, max_episode_steps=-1, disable_env_checker=True, **keywords))
     if isinstance(source, str):
         return gymnasium.make(source, max_episode_steps=episode_length, **keywords)
     env = source(**keywords) if callable(source) else copy.deepcopy(source)
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"{user_code.label(source)} gives a {type(env).__name__}, not a gymnasium.Env.")
+    if checked:
+        return Checked(env)
     return env if episode_length is None else gymnasium.wrappers.TimeLimit(env, episode_length)
 
 
@@ -68,8 +76,9 @@ def for_pool(
     episode_length: int | None,
     keywords: dict[str, Any],
     wrap: Callable[[gymnasium.Env], gymnasium.Env] | None,
+    checked: bool = False,
     **more: Any,
 ) -> gymnasium.Env:
     children.ignore_signals()
-    env = make(source, episode_length, keywords | more)
+    env = make(source, episode_length, keywords | more, checked)
     return Restartable(env if wrap is None else wrap(env))

@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxrl_sentinel.sentinel.locate import locate_progress
 from jaxrl_sentinel.sentinel.replay.source import Frame
+from jaxrl_sentinel.sentinel.replay.threads import JaxSettings
 from jaxrl_sentinel.training.faults import env_steps, explain
 from jaxrl_sentinel.training.faults.detection import Attempt, Fault
 from jaxrl_sentinel.training.faults.env_steps import Break, Finding, StepReplay
@@ -20,7 +21,6 @@ from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
-from jaxrl_sentinel.training.threads import Precision
 
 # After the first, quarantined episodes are replayed for this long, and then for this share of the run's time.
 _SECONDS, _SHARE = 5.0, 0.02
@@ -41,7 +41,7 @@ class Diagnoses:
         self._began, self._closed = time.monotonic(), False
         self._shown: set[str] = set()
         self._spent: float | None = None
-        self._precision = Precision.of_this_thread()
+        self._jax_settings = JaxSettings.of_this_thread()
 
     def take_up(self, fault: Fault, incident: Incident) -> bool:
         """Whether the incident will be diagnosed, as the first of each kind is."""
@@ -119,7 +119,7 @@ class Diagnoses:
         began = time.monotonic()
         self._replay = self._replay or StepReplay(self._job)
         try:
-            with self._precision.applied(), locate_progress(self._stop_if_closed):
+            with self._jax_settings.applied(), locate_progress(self._stop_if_closed):
                 return self._replay.explain(broke)
         except Exception:  # the replay of the whole update, at the end, reports what goes wrong
             return None

@@ -17,6 +17,7 @@ from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.checkpoints import numbered
+from jaxrl_sentinel.training.storage.durable import put_in_place
 from jaxrl_sentinel.training.storage.run_folder import RunFolder, read_json, write_json
 
 KEPT = 10
@@ -61,7 +62,9 @@ class Incident:
         write_json(draft.report, report)
         for name, leaves in trees.items():
             store.save(draft.path / name, leaves)
-        incident = cls(draft.path.rename(folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1)))
+        incident = cls(
+            put_in_place(draft.path, folder.incidents / str(int(earlier[-1].name) + 1 if earlier else 1))
+        )
         for old in numbered(folder.incidents)[1 : 1 - KEPT]:
             shutil.rmtree(old)
         return incident

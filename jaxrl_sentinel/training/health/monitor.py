@@ -37,6 +37,7 @@ class Monitor:
 
     def after_update(self, update: Update, number: int) -> None:
         self._warn(self._job.algorithm.warnings(update.metrics).items(), f"In update {number}: ")
+        self._warn(symptoms.spikes(update, self._job.algorithm.spec), f"In update {number}: ")
         if update.applied:
             self._updates = [*self._updates[1 - _WINDOW :], update._replace(learner=None)]
         if number % _WINDOW == 0:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
@@ -20,8 +20,8 @@ from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union
 from jaxrl_sentinel.sentinel.replay.progress import progress_to
+from jaxrl_sentinel.sentinel.replay.threads import JaxSettings, in_background
 from jaxrl_sentinel.sentinel.report import Place
-from jaxrl_sentinel.training.threads import Precision
 
 STATES, STEPS = 4, 3
 
@@ -89,9 +89,10 @@ class InBackground:
     """Runs the check in a thread, so that training need not wait for it to compile."""
 
     def __init__(self, env: CheckedEnv, seed: int) -> None:
-        self._cancelled, thread = threading.Event(), ThreadPoolExecutor(1, "the gradient check")
-        self._result = thread.submit(self._run, env, seed, Precision.of_this_thread())
-        thread.shutdown(wait=False)
+        self._cancelled = threading.Event()
+        self._result, _ = in_background(
+            "the gradient check", self._run, env, seed, JaxSettings.of_this_thread()
+        )
 
     @property
     def is_done(self) -> bool:
@@ -111,8 +112,8 @@ class InBackground:
         """The check stops at its next stage."""
         self._cancelled.set()
 
-    def _run(self, env: CheckedEnv, seed: int, precision: Precision) -> GradientReport:
-        with precision.applied(), progress_to(self._stop_if_cancelled):
+    def _run(self, env: CheckedEnv, seed: int, settings: JaxSettings) -> GradientReport:
+        with settings.applied(), progress_to(self._stop_if_cancelled):
             return check(env, seed)
 
     def _stop_if_cancelled(self, _: str) -> None:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_sentinel.training.health.window import Window, listed
+from jaxrl_sentinel.algorithms.state import Update
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.training.health.window import Window, listed, name_entry
 
 
 class Limit(NamedTuple):
@@ -31,6 +33,10 @@ _KL = Limit(10, 0.5)
 _SPREAD = Limit(0.002, 0.02)  # of a continuous action
 _SHARE_OF_ENTROPY = Limit(1e-4, 0.02)  # of a discrete one
 _SATURATED, _EXPLAINS_NOTHING = 0.9, 0.05
+_ABOUT_SPIKES = (
+    "Such spikes are clipped in training, so that they spoil neither the normaliser nor the value function. "
+    "Look for an unstable step in the simulator. If the value is right, pass --no-clip-spikes."
+)
 
 
 def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
@@ -39,6 +45,20 @@ def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
         if message := symptom(window, stuck):
             is_certain = not stuck or symptom(window, False) == message
             yield symptom.__name__, "The return has not risen. " * (not is_certain) + message
+
+
+def spikes(update: Update, spec: Spec) -> Iterator[tuple[str, str]]:
+    for topic in ("observation_spike", "reward_spike"):
+        if (spike := update.signs.get(topic)) is None or not spike.entries:
+            continue
+        subject = (
+            "The reward"
+            if topic == "reward_spike"
+            else f"The observation {name_entry(spec, int(spike.entry))}"
+        )
+        others = f" So did {spike.entries - 1:,} more of its entries." * int(spike.entries > 1)
+        usual = f"nearly all of the batch was between {spike.usual.low:.3g} and {spike.usual.high:.3g}"
+        yield topic, f"{subject} spiked to {spike.value:.3g}, while {usual}.{others} {_ABOUT_SPIKES}"
 
 
 def rewards(window: Window, stuck: bool) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Update
+from jaxrl_sentinel.envs.base import Spec
 
 _REWARD, _TERMINATED, _OBSERVATIONS = 0, 1, slice(2, None)
 _MOST_NAMED = 4
@@ -51,13 +52,7 @@ class Window:
         return {f"params{path}": size for path, size in zip(paths, sizes, strict=True)}
 
     def name_observations(self, chosen: np.ndarray) -> str:
-        parts = self.algorithm.spec.parts or {None: chosen.shape}
-        names = [
-            "obs" + f"[{key!r}]" * (key is not None) + f"[{i}]"
-            for key, shape in parts.items()
-            for i in range(math.prod(shape))
-        ]
-        return listed([names[i] for i in np.flatnonzero(chosen)])
+        return listed([name_entry(self.algorithm.spec, i) for i in np.flatnonzero(chosen).tolist()])
 
     def largest_reward_term(self) -> str | None:
         """Of the environment's own metrics, the one nearest in size to the return, if any is near."""
@@ -68,6 +63,15 @@ class Window:
         terms = zip(self.algorithm.envs.env.metric_names, sums / total, strict=True)
         near = {name: abs(math.log(share)) for name, share in terms if 0.1 < share < 1e3 and name != "reward"}
         return min(near, key=near.__getitem__, default=None)
+
+
+def name_entry(spec: Spec, entry: int) -> str:
+    """Of a flattened observation."""
+    for key, shape in (spec.parts or {}).items():
+        if entry < math.prod(shape):
+            return f"obs[{key!r}][{entry}]"
+        entry -= math.prod(shape)
+    return f"obs{list(map(int, np.unravel_index(entry, spec.observation_shape))) or ''}"
 
 
 def listed(names: Sequence[str]) -> str:

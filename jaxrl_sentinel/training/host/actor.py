@@ -31,12 +31,14 @@ class Actor(PoolThread):
         self._permits = threading.Semaphore(0)
         super().__init__("the actor", open_pool)
 
-    def next_batch(self, learner: Any, timeout: float | None) -> tuple[Trajectories, dict[str, float]]:
+    def next_batch(
+        self, learner: Any, timeout: float | None, meanwhile: Callable[[], Any] | None = None
+    ) -> tuple[Trajectories, dict[str, float]]:
         """A batch for `learner` to learn from, and the seconds that making it took, by activity."""
         number = self._policy[0] + 1
         self._policy = number, self._infer.weights(learner)
         self._permits.release(1 if number else 1 + self._ahead)
-        return self.take(timeout)
+        return self.take(timeout, meanwhile)
 
     def close(self) -> None:
         self.closing.set()

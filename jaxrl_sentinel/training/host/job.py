@@ -83,7 +83,9 @@ class HostJob(Job):
     def feed(self, state: State) -> Trajectories:
         assert self._actor is not None
         began = time.perf_counter()
-        batch, acting = self._actor.next_batch(state.learner, self.settings.run.stall_timeout)
+        batch, acting = self._actor.next_batch(
+            state.learner, self.settings.run.stall_timeout, self.watchdog.while_waiting
+        )
         self._timing.add("waiting", time.perf_counter() - began)
         self._timing.add_acting(acting)
         return batch

@@ -131,7 +131,7 @@ class _ClusterWatchdog(Watchdog):
 class _ClusterStopper(Stopper):
     """A process acts on a reason to stop only once all know of it, so that they save at the same update."""
 
-    abandons_evaluation = saves_after_an_error = False
+    abandons_work = saves_after_an_error = False
 
     def __init__(self, cluster: Cluster, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the state has been saved."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until the state has been saved."""
 
 import contextlib
 import signal
@@ -9,6 +9,12 @@ from typing import Any
 
 from jaxrl_sentinel.errors import UsageError
 
+HANG_UP = getattr(signal, "SIGHUP", None)
+"""A dropped connection may send it twice, so it never counts as a second signal."""
+SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, HANG_UP)))
+holding = threading.Event()
+"""Set while a signal would be held back."""
+
 
 class Stopper:
     """Decides when a run in one process stops early."""
@@ -18,6 +24,7 @@ class Stopper:
         """The number of the signal that this process got, or 0."""
         self.reason = 0
         """Not 0 once the loop must stop."""
+        self._hurried = False
 
     @contextlib.contextmanager
     def holding_signals(self, warm_up: Callable[[], None]) -> Iterator[None]:
@@ -33,13 +40,13 @@ class Stopper:
         return bool(self.reason)
 
     @property
-    def abandons_evaluation(self) -> bool:
+    def abandons_work(self) -> bool:
         return bool(self.received)
 
     @property
     def saves_after_an_error(self) -> bool:
         """A second signal means "now"."""
-        return not self.received
+        return not self._hurried
 
     def cannot_write(self, error: UsageError) -> None:
         raise error
@@ -50,17 +57,23 @@ class Stopper:
     @contextlib.contextmanager
     def _deferred(self) -> Iterator[None]:
         """The first signal is noted, and delivered on leaving. A second is delivered at once."""
-        previous = _handlers()
+        previous = handlers()
 
         def hold(number: int, _: FrameType | None) -> None:
-            self.received = number
-            _install(previous)
+            if not self.received:
+                self.received = number
+            elif number != HANG_UP:
+                self._hurried = True
+                install(previous)
+                signal.raise_signal(number)
 
-        _install(dict.fromkeys(previous, hold))
+        install(dict.fromkeys(previous, hold))
+        holding.set()
         try:
             yield
         finally:
-            _install(previous)
+            holding.clear()
+            install(previous)
         if number := self.reason or self.received:
             signal.raise_signal(number)
             raise KeyboardInterrupt  # the signal's own handler let it pass, but the run has stopped short
@@ -69,19 +82,21 @@ class Stopper:
 @contextlib.contextmanager
 def immediate() -> Iterator[None]:
     """Lets a signal end the process during a native call, in which Python's handlers cannot run."""
-    previous = _handlers()
-    _install(dict.fromkeys(previous))
+    previous = handlers()
+    install(dict.fromkeys(previous))
     try:
         yield
     finally:
-        _install(previous)
+        install(previous)
 
 
-def _handlers() -> dict[int, Any]:
+def handlers() -> dict[int, Any]:
+    """Under `nohup`, SIGHUP stays ignored."""
     on_main = threading.current_thread() is threading.main_thread()  # no other thread may set handlers
-    return {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
+    found = {number: signal.getsignal(number) for number in SIGNALS if on_main}
+    return {number: x for number, x in found.items() if (number, x) != (HANG_UP, signal.SIG_IGN)}
 
 
-def _install(handlers: dict[int, Any]) -> None:
-    for number, handler in handlers.items():
+def install(chosen: dict[int, Any]) -> None:
+    for number, handler in chosen.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)

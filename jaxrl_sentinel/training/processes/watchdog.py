@@ -48,7 +48,7 @@ class Worker:
 
     def take(self, timeout: float | None, waiter: str, meanwhile: Callable[[], Any] | None = None) -> Any:
         """The next result. Raises `TrainingStalled` if the worker raised, or stands still for `timeout`."""
-        began, name = time.perf_counter(), self._thread.name
+        began, name, polls = time.perf_counter(), self._thread.name, 0
         while self._error is None:
             try:
                 if (result := self._results.get(timeout=_POLL)) is not _FAILED:
@@ -56,11 +56,13 @@ class Worker:
             except queue.Empty:
                 if meanwhile is not None:
                     meanwhile()
-                still, activity = time.perf_counter() - max(began, self._since), self._activity
+                # Counting the polls leaves out any time for which the whole process was suspended.
+                polls, began = (1, self._since) if self._since > began else (polls + 1, began)
+                still, activity = polls * _POLL, self._activity
                 if timeout is not None and still > max(timeout, PATIENCE * (activity == STARTING)):
                     raise stalled(
-                        f"No progress for {still:.0f} s: {waiter} is waiting for {name}, which is {activity}."
-                        f"\n{self._whereabouts()}"
+                        f"Training has stalled. No progress for {still:.0f} s: {waiter} is waiting for "
+                        f"{name}, which is {activity}.\n{self._whereabouts()}"
                     ) from None
         trace = "".join(traceback.format_exception(self._error)).rstrip()
         raise stalled(f"{name.capitalize()} failed while {self._activity}.\n{trace}") from self._error
@@ -120,6 +122,10 @@ class Watchdog:
 
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
+        self.suspects: str | None = None
+        """What to add to the message of a stall."""
+        self.while_waiting: Callable[[], Any] = lambda: None
+        """Called now and then. It may raise, to give up on the work."""
 
     def watch(
         self,
@@ -129,7 +135,18 @@ class Watchdog:
         uneven: bool = False,
     ) -> Any:
         """For whatever waits on the devices. Work is `uneven` if each process takes its own time over it."""
-        return watched(action, self.timeout, "the learner", activity, meanwhile)
+
+        def poll() -> None:
+            self.while_waiting()
+            if meanwhile is not None:
+                meanwhile()
+
+        try:
+            return watched(action, self.timeout, "the learner", activity, poll)
+        except TrainingStalled as stall:
+            if self.suspects:
+                stall.add_note(f"{self.suspects}\nIf the environment is only slow, raise --stall-timeout.")
+            raise
 
     def with_others(self, action: Callable[[], Any], activity: str) -> Any:
         """For work that can stall only by waiting for another process."""

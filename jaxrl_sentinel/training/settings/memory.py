@@ -21,9 +21,10 @@ def require_room(job: Job) -> None:
     needs, room = _needs(job), _room(job.mesh, job.settings.suite.on_host)
     if (total := sum(needs.values())) > room:
         largest = max(needs, key=needs.__getitem__)
+        where = " within the ulimit" * (_within_ulimits() < 1.01 * room)
         raise UsageError(
             f"These settings need at least {total / 1e9:,.1f} GB of memory, and there are "
-            f"{room / 1e9:,.1f} GB. Most of it is for {largest}."
+            f"{room / 1e9:,.1f} GB{where}. Most of it is for {largest}."
         )
 
 
@@ -61,4 +62,21 @@ def _room(
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system has these
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         room = min(room, int(limit_file.read_text()))
-    return accelerators + room * jax.process_count()
+    return accelerators + min(room, _within_ulimits()) * jax.process_count()
+
+
+def _within_ulimits() -> float:
+    """What `ulimit -v` and `ulimit -d` leave, beyond what the process has mapped already."""
+    with contextlib.suppress(ImportError, OSError):
+        import resource
+
+        pages = list(map(int, Path("/proc/self/statm").read_text().split()))
+        used = {resource.RLIMIT_AS: pages[0], resource.RLIMIT_DATA: pages[5]}
+        limits = {kind: resource.getrlimit(kind)[0] for kind in used}
+        left = (
+            x - used[kind] * resource.getpagesize()
+            for kind, x in limits.items()
+            if x != resource.RLIM_INFINITY
+        )
+        return max(min(left, default=math.inf), 0)
+    return math.inf

@@ -13,8 +13,8 @@ from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Derived, Preset
 from jaxrl_sentinel.schema import settings_of
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings.run import Settings, algorithms_with
+from jaxrl_sentinel.training.settings.schedule import default_interval
 
-_CHECKPOINTS_BY_DEFAULT = 10
 _ON_HOST: Preset = {"stall_timeout": 300, "matmul_precision": "default"}
 _ON_DEVICE: Preset = {"episode_length": 1000, "action_repeat": 1, "matmul_precision": "highest"}
 _JAX_PRECISIONS = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
@@ -33,7 +33,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         settings.run,
         env=user_code.absolute(settings.run.env),
         devices=len(chosen) // jax.process_count(),
-        checkpoint_every=settings.run.checkpoint_every or -(-settings.run.steps // _CHECKPOINTS_BY_DEFAULT),
+        checkpoint_every=settings.run.checkpoint_every or default_interval(settings.run.steps),
     )
     fitted = settings.algorithm.fit(len(chosen), given, settings.suite.on_host)
     return dataclasses.replace(settings, run=run, algorithm=fitted)

@@ -10,7 +10,7 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError, unknown
-from jaxrl_sentinel.schema import Schema, part, setting, settings_of
+from jaxrl_sentinel.schema import Schema, part, parts_of, setting, settings_of
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.suites.base import Suite, SuiteConfig
 from jaxrl_sentinel.training import devices
@@ -132,6 +132,14 @@ class Settings:
             "algo": user_code.name_of(self.run.algo, algorithms.ALGORITHMS),
         }
         return named | self.run.to_dict() | named | self.suite.config.to_dict() | self.algorithm.to_dict()
+
+    def own_code(self) -> list[Any]:
+        """The values of the settings that may hold or name the user's code."""
+        configs = self.run, self.suite.config, self.algorithm
+        return [
+            self.run.env,
+            *(getattr(config, name) for config in configs for name in parts_of(type(config))),
+        ]
 
     def with_run(self, **changes: Any) -> Self:
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes))

@@ -1,11 +1,22 @@
 """After which updates a run logs, evaluates and saves. It depends on the settings alone, so it resumes."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from jaxrl_sentinel.training.settings.run import Settings
 
-_MOST_ROWS = 1000
+_MOST_ROWS, _CHECKPOINTS_BY_DEFAULT = 1000, 10
+
+
+def default_interval(steps: int) -> int:
+    return -(-steps // _CHECKPOINTS_BY_DEFAULT)
+
+
+def is_default_interval(stored: Mapping[str, Any]) -> bool:
+    """Whether a run's `checkpoint_every` came from its length, and so should follow a new length."""
+    steps = stored.get("steps")
+    return isinstance(steps, int) and stored.get("checkpoint_every") == default_interval(steps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import json
 
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
-from jaxrl_sentinel.training.storage.run_folder import RunFolder, write_atomically
+from jaxrl_sentinel.training.storage.durable import write_atomically
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 
 class JsonLines(Sink):

@@ -13,7 +13,7 @@ from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.metrics import History, counted
 from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage import durable, store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder, Status
 
 
@@ -30,6 +30,8 @@ class Recorder:
             facts["bottleneck"] = bottleneck
 
         def write() -> None:
+            if self._folder.metrics.exists():
+                durable.sync(self._folder.metrics)
             self._folder.checkpoints.save(facts["env_steps"], leaves)
             self._folder.update_summary(status, facts)
 

@@ -17,20 +17,15 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.settings import config_file
 from jaxrl_sentinel.training.sinks.base import Row
-from jaxrl_sentinel.training.storage import versions
+from jaxrl_sentinel.training.storage import sources, versions
 from jaxrl_sentinel.training.storage.checkpoints import Checkpoints
+from jaxrl_sentinel.training.storage.durable import write_atomically
 
 FORMAT_VERSION = 1
 _SEED = "seed-"
 
 PathLike = str | os.PathLike[str]
 Status = Literal["finished", "interrupted", "fault", "stalled"]
-
-
-def write_atomically(path: Path, contents: str | bytes) -> None:
-    draft = path.with_name(f"{path.name}.partial")
-    draft.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    draft.replace(path)
 
 
 def output_file(given: PathLike | None, default: Path) -> Path:
@@ -152,7 +147,7 @@ class RunFolder:
 
     def read_settings(self, changes: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, Any]:
         """The stored settings, with the changes that are not None. A user's own code can be given again."""
-        stored = config_file.read(self.config)
+        stored = sources.relocated(self.path, config_file.read(self.config))
         made = {name: value for name, value in changes.items() if value is not None}
         allowed = [*may_change, *(name for name, value in stored.items() if user_code.names_code(value))]
         if fixed := sorted(made.keys() - allowed):

@@ -6,26 +6,28 @@ Orbax by itself restores flipped bits without complaint, and writes diverged rep
 import contextlib
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from absl import logging as absl_logging
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.storage import orbax_io
+from jaxrl_sentinel.training.storage.durable import put_in_place
 
 Leaves = dict[str, np.ndarray]
 """Arrays by their path in the tree."""
 
 _MANIFEST, _ARRAYS = "manifest.json", "arrays"
+_ZARR_2 = {"zarr_format": 2, "compressor": {"id": "zstd"}, "order": "C", "fill_value": None, "filters": None}
 _RENAMED = {".obs_residue": ".obs_nonfinite"}
 """Paths in a stored batch that earlier releases wrote under another name."""
 _ADDED = tuple(f".local.episodes.{name}" for name in ("metric_sums.", "start_key", "kept_steps."))
@@ -63,7 +65,7 @@ def save(folder: Path, leaves: Leaves) -> None:
     draft.mkdir(parents=True)
     try:
         # Orbax refuses empty arrays; the manifest says all there is to say about those.
-        with _checkpointer(saving=True) as orbax:
+        with orbax_io.checkpointer(saving=True) as orbax:
             orbax.save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         load(draft)
@@ -74,15 +76,15 @@ def save(folder: Path, leaves: Leaves) -> None:
         raise OSError(
             number, os.strerror(number) if number else f"it cannot be read back ({error})"
         ) from error
-    draft.rename(folder)
+    put_in_place(draft, folder)
 
 
 def load(folder: Path) -> Leaves:
     leaves = {}
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
-        with _checkpointer() as orbax:
-            arrays = orbax.restore(folder.resolve() / _ARRAYS)
+        with orbax_io.checkpointer() as orbax, _with_dot_files(folder.resolve() / _ARRAYS, manifest) as path:
+            arrays = orbax.restore(path)
         for i, entry in enumerate(manifest):
             empty = 0 in entry["shape"]
             values = np.zeros(entry["shape"], entry["dtype"]) if empty else np.asarray(arrays[str(i)])
@@ -115,54 +117,16 @@ def rebuild(template: Any, leaves: Leaves) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer(saving: bool = False) -> Iterator[Any]:
-    with _orbax_quiet(), contextlib.ExitStack() as stack:
-        import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
-
-        # The arrays are whole and on the host by now, so the other processes need not take part.
-        me = jax.process_index()
-        if saving and jax.process_count() > 1 and (me != 0 or not jax.distributed.is_initialized()):
-            stack.enter_context(_orbax_as_only_process())
-            me = 0
-        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-        # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
-        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-@contextlib.contextmanager
-def _orbax_as_only_process() -> Iterator[None]:
-    """For a TPU pod, where Orbax's options for saving alone are not enough.
-
-    It writes NumPy arrays only in the process with JAX's index 0, which need not be ours. And its threads
-    signal to each other through `jax.distributed`, which a pod can do without.
-    """
-    from unittest import mock
-
-    from orbax.checkpoint._src.futures import signaling_client
-    from orbax.checkpoint._src.multihost import multihost
-
-    signals = signaling_client.ThreadSafeKeyValueSignalingClient()
-    with (
-        mock.patch.object(multihost, "process_index", lambda: 0),
-        mock.patch.object(signaling_client, "get_signaling_client", lambda: signals),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _orbax_quiet() -> Iterator[None]:
-    """Drops what Orbax logs within the block, since its failures reach us as exceptions."""
-
-    def not_orbax(record: logging.LogRecord) -> bool:
-        return "orbax" not in Path(record.pathname).parts
-
-    # While the root logger has no handler, absl gives it one, and a later `logging.basicConfig` does nothing.
-    logger, stand_in = absl_logging.get_absl_logger(), logging.NullHandler()
-    logger.addFilter(not_orbax)
-    logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(stand_in)
-        logger.removeFilter(not_orbax)
+def _with_dot_files(arrays: Path, manifest: list[dict[str, Any]]) -> Iterator[Path]:
+    """`arrays`, or a mended copy if it is from an earlier release and has lost its `.zarray` files."""
+    folders = {str(i): entry for i, entry in enumerate(manifest) if 0 not in entry["shape"]}
+    if any((arrays / name / file).exists() for name in folders for file in ("zarr.json", ".zarray")):
+        yield arrays
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        mended = Path(shutil.copytree(arrays, Path(scratch, _ARRAYS)))
+        for name, entry in folders.items():
+            dtype = entry["dtype"] if entry["dtype"] == "bfloat16" else np.dtype(entry["dtype"]).str
+            layout = {"shape": entry["shape"], "chunks": entry["shape"], "dtype": dtype}
+            (mended / name / ".zarray").write_text(json.dumps(_ZARR_2 | layout))
+        yield mended

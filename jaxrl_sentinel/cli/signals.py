@@ -1,0 +1,63 @@
+"""Ends the command promptly on a signal, even in a call that Python cannot interrupt, such as a compile."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+from jaxrl_sentinel.training.processes import stopping
+
+_SECONDS_TO_TIDY_UP = 1.0
+_SHOW_CURSOR = "\x1b[?25h"
+
+
+class Stopped(KeyboardInterrupt):
+    """Its argument is the number of the signal, which is handled as Ctrl-C is."""
+
+
+@contextlib.contextmanager
+def as_interrupts() -> Iterator[None]:
+    def interrupt(number: int, _: object) -> NoReturn:
+        raise Stopped(number)
+
+    previous = {
+        number: signal.signal(number, interrupt) for number in stopping.handlers() if number != signal.SIGINT
+    }
+    try:
+        yield
+    finally:
+        stopping.install(previous)
+
+
+def enforce() -> None:
+    """For the rest of the process. A run that is saving gets all the time it needs, until a second signal."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+
+    def watch() -> None:
+        is_first = True
+        while True:
+            if (number := os.read(reader, 1)[0]) not in stopping.SIGNALS:
+                continue
+            if not stopping.holding.is_set() if is_first else number != stopping.HANG_UP:
+                time.sleep(_SECONDS_TO_TIDY_UP)
+                leave(128 + number)
+            is_first = False
+
+    threading.Thread(target=watch, name="the signal watcher", daemon=True).start()
+
+
+def leave(status: int) -> NoReturn:
+    """A normal exit waits for threads and child processes, and for JAX's devices and peers."""
+    for process in multiprocessing.active_children():
+        process.kill()
+    sys.stderr.write(_SHOW_CURSOR * sys.stderr.isatty())
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,99 @@
+"""Tells a `while` loop that never ends from a program that is only slow, and names the loop.
+
+Nothing can stop a compiled loop, and the thread that runs it hears no Ctrl-C. So it gets a thread of its own.
+"""
+
+import contextvars
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any
+
+import jax
+
+from jaxrl_sentinel.sentinel.replay import jaxprs, threads
+from jaxrl_sentinel.sentinel.replay.context import tool_name
+from jaxrl_sentinel.sentinel.replay.source import Site
+
+PATIENCE = "JAXRL_SENTINEL_PATIENCE"
+"""The environment variable with the seconds that any program with a `while` loop gets."""
+_ROUNDS, _POLL = 100, 0.2
+_SECONDS_AN_OPERATION, _SECONDS_A_NUMBER, _SECONDS_A_PRODUCT = 1e-5, 2e-8, 1e-9
+"""About ten times what one CPU core takes."""
+
+
+def patience() -> float:
+    try:
+        return float(os.getenv(PATIENCE, "60"))
+    except ValueError:
+        raise ValueError(f"{PATIENCE} must be a number of seconds, not {os.environ[PATIENCE]!r}.") from None
+
+
+def allowance(closed: Any) -> float:
+    """Seconds within which the program surely ends, if no loop in it takes more than 100 rounds."""
+    return sum(map(_allowance, jaxprs.split(closed)[0].eqns))
+
+
+def describe_loops(*programs: Any) -> str:
+    """The source lines of their `while` loops, or nothing if they have none."""
+    frames = (next(iter(site.frames()), None) for closed in programs for site in _loops(closed, None))
+    lines = dict.fromkeys(f"  {x.position}: {x.code}" if x else "  inside JAX" for x in frames)
+    return "\n".join(["One of these while loops may never end:", *lines]) if lines else ""
+
+
+def finished(run: Callable[[], Any], trace: Callable[[], Any]) -> Any:
+    """`run()`, unless it stands in one call for far longer than the program from `trace()` should take."""
+    if threading.current_thread() is not threading.main_thread():
+        return run()
+    context, settings = contextvars.copy_context(), threads.JaxSettings.of_this_thread()
+    result, thread = threads.in_background("the function", context.run, settings.applied()(run))
+    place, still, limit, loops = None, 0.0, patience(), None
+    while not futures.wait([result], _POLL).done:
+        place, before = _place(thread), place
+        still = still + _POLL if place is not None and place == before else 0.0
+        if still > limit and loops is None:
+            loops, more = _suspects(trace)
+            limit += more
+        if still > limit:
+            raise TimeoutError(
+                f"{tool_name()} has stalled: the function has run for {still:.0f} s, and goes on until this "
+                f"process ends. If it is only slow, set {PATIENCE} to more seconds. {loops}"
+            )
+    return result.result()
+
+
+def _suspects(trace: Callable[[], Any]) -> tuple[str, float]:
+    try:
+        program = trace()
+    except TypeError:
+        return "", math.inf
+    loops = describe_loops(program)
+    return loops, allowance(program) if loops else math.inf
+
+
+def _place(thread: threading.Thread) -> tuple[Any, int] | None:
+    """The instruction that the thread is at, or None while it compiles."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return None if frame is None or "compil" in frame.f_code.co_name else (frame, frame.f_lasti)
+
+
+def _loops(closed: Any, parent: Site | None) -> Iterator[Site]:
+    for eqn in jaxprs.split(closed)[0].eqns:
+        if eqn.primitive.name == "while":
+            yield Site.of(eqn, parent)
+        for inner in jaxprs.inner_jaxprs(eqn):
+            yield from _loops(inner, Site.of(eqn, parent))
+
+
+def _allowance(eqn: Any) -> float:
+    if inner := list(jaxprs.inner_jaxprs(eqn)):
+        name = eqn.primitive.name
+        rounds = eqn.params["length"] if name == "scan" else _ROUNDS if name == "while" else 1
+        return rounds * sum(map(allowance, inner)) * (jax.device_count() if name == "shard_map" else 1)
+    sizes = [getattr(x.aval, "size", 0) for x in (*eqn.invars, *eqn.outvars)]
+    is_product = eqn.primitive.name in ("dot_general", "conv_general_dilated")
+    products = math.sqrt(math.prod(sizes)) if is_product else 0  # exact for two matrices
+    return _SECONDS_AN_OPERATION + _SECONDS_A_NUMBER * max(sizes, default=0) + _SECONDS_A_PRODUCT * products

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from jaxrl_sentinel.cli import signals, streams
@@ -20,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if owns_process := arguments is None:
         streams.make_forgiving()
         signals.enforce()
+        # JAX says this for every program on a full disk, of which the run gives one message.
+        warnings.filterwarnings("ignore", "Error writing persistent compilation cache.*No space left")
     try:
         with signals.as_interrupts():
             return _run(sys.argv[1:] if arguments is None else arguments, owns_process)

@@ -47,7 +47,8 @@ class Monitor:
 
     def after_evaluation(self, rows: Sequence[Row], number: int) -> None:
         is_late = number >= max(_PATIENCE, self._job.settings.total_updates / 2)
-        self._examine(number, stuck=is_late and is_stuck(rows))
+        is_telling = "reward_spike" not in self._warned  # the reported returns still hold the spikes
+        self._examine(number, stuck=is_late and is_telling and is_stuck(rows))
 
     def finish(self) -> None:
         if self._simulator:

@@ -42,7 +42,7 @@ class TrainingStalled(RuntimeError):
 
     Attributes:
         stacks: the stack of every thread at that moment, as text.
-        abrupt: whether the devices or other processes may be stuck too, so that nothing more was saved.
+        abrupt: whether the devices or other processes may be stuck too.
 
     Example:
         >>> import jaxrl_sentinel as js

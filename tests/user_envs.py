@@ -1,7 +1,9 @@
 """Brax environments as a user would write them, sound and unsound."""
 
 import atexit
+import multiprocessing
 import os
+import time
 
 import flax.linen as nn
 import jax
@@ -180,12 +182,15 @@ class Latent(Reach):
 
 
 class Chatty(Reach):
-    """Prints from Python, from below it, and as the process ends."""
+    """Prints from Python, from below it, and as the process ends. It also ends a child of its own."""
 
     def __init__(self):
         print("hello")
         os.write(1, b"from a native library\n")
         atexit.register(print, "goodbye")
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))).start()
+        time.sleep(0.5)
+        child.terminate()
 
 
 class Stuck(Reach):

@@ -142,9 +142,9 @@ class Algorithm(abc.ABC):
         It stays on that environment's device, and checkpoints hold it.
 
         Returns:
-            Any pytree of arrays. By default None.
+            Any pytree of arrays. By default the empty tuple.
         """
-        return None
+        return ()
 
     def store(self, buffer: Any, batch: Batch) -> Any:
         """Adds a batch to the buffer, just before `learn`, which finds the result in `batch.buffer`.

@@ -51,7 +51,7 @@ class Batch(NamedTuple):
     truncated: Bool[Array, "T B"]
     valid: Bool[Array, "T B"]
     carry: Any = ()
-    buffer: Any = None
+    buffer: Any = ()
 
     @property
     def next_obs(self) -> Float[Array, "T B *observation"]:

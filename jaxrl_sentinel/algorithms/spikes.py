@@ -8,12 +8,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.rollout import Batch
-from jaxrl_sentinel.rl.spikes import Range, usual_range
+from jaxrl_sentinel.rl.spikes import Distances, Range, usual_range
 
-_OBSERVATION, _OBSERVATION_AMONG_ZEROS = 500.0, 5000.0
-# Clipping an honest reward changes the task, so the limits are higher. A sparse reward is among zeros, and a
-# prize usually ends its episode.
-_REWARD, _SPARSE_OR_FINAL_REWARD = 5000.0, 1e6
+_OBSERVATION = Distances(if_rare=500, if_uncommon=5000, among_zeros=5000)
+_REWARD = Distances(if_rare=5000, if_uncommon=5000, among_zeros=1e6)
+"""Higher, since to clip an honest reward changes the task."""
 
 
 class Spike(NamedTuple):
@@ -28,19 +27,18 @@ class Spike(NamedTuple):
 
 def clipped(batch: Batch) -> tuple[Batch, dict[str, Any]]:
     """The batch, and signs that say what was clipped. A batch with no spike stays as it is, bit for bit."""
-    counted = batch.valid & ~(batch.terminated & (jnp.abs(batch.reward) < _SPARSE_OR_FINAL_REWARD))
-    limits, spike = _limits(batch.reward, counted, _REWARD, _SPARSE_OR_FINAL_REWARD)
-    batch = batch._replace(reward=jnp.where(counted, jnp.clip(batch.reward, *limits), batch.reward))
+    limits, spike = _limits(batch.reward, batch.valid, _REWARD)
+    batch = batch._replace(reward=jnp.clip(batch.reward, *limits))
     if batch.obs.dtype == jnp.uint8:
         return batch, {"reward_spike": spike}
-    limits, in_obs = _limits(batch.obs, batch.valid, _OBSERVATION, _OBSERVATION_AMONG_ZEROS)
+    limits, in_obs = _limits(batch.obs, batch.valid, _OBSERVATION)
     obs, tail = (jnp.clip(x, *limits) for x in (batch.obs, batch.next_obs_tail))
     return batch._replace(obs=obs, next_obs_tail=tail), {"reward_spike": spike, "observation_spike": in_obs}
 
 
-def _limits(x: Array, valid: Array, least: float, least_among_zeros: float) -> tuple[list[Array], Spike]:
+def _limits(x: Array, valid: Array, least: Distances) -> tuple[list[Array], Spike]:
     table = lax.stop_gradient(x).reshape(valid.size, -1)
-    whole, usual = usual_range(table, valid.ravel(), least, least_among_zeros, AXIS)
+    whole, usual = usual_range(table, valid.ravel(), least, AXIS)
     above, below = whole.high - usual.high, usual.low - whole.low
     spiked, entry = (above > 0) | (below > 0), jnp.maximum(above, below).argmax()
     value = jnp.where(above > below, whole.high, whole.low)[entry]

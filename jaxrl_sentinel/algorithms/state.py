@@ -36,7 +36,7 @@ class Local(NamedTuple):
     keys: PRNGKeyArray
     carry: Any = ()
     """The policy's. On the host, the actor keeps it."""
-    buffer: Any = None
+    buffer: Any = ()
     """The algorithm's, from `Algorithm.init_buffer`."""
 
 

@@ -39,17 +39,23 @@ def enforce() -> None:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
+    originals = stopping.handlers()
+
+    def detach() -> None:
+        """A forked child's signals are its own."""
+        signal.set_wakeup_fd(-1)
+        stopping.install(originals)
 
     def watch() -> None:
-        is_first = True
+        user, is_saving = stopping.Insistence(), False
         while True:
-            if (number := os.read(reader, 1)[0]) not in stopping.SIGNALS:
-                continue
-            if not stopping.holding.is_set() if is_first else number != stopping.HANG_UP:
-                time.sleep(_SECONDS_TO_TIDY_UP)
-                leave(128 + number)
-            is_first = False
+            if (number := os.read(reader, 1)[0]) in stopping.SIGNALS:
+                is_saving |= stopping.holding.is_set()
+                if user.insists(number) or not is_saving:
+                    time.sleep(_SECONDS_TO_TIDY_UP)
+                    leave(128 + number)
 
+    os.register_at_fork(after_in_child=detach)
     threading.Thread(target=watch, name="the signal watcher", daemon=True).start()
 
 

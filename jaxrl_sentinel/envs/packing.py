@@ -60,8 +60,8 @@ class Packer:
             for key, size in self._sizes.items()
         ]
         # JAX would join int32 and float16 as float16, in which 70,000 is infinite.
-        if any(piece.dtype != np.uint8 for piece in pieces):
-            pieces = [piece if piece.dtype == np.float64 else piece.astype(np.float32) for piece in pieces]
+        if xp is not np and any(piece.dtype != np.uint8 for piece in pieces):
+            pieces = [piece.astype(float) for piece in pieces]
         return xp.concatenate(pieces, -1)
 
     def _entries(self, obs: Any, key: str) -> Iterator[tuple[str, Any]]:

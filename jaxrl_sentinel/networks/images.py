@@ -52,11 +52,12 @@ TORSOS = {"nature": NatureCNN, "impala": ImpalaResNet}
 class SharedTorso(nn.Module):
     torso: Callable[..., nn.Module]
     policy_outputs: int
+    activation: Activation = "auto"
     constant_scale: bool = False
 
     @nn.compact
     def __call__(self, obs: Float[Array, "N *image"]) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
-        features = self.torso(name="torso")(channels_last(obs))
+        features = self.torso(self.activation, name="torso")(channels_last(obs))
         outputs = MLP((), self.policy_outputs, 0.01, constant_scale=self.constant_scale, name="policy")(
             features
         )

@@ -31,14 +31,14 @@ class Recurrent(nn.Module):
     policy_outputs: int
     policy_hidden_sizes: tuple[int, ...] = ()
     value_hidden_sizes: tuple[int, ...] = ()
-    make_torso: Callable[[], nn.Module] | None = None
+    make_torso: Callable[[Activation], nn.Module] | None = None
     """For images."""
     obs_keys: ObsKeys = (None, None)
     activation: Activation = "auto"
     constant_scale: bool = False
 
     def setup(self) -> None:
-        self.torso = self.make_torso and self.make_torso()
+        self.torso = self.make_torso and self.make_torso(self.activation)
         self.cell = CELLS[self.kind](self.size)
         self.policy = MLP(
             self.policy_hidden_sizes,

@@ -6,7 +6,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-_TIMES_THE_REST, _RARE, _MARGIN = 100, 50, 10
+_TIMES_THE_REST, _MARGIN = 100, 10
+_RARE, _UNCOMMON = 1 / 50, 1 / 4
+
+
+class Distances(NamedTuple):
+    """How far from the middle of its batch a value must be, to be a spike."""
+
+    if_rare: float
+    if_uncommon: float
+    """A simulator that has blown up may stay so until its episode ends."""
+    among_zeros: float
+    """There, a value is more likely a sensor that has fired."""
 
 
 class Range(NamedTuple):
@@ -25,12 +36,11 @@ class Range(NamedTuple):
 
 
 def usual_range(
-    x: Float[Array, "N E"], valid: Bool[Array, "N"], least: float, least_among_zeros: float, axis_name: str
+    x: Float[Array, "N E"], valid: Bool[Array, "N"], least: Distances, axis_name: str
 ) -> tuple[Range, Range]:
     """Of each of `E` entries over all devices: the whole range, and the range without its spikes.
 
-    A spike is at least `least` from the middle of the batch, and 100 times as far as all but a 50th of it.
-    Where the rest are all zero, a value is more likely a sensor that has fired, so it must be larger.
+    A spike is 100 times as far from the middle of the batch as three quarters of the batch, or more, are.
     """
     rows = valid[:, None]
 
@@ -53,11 +63,12 @@ def usual_range(
             reach = jnp.maximum(high - middle, middle - low)
             near = rows & (jnp.abs(held - middle) <= reach / share)
         rest, total = extremes(held, near), count(rows)
-        is_rare = (total - count(near) <= -(-total // _RARE)) & (2 * count(near) > total)
-        found = is_rare & (reach >= jnp.where(rest.size > 0, least, least_among_zeros))
+        far = total - count(near)
+        needed = jnp.where(far <= jnp.ceil(_RARE * total), least.if_rare, least.if_uncommon)
+        found = (far <= _UNCOMMON * total) & (reach >= jnp.where(rest.size > 0, needed, least.among_zeros))
         return Range(jnp.where(found, rest.low, low), jnp.where(found, rest.high, high)), found.any()
 
     whole = extremes(x, rows)
-    return whole, lax.while_loop(lambda now: now[1], peel, (whole, (whole.high - whole.low >= least).any()))[
-        0
-    ]
+    return whole, lax.while_loop(
+        lambda now: now[1], peel, (whole, (whole.high - whole.low >= min(least)).any())
+    )[0]

@@ -56,6 +56,8 @@ class Loaded(NamedTuple):
     """For the user, at the start of training: where the run departs from the library's own trainer."""
     source: str | None = None
     """Python that makes the environment as `env`, without this package, for an incident's `repro.py`."""
+    code: tuple[Any, ...] = ()
+    """What a name stood for, such as a registered class, so that an edit to its file is noticed."""
 
 
 class Suite(abc.ABC):

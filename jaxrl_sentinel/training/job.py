@@ -36,8 +36,6 @@ class Job(abc.ABC):
     """Whether the loop starts an update before it has read the result of the last."""
     warm_starts: tuple[Callable[[Any], Any], ...] = ()
     """In turn, they make the learner that a new run begins with from a newly initialised one."""
-    sources: Digests
-    """Of the files of the user's own code, as they were loaded."""
     is_repeat = False
     """Whether another seed has run before it."""
 
@@ -45,6 +43,8 @@ class Job(abc.ABC):
         self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes
     ) -> None:
         self.settings, self.loaded, self.algorithm, self.processes = settings, loaded, algorithm, processes
+        self.sources: Digests = {}
+        """Of the files of the user's own code, as they were loaded."""
         self.shown = loaded.env
         """What the suite is given to render."""
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
@@ -156,6 +156,7 @@ class Job(abc.ABC):
                     shard.data.block_until_ready()
 
         self.watchdog.watch(array.block_until_ready, activity, meanwhile=raise_any_error)
+        self.watchdog.has_timed_an_update = True
 
     def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
         """A program that gives part of every device's proposal, stacked, for replaying a fault."""
@@ -229,15 +230,14 @@ class DeviceJob(Job):
         """An environment with a `while` loop can hang the devices, so it always has a timeout."""
         if self.watchdog.suspects is not None:
             return
-        envs = self.algorithm.envs.env, self._evaluated.env
+        envs, run = (self.algorithm.envs.env, self._evaluated.env), self.settings.run
         programs = [traced.jaxpr for env in envs for traced in (env.traced_reset, env.traced_step)]
         self.watchdog.suspects = endless.describe_loops(*programs)
         if self.watchdog.suspects and self.watchdog.timeout is None:
-            steps = self.settings.run.num_eval_envs * self._evaluated.episode_length
-            work = endless.allowance(self._programs.traced("step").jaxpr) + steps * endless.allowance(
-                programs[-1]
-            )
-            self.watchdog.timeout = endless.patience() + work
+            reset, step = (endless.allowance(program, run.num_eval_envs) for program in programs[2:])
+            update = endless.allowance(self._programs.traced("step").jaxpr)
+            uneven = update + reset + self._evaluated.episode_length * step
+            self.watchdog.expect(endless.patience(), update, uneven)
 
     def _tracers(self) -> dict[str, Callable[[], Any]]:
         def play(learner: Any, keys: jax.Array) -> evaluation.Scores:

@@ -58,7 +58,11 @@ def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> It
         with programs.collector_paused():
             job = (_on_host if settings.suite.on_host else _on_device)(settings, env, processes, sink)
             memory.require_room(job)
-        job.sources = sources.digests(user_files.behind([env, *settings.own_code()]))
+        job.sources = sources.digests(
+            user_files.behind(
+                [env, getattr(job.loaded.env, "unwrapped", None), *job.loaded.code, *settings.own_code()]
+            )
+        )
         yield job
 
 

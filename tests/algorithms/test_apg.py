@@ -46,7 +46,7 @@ def with_policy(learner, params):
     return learner._replace(params=learner.params | {"policy": params})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_gradient_matches_central_differences_on_reacher_in_float64():
     with jax.enable_x64(True):
         env = brax.load("reacher", "spring", brax.Options(dtype="float64"))
@@ -74,7 +74,7 @@ def test_the_gradient_matches_a_naive_loop_through_resets_and_terminal_values():
 
     algorithm = small_apg(Edge(), 4, num_envs=4, discounting=0.8, reward_scaling=2, terminal_value=True)
     state = jax.jit(algorithm.init)(jax.random.key(1))
-    learner, (episodes, keys, _), env = state.learner, state.local, algorithm.envs.env
+    learner, (episodes, keys, *_), env = state.learner, state.local, algorithm.envs.env
     action_keys, reset_keys = (split_each(each, 6) for each in split_each(keys, 2))
     endings = set()
 

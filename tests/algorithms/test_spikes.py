@@ -53,7 +53,7 @@ def test_spikes_of_any_size_and_sign_are_clipped_and_nothing_else_moves(seed):
         (rare(1), False),
         (rare(2000), False),
         (rare(100, np.random.default_rng(0).normal(0, 1e-3, SHAPE)), False),
-        (rare(1e8, 1, count=50), False),
+        (rare(1e8, 1, count=200), False),
         (np.random.default_rng(0).lognormal(20, 1, SHAPE), False),
     ],
     ids=["a contact flag", "a contact force", "a noisy sensor", "a common value", "a large scale"],
@@ -64,15 +64,18 @@ def test_what_is_rare_but_honest_gets_through(values, terminated):
     assert not any(spike.entries for spike in signs.values())
 
 
-def test_a_prize_that_is_sparse_or_ends_its_episode_gets_through_unless_it_is_absurd():
-    obs, final = np.zeros((*SHAPE, 1)), rare(1) > 0
-    for reward, terminated, kept in [
-        (rare(1e4), False, True),
-        (rare(1e4, -1), final, True),
-        (rare(1e4, -1), False, False),
-        (rare(-1e8, -1), final, False),
-    ]:
-        assert np.array_equal(clipped(batch_of(obs, reward, terminated))[0].reward, reward) == kept
+@pytest.mark.parametrize("size", [1e4, -1e8])
+@pytest.mark.parametrize("count", [1, 16, 100])
+def test_so_is_one_that_lasts_or_ends_its_episode(size, count):
+    values = rare(size, np.random.default_rng(0).normal(size=SHAPE), count)
+    batch, signs = clipped(batch_of(values[..., None], values, terminated=values == size))
+    assert max(np.abs(batch.obs).max(), np.abs(batch.reward).max()) < 100
+    assert [spike.value for spike in signs.values()] == [size, size]
+
+
+def test_a_sparse_reward_gets_through_unless_it_is_absurd():
+    for prize, kept in ((1e5, True), (1e8, False)):
+        assert (clipped(batch_of(np.zeros((*SHAPE, 1)), rare(prize)))[0].reward.max() == prize) == kept
 
 
 class Spiky(js.Env):

@@ -84,9 +84,9 @@ def test_a_run_survives_a_hang_up_sigterm_and_sigkill_with_the_same_digest(unbro
         while b"warning" not in (line := process.stdout.readline()):
             assert line
         process.stdout.close()  # as `tee` does, before the signal arrives
-        for _ in range(2):
-            process.send_signal(signal.SIGHUP)
-            time.sleep(0.02)
+        for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGHUP, signal.SIGTERM):
+            process.send_signal(number)
+            time.sleep(0.002)
     assert process.returncode == 128 + signal.SIGHUP
     assert summary(tmp_path)["env_steps"] == rows(tmp_path)[-1]["env_steps"] > 0
 
@@ -116,7 +116,7 @@ def test_explain_names_the_line_of_a_quarantine_in_a_new_process(unbroken):
     assert incident(out)["locate"]["origin"]["frames"][0]["code"].endswith("# the NaN")
 
 
-def test_an_environments_prints_stay_out_of_the_json(tmp_path):
+def test_an_environments_prints_stay_out_of_the_json_and_its_childs_signal_is_not_ours(tmp_path):
     done = call("train", "brax", f"{USER_ENVS}:Chatty", *flags(out=tmp_path), "--json")
     assert strict(done.stdout)["status"] == "finished"
     assert all(word in done.stderr for word in ("hello", "native", "goodbye"))
@@ -124,7 +124,9 @@ def test_an_environments_prints_stay_out_of_the_json(tmp_path):
 
 def test_an_endless_loop_is_a_stall_that_names_its_line_and_keeps_the_progress(tmp_path):
     given = flags(out=tmp_path, devices=1, num_evals=1, episode_length=1000, num_eval_envs=1)
-    done = call("train", "brax", f"{USER_ENVS}:Stuck", *given, "--stall-timeout=2")
+    done = call(
+        "train", "brax", f"{USER_ENVS}:Stuck", *given, env=os.environ | {"JAXRL_SENTINEL_PATIENCE": "2"}
+    )
     assert done.returncode == 4 and "stalled" in done.stderr and "# the loop" in done.stderr, done.stderr
     assert (summary(tmp_path)["status"], summary(tmp_path)["env_steps"]) == ("stalled", 2 * STEPS)
 

@@ -75,8 +75,8 @@ class PPO(ModelFree):
             LearnerWithReturns(*learner, Normalizer.create(())) if self.config.normalize_rewards else learner
         )
 
-    def init_buffer(self) -> rewards.Returns | None:
-        return rewards.Returns.zero(self.batch_length) if self.config.normalize_rewards else None
+    def init_buffer(self) -> Any:
+        return rewards.Returns.zero(self.batch_length) if self.config.normalize_rewards else ()
 
     def store(self, buffer: Any, batch: Batch) -> Any:
         return buffer.after(batch, self.config.discounting) if self.config.normalize_rewards else buffer

@@ -78,16 +78,15 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
 
     def _built_in(self, spec: Spec, torso: str) -> Any:
         outputs, cell = spec.policy_outputs, self._torso_and_cell[1]
-        options: dict[str, Any] = {"constant_scale": self.distribution == "normal" and not spec.discrete}
+        constant_scale = self.distribution == "normal" and not spec.discrete
+        options: dict[str, Any] = {"activation": self.activation, "constant_scale": constant_scale}
         if torso == "mlp":
-            options |= {"obs_keys": self.obs_keys(spec), "activation": self.activation}
-            sizes = self.policy_hidden_sizes, self.value_hidden_sizes
             make = functools.partial(Recurrent, cell, self.rnn_size) if cell else ActorCritic
-            return make(outputs, *sizes, **options)
-        make_torso = functools.partial(TORSOS[torso], self.activation)
+            sizes = self.policy_hidden_sizes, self.value_hidden_sizes
+            return make(outputs, *sizes, obs_keys=self.obs_keys(spec), **options)
         if cell:
-            return Recurrent(cell, self.rnn_size, outputs, make_torso=make_torso, **options)
-        return SharedTorso(make_torso, outputs, **options)
+            return Recurrent(cell, self.rnn_size, outputs, make_torso=TORSOS[torso], **options)
+        return SharedTorso(TORSOS[torso], outputs, **options)
 
     def _torso_for(self, spec: Spec) -> str:
         torso, shape = self._torso_and_cell[0], spec.observation_shape

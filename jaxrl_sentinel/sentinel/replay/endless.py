@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
-import jax
-
+from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.replay import jaxprs, threads
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 from jaxrl_sentinel.sentinel.replay.source import Site
@@ -29,12 +28,12 @@ def patience() -> float:
     try:
         return float(os.getenv(PATIENCE, "60"))
     except ValueError:
-        raise ValueError(f"{PATIENCE} must be a number of seconds, not {os.environ[PATIENCE]!r}.") from None
+        raise UsageError(f"{PATIENCE} must be a number of seconds, not {os.environ[PATIENCE]!r}.") from None
 
 
-def allowance(closed: Any) -> float:
-    """Seconds within which the program surely ends, if no loop in it takes more than 100 rounds."""
-    return sum(map(_allowance, jaxprs.split(closed)[0].eqns))
+def allowance(closed: Any, batch: int = 1) -> float:
+    """Seconds within which the program, mapped over a `batch`, surely ends if no loop passes 100 rounds."""
+    return sum(_allowance(eqn, batch) for eqn in jaxprs.split(closed)[0].eqns)
 
 
 def describe_loops(*programs: Any) -> str:
@@ -88,12 +87,15 @@ def _loops(closed: Any, parent: Site | None) -> Iterator[Site]:
             yield from _loops(inner, Site.of(eqn, parent))
 
 
-def _allowance(eqn: Any) -> float:
+def _allowance(eqn: Any, batch: int) -> float:
     if inner := list(jaxprs.inner_jaxprs(eqn)):
         name = eqn.primitive.name
         rounds = eqn.params["length"] if name == "scan" else _ROUNDS if name == "while" else 1
-        return rounds * sum(map(allowance, inner)) * (jax.device_count() if name == "shard_map" else 1)
+        batch *= eqn.params["mesh"].size if name == "shard_map" else 1
+        return rounds * sum(allowance(body, batch) for body in inner)
     sizes = [getattr(x.aval, "size", 0) for x in (*eqn.invars, *eqn.outvars)]
     is_product = eqn.primitive.name in ("dot_general", "conv_general_dilated")
     products = math.sqrt(math.prod(sizes)) if is_product else 0  # exact for two matrices
-    return _SECONDS_AN_OPERATION + _SECONDS_A_NUMBER * max(sizes, default=0) + _SECONDS_A_PRODUCT * products
+    return _SECONDS_AN_OPERATION + batch * (
+        _SECONDS_A_NUMBER * max(sizes, default=0) + _SECONDS_A_PRODUCT * products
+    )

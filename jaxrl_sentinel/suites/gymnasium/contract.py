@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.errors import UsageError
 
 _RESET, _STEP = ("observation", "info"), ("observation", "reward", "terminated", "truncated", "info")
@@ -27,7 +28,7 @@ class Checked(gymnasium.Wrapper):
         result: Any = self.env.step(action)
         self._require_form("step", result, _STEP)
         for name, value in zip(_STEP[1:4], result[1:4], strict=True):
-            if not (_is_numeric(value) and np.ndim(value) == 0):
+            if not (_is_numeric(value) and np.size(value) == 1) and (name == "reward" or value is not None):
                 wanted = "one number" if name == "reward" else "True or False"
                 raise UsageError(
                     f"{self._name}.step must give {wanted} for `{name}`, not {_describe(value)}."
@@ -39,7 +40,7 @@ class Checked(gymnasium.Wrapper):
         if not (isinstance(result, tuple | list) and len(result) == len(names)):
             hint = " Gym's `done` has become `terminated` and `truncated`." * (method == "step")
             raise UsageError(f"{source} must return ({', '.join(names)}), not {_describe(result)}.{hint}")
-        if not isinstance(result[-1], Mapping):
+        if not isinstance(result[-1], Mapping | None):
             raise UsageError(f"{source} must give a dictionary for `info`, not {_describe(result[-1])}.")
         _require_fit(source, "obs", result[0], self.observation_space)
 
@@ -47,11 +48,12 @@ class Checked(gymnasium.Wrapper):
 def _require_fit(source: str, name: str, value: Any, space: Any) -> None:
     """Bounds are not checked, since many environments that train well exceed theirs."""
     if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or space.keys() - value.keys():
+        read = [key for key in space if not is_privileged(key) and not isinstance(space[key], spaces.Text)]
+        if not isinstance(value, Mapping) or read - value.keys():
             raise UsageError(
-                f"{source} must give a dictionary with {list(space)} for {name}, not {_describe(value)}."
+                f"{source} must give a dictionary with {read} for {name}, not {_describe(value)}."
             )
-        for key in space:
+        for key in (key for key in space if key in value):
             _require_fit(source, f"{name}[{key!r}]", value[key], space[key])
     elif isinstance(space, spaces.Tuple):
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):

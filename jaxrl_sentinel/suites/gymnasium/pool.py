@@ -27,6 +27,7 @@ class GymnasiumTask:
         keywords, self.config = arguments.for_constructor(source, env_config)
         with user_code.blamed(f"Making {label}"), single.make(source, episode_length, keywords) as example:
             self.spec, self.notes = spaces.read(label, example.observation_space, example.action_space)
+        self.kind = type(example.unwrapped)
         shape, dtype, pack = self.spec.observation_shape, self.spec.observation_dtype, self.spec.packer()
         wrap = functools.partial(single.Packed, pack=pack, shape=shape, dtype=dtype) if pack else None
         # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.

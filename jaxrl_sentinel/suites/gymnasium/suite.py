@@ -42,7 +42,7 @@ class Gymnasium(Suite):
         task = pool.GymnasiumTask(
             env, request.episode_length, bool(self.config.subprocesses), self.config.env_config
         )
-        return Loaded(task, task.config, notes=task.notes)
+        return Loaded(task, task.config, notes=task.notes, code=(task.kind,))
 
 
 def _import(module: str) -> ModuleType:

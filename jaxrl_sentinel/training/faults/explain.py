@@ -18,6 +18,7 @@ from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.faults.replays import Replay
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.checkpoints import numbered
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
@@ -76,6 +77,7 @@ def later(
     folder, incident = _find(path)
     count = devices.up_to(len(incident.read()["devices"]))
     with launch.reopen(folder.read_settings(own_code) | {"devices": count}, env, sink) as job:
+        sources.warn_of_changes(folder.path, job.sources, sink)
         state, batch = _load(job, incident)
         if state is None:
             job.processes.on_first(lambda: incident.amend({"diagnosis": _NO_STATE}))

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -10,10 +11,26 @@ from typing import Any
 from jaxrl_sentinel.errors import UsageError
 
 HANG_UP = getattr(signal, "SIGHUP", None)
-"""A dropped connection may send it twice, so it never counts as a second signal."""
 SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, HANG_UP)))
 holding = threading.Event()
 """Set while a signal would be held back."""
+_ECHO = 0.3
+
+
+class Insistence:
+    """Tells a user who insists from one request that arrives twice.
+
+    A hang-up may come twice, or along with SIGTERM, and a wrapper may signal both a process and its group.
+    """
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def insists(self, number: int) -> bool:
+        if number == HANG_UP:
+            return False
+        self._since = self._since or time.monotonic()
+        return time.monotonic() - self._since > _ECHO
 
 
 class Stopper:
@@ -57,12 +74,11 @@ class Stopper:
     @contextlib.contextmanager
     def _deferred(self) -> Iterator[None]:
         """The first signal is noted, and delivered on leaving. A second is delivered at once."""
-        previous = handlers()
+        previous, user = handlers(), Insistence()
 
         def hold(number: int, _: FrameType | None) -> None:
-            if not self.received:
-                self.received = number
-            elif number != HANG_UP:
+            self.received = self.received or number
+            if user.insists(number):
                 self._hurried = True
                 install(previous)
                 signal.raise_signal(number)

@@ -1,6 +1,7 @@
 """Work that might never end runs on a thread of its own, so that the main thread can give up on it."""
 
 import collections
+import math
 import queue
 import sys
 import threading
@@ -16,7 +17,7 @@ from jaxrl_sentinel.errors import TrainingStalled
 STARTING = "starting the environments"
 PATIENCE = 120.0
 """Seconds that starting processes, importing a simulator and saving get, however short the timeout."""
-_POLL = 0.1
+_POLL, _TIMES_THE_LONGEST = 0.1, 30
 _FAILED = object()
 
 
@@ -126,6 +127,13 @@ class Watchdog:
         """What to add to the message of a stall."""
         self.while_waiting: Callable[[], Any] = lambda: None
         """Called now and then. It may raise, to give up on the work."""
+        self.has_timed_an_update = False
+        self._expected: tuple[float, float, float] | None = None
+        self._longest = 0.0
+
+    def expect(self, patience: float, update: float, uneven: float) -> None:
+        """In place of a timeout, the most seconds that an update and uneven work should take."""
+        self._expected = patience, update, uneven
 
     def watch(
         self,
@@ -141,12 +149,22 @@ class Watchdog:
             if meanwhile is not None:
                 meanwhile()
 
+        began = time.perf_counter()
         try:
-            return watched(action, self.timeout, "the learner", activity, poll)
+            return watched(action, self._timeout(uneven), "the learner", activity, poll)
         except TrainingStalled as stall:
             if self.suspects:
                 stall.add_note(f"{self.suspects}\nIf the environment is only slow, raise --stall-timeout.")
             raise
+        finally:
+            self._longest = max(self._longest, 0 if uneven else time.perf_counter() - began)
+
+    def _timeout(self, uneven: bool) -> float | None:
+        if self._expected is None:
+            return self.timeout
+        patience, update, other = self._expected
+        measured = _TIMES_THE_LONGEST * self._longest if self.has_timed_an_update else math.inf
+        return patience + (other if uneven else min(update, measured))
 
     def with_others(self, action: Callable[[], Any], activity: str) -> Any:
         """For work that can stall only by waiting for another process."""

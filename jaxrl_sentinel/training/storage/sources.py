@@ -22,15 +22,21 @@ def digests(files: Iterable[Path]) -> Digests:
 
 def record(run_dir: Path, files: Digests) -> None:
     entries = [
-        {"path": os.path.relpath(file, run_dir.resolve()), "absolute": str(file), "sha256": digest}
+        {"path": os.path.relpath(file, run_dir.absolute()), "absolute": str(file), "sha256": digest}
         for file, digest in files.items()
     ]
     write_atomically(run_dir / _FILE, json.dumps(entries, indent=2) + "\n")
 
 
 def relocated(run_dir: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, naming any files that were moved or copied along with the run folder."""
-    moved = {entry["absolute"]: (run_dir / entry["path"]).resolve() for entry in _read(run_dir) or ()}
+    """The settings, naming any files that were moved or copied along with the run folder.
+
+    The run folder's path is taken as it is written, since a project's `runs` may be a link to another disk.
+    """
+    moved = {
+        entry["absolute"]: Path(os.path.normpath(run_dir.absolute() / entry["path"]))
+        for entry in _read(run_dir) or ()
+    }
 
     def found(value: Any) -> Any:
         file, _, name = value.rpartition(":") if user_code.names_code(value) else ("", "", "")

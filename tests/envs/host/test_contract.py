@@ -36,7 +36,7 @@ class FourValues(Scripted):
         ({"later": (0.0, 0, False, False, {})}, "step gives 0.0 for obs"),
         ({"later": (OBS, None, False, False, {})}, "one number for `reward`, not None"),
         ({"later": (OBS, OBS, False, False, {})}, "one number for `reward`, not an array"),
-        ({"later": (OBS, 0, None, False, {})}, "True or False for `terminated`"),
+        ({"later": (OBS, 0, "no", False, {})}, "True or False for `terminated`"),
         ({"observation_space": gymnasium.spaces.Dict(x=Scripted.observation_space)}, r"with \['x'\] for obs"),
         ({"reset": lambda self: (OBS, {})}, "first reset and step of Mine failed: TypeError.*seed"),
         ({"__init__": lambda self: sys.exit(0)}, "Making Mine failed: SystemExit: 0"),
@@ -48,7 +48,12 @@ def test_a_broken_rule_is_named_and_leaves_no_folder(mistake, message, tmp_path)
     assert not (tmp_path / "run").exists()
 
 
-def test_so_it_is_for_a_registered_id_and_in_a_subprocess(monkeypatch):
+def test_what_trains_although_it_bends_the_rules_is_accepted():
+    loose = {"first": ([5, 5], None), "later": (np.zeros(2), 1, np.array([False]), None, None)}
+    assert GymnasiumTask(type("Loose", (Scripted,), loose), 5, False).spec.observation_shape == (2,)
+
+
+def test_a_broken_rule_is_named_for_a_registered_id_and_in_a_subprocess(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Old-v0", FourValues, max_episode_steps=5)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     for env, subprocesses in ((spec.id, False), (f"{__file__}:FourValues", True)):

@@ -49,7 +49,7 @@ class Dies(Aim):
         return super().reward(action)
 
     def close(self):
-        if self.steps:
+        if self.steps > 1:  # the trainer tries one step before it starts
             Path(f"closed-{id(self)}").touch()
 
 

@@ -51,7 +51,7 @@ def test_a_run_acts_on_the_device_that_the_learner_left(monkeypatch, tmp_path):
     for_the_learner, call, acted_on = devices._for_the_learner, Inference.__call__, set()
 
     def spy(self, weights, *others):
-        acted_on.update(weights["mean"].devices())
+        acted_on.update(weights[0]["mean"].devices())
         return call(self, weights, *others)
 
     monkeypatch.setattr(devices, "_for_the_learner", lambda found: for_the_learner([Gpu(0, 0)] * len(found)))

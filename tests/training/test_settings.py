@@ -40,7 +40,7 @@ def test_numbers_are_exact_and_layers_can_be_written_in_several_ways():
         ({"discounting": 1.01}, "discounting must be at most 1"),
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
         ({"on_fault": "skp"}, "Did you mean 'skip'"),
-        ({"algo": "dqn"}, "Choose from: apg, ppo, vtrace"),
+        ({"algo": "dqn"}, "Choose from: apg, ppo, sac, vtrace"),
         ({"debug_nans": "maybe"}, "true or false"),
         ({"backend": 3}, "backend must be non-empty text"),
         ({"value_hidden_sizes": "64,0"}, "value_hidden_sizes must be above 0"),

@@ -49,10 +49,8 @@ def apply(
     optimizer: optax.GradientTransformation, start: Point, gradients: Any, **extra: Any
 ) -> tuple[Point, Diagnostics]:
     """Gives the optimiser gradients that every device agrees on, and `extra` arguments if it takes any."""
-    params, opt_state = start
-    updates, opt_state = optax.with_extra_args_support(optimizer).update(
-        gradients, opt_state, params, **extra
-    )
+    (params, opt_state), optimizer = start, optax.with_extra_args_support(optimizer)
+    updates, opt_state = optimizer.update(gradients, opt_state, params, **extra)
     updates = probe(updates, "optimiser")
     return (optax.apply_updates(params, updates), opt_state), Diagnostics(
         metrics={"update_norm": optax.tree.norm(updates)},

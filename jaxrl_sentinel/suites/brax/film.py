@@ -44,6 +44,7 @@ def _frames(model: Any, places: list[tuple[np.ndarray, np.ndarray]]) -> Iterator
     data, size = mujoco.MjData(model), model.vis.global_
     size.offwidth, size.offheight = _WIDTH, _HEIGHT
     model.vis.quality.shadowsize, model.vis.quality.offsamples = 1024, 0  # these take most of a CPU's time
+    model.geom_size[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, :2] = 0  # endless, as for the physics
     mujoco.mj_forward(model, data)
     attached = [
         (data.xipos, data.ximat, model.body_ipos, model.body_iquat, range(model.nbody)),

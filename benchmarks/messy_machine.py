@@ -114,6 +114,7 @@ def audit_cost() -> dict[str, Any]:
     sizes = rng.permutation(np.arange(30_000, 40_000))
     tree = [jax.device_put(np.ones(size, jnp.bfloat16), everywhere) for size in sizes]
     seconds = []
+    jax.block_until_ready(tree)
     for part in (tree[:1000], tree):
         began = time.perf_counter()
         js.audit(part)

@@ -22,7 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         streams.make_forgiving()
         signals.enforce()
         # JAX says this for every program on a full disk, of which the run gives one message.
-        warnings.filterwarnings("ignore", "Error writing persistent compilation cache.*No space left")
+        warnings.filterwarnings(
+            "ignore", "Error writing persistent compilation cache.*(space|quota|too large)"
+        )
     try:
         with signals.as_interrupts():
             return _run(sys.argv[1:] if arguments is None else arguments, owns_process)

@@ -18,7 +18,8 @@ def placed(values, *spec):
 
 
 @pytest.fixture(autouse=True)
-def smaller_leaves_count_as_large(monkeypatch):
+def as_on_an_accelerator_but_smaller(monkeypatch):
+    monkeypatch.setattr(on_device, "_READ_IN_PLACE", set())
     monkeypatch.setattr(on_device, "_LARGE", 2**15)
 
 

@@ -12,6 +12,8 @@ from jaxrl_sentinel.sentinel.audit.fingerprint import words
 
 _LARGE = 2**23
 """A smaller leaf is quicker to read than to compile a comparison for, which each new shape needs."""
+_READ_IN_PLACE = {"cpu"}
+"""NumPy reads these platforms' buffers without a copy, and compares them faster."""
 _PIECE = 2**20
 _TYPES = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64", "complex")
 
@@ -46,6 +48,7 @@ def _is_suitable(leaf: Any) -> bool:
         and leaf.size >= _LARGE
         and leaf.dtype.name.startswith(_TYPES)
         and leaf.dtype.name not in ("int2", "int4", "uint2", "uint4")
+        and next(iter(leaf.devices())).platform not in _READ_IN_PLACE
         and leaf.sharding.memory_kind == "device"
     )
 

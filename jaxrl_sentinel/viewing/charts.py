@@ -103,7 +103,7 @@ def _svg(curves: Sequence[Curve], log: bool) -> str:
         marker = "o" * (len(steps) < _FEW_POINTS)
         if len(steps) > _MANY_POINTS:  # the spikes stay, behind a moving median
             axes.plot(steps, values, color=colour, linewidth=0.6, alpha=0.3)
-            values = ndimage.median_filter(values, len(steps) // 60 * 2 + 1)
+            values = ndimage.median_filter(values, len(steps) // 60 * 2 + 1, mode="nearest")
         axes.plot(steps, values, color=colour, label=label, linewidth=1.2, marker=marker, markersize=3)
         if band is not None:
             axes.fill_between(steps, *band, color=colour, alpha=0.2, linewidth=0)

@@ -36,6 +36,8 @@ def as_interrupts() -> Iterator[None]:
 
 def enforce() -> None:
     """For the rest of the process. A run that is saving gets all the time it needs, until a second signal."""
+    if os.name != "posix":
+        return
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)

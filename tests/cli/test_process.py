@@ -139,6 +139,7 @@ def test_an_endless_loop_is_a_stall_that_names_its_line_and_keeps_the_progress(t
         assert process.wait(120) == 130
 
 
+@pytest.mark.long
 def test_inverted_pendulum_reaches_1000_with_no_flags_and_no_noise(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TF_", "XLA_"))}
     done = call(

@@ -171,6 +171,7 @@ def test_skip_rolls_a_flipped_bit_back_and_ends_as_a_sound_run_does(tmp_path, ch
     assert [row["updates"] for row in rows(tmp_path)] == list(range(1, 9))
 
 
+@pytest.mark.long
 def test_skip_halts_at_a_divergence_that_recurs(tmp_path):
     with pytest.warns(UserWarning, match="Rolled back"):
         assert "recurs after the rollback at update 3" in halt(

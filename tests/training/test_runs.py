@@ -192,6 +192,7 @@ def test_debug_nans_stops_at_a_nan_that_would_have_passed(tmp_path, env, kind, l
     assert (incident(tmp_path)["kind"], incident(tmp_path)["locate"]["verdict"]) == (kind, "located")
 
 
+@pytest.mark.long
 def test_huge_rewards_are_blamed_where_they_overflow(tmp_path):
     with pytest.raises(js.TrainingFault, match="Update 1 was not finite"):
         js.train(user_envs.Huge, out=tmp_path, **TINY)

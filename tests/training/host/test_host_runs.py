@@ -42,6 +42,7 @@ def no_thread_is_left():
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("the ")]
 
 
+@pytest.mark.long
 def test_ppo_learns_cartpole_on_policy_and_names_the_bottleneck(tmp_path, capsys, recwarn):
     # This early, one seed's return turns on the processor's rounding. 475 is the mark of a solved CartPole.
     returns = []

@@ -30,7 +30,7 @@ class Tolerance:
     def for_leaf(self, actual: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
         """The default `atol` is for elements that cancel to nearly zero. It is less in a leaf of tiny values.
 
-        A mask cannot raise it: a repeated value counts once, and no size above 1 counts as more than 1.
+        A mask can raise it only so far: a repeated value counts once, and a size above 1 counts as 1.
         """
         if not is_inexact(expected):
             return 0, 0

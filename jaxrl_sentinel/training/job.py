@@ -114,9 +114,9 @@ class Job(abc.ABC):
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""
         self._programs.compile("step", "init")
-        # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         init, key = self._programs["init"], _key(self.settings.run.seed, stream=0)
         leaves = self.watchdog.watch(lambda: jax.block_until_ready(init(key)), "starting", uneven=True)
+        # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
         for warm_start in self.warm_starts:
             learner = warm_start(jax.device_get(state.learner))

@@ -30,6 +30,8 @@ class Estimate(NamedTuple):
 
 def interquartile_mean(values: Sequence[float]) -> Estimate:
     """With its 95% percentile bootstrap interval, as in Agarwal et al., 2021."""
+    if len(values) == 1:
+        return Estimate(*[float(values[0])] * 3)
     resampled = np.random.default_rng(0).choice(np.sort(values), (_RESAMPLES, len(values)))
     ends = np.percentile(stats.trim_mean(resampled, 0.25, axis=1), [2.5, 97.5])
     return Estimate(float(stats.trim_mean(values, 0.25)), *ends.tolist())

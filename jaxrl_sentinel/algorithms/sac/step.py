@@ -26,7 +26,7 @@ from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, LearnerWithTarge
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.rows import keep_rows
-from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 _CRITIC_AND_TEMPERATURE = ("q", "log_temperature")
@@ -153,11 +153,8 @@ class SAC(Algorithm):
         end, found = lax.scan(descend, start, split_each(keys, config.descents_per_update))
         is_ready = replay.filled[0] >= math.ceil(config.min_replay_size / config.num_envs)
         end, found = jax.tree.map(functools.partial(jnp.where, is_ready), end, start), descent.combined(found)
-        return end, found._replace(
-            signs=found.signs | signs.of_actions(self.agent.action(batch.sample), self.spec),
-            stages=nonfinite_sum(OrderedDict(normalizer=start.normalizer)) | found.stages,
-            fingerprints=OrderedDict(normaliser=fingerprint(start.normalizer)) | found.fingerprints,
-        )
+        actions = signs.of_actions(self.agent.action(batch.sample), self.spec)
+        return end, descent.after_normalizer(start.normalizer, found._replace(signs=found.signs | actions))
 
     def _descend_once(
         self, replay: Replay, learner: LearnerWithTarget, keys: PRNGKeyArray

@@ -103,6 +103,14 @@ def combined(found: Diagnostics) -> Diagnostics:
     return Diagnostics(metrics, _first_fault(found.stages), found.fingerprints, sizes)
 
 
+def after_normalizer(normalizer: Any, found: Diagnostics) -> Diagnostics:
+    """With the normaliser's update as the first stage."""
+    return found._replace(
+        stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
+        fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
+    )
+
+
 def _first_fault(stages: OrderedDict[str, Any]) -> OrderedDict[str, Any]:
     """Keeps the first bad minibatch. By the next one the NaN is everywhere, which hides who made it."""
     bad = (jnp.stack(jax.tree.leaves(stages)) != 0).sum(0)

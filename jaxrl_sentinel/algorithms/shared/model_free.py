@@ -1,7 +1,6 @@
 """What PPO and V-trace share: an agent that learns from a batch by gradient descent."""
 
 import abc
-from collections import OrderedDict
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch, shifted
 from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner
-from jaxrl_sentinel.algorithms.shared.descent import Point
+from jaxrl_sentinel.algorithms.shared.descent import Point, after_normalizer
 from jaxrl_sentinel.algorithms.shared.model_free_config import ModelFreeConfig
 from jaxrl_sentinel.algorithms.shared.recurrent_agent import RecurrentAgent, restarts
 from jaxrl_sentinel.algorithms.state import Diagnostics
@@ -21,7 +20,6 @@ from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.statistics import Normalizer
-from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
 
 
 class ModelFree(Algorithm):
@@ -58,11 +56,8 @@ class ModelFree(Algorithm):
         used = learner.normalizer if self.config.learns_with_acting_normalizer else normalizer
         (params, opt_state), found = self.improve((learner.params, learner.opt_state), used, batch, keys)
         actions = {} if self.spec.discrete else signs.of_actions(self.agent.action(batch.sample), self.spec)
-        return learner._replace(params=params, opt_state=opt_state, normalizer=normalizer), found._replace(
-            signs=found.signs | actions,
-            stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
-            fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
-        )
+        found = after_normalizer(normalizer, found._replace(signs=found.signs | actions))
+        return learner._replace(params=params, opt_state=opt_state, normalizer=normalizer), found
 
     def policy_and_values(
         self, params: Any, normalizer: Normalizer, batch: Batch

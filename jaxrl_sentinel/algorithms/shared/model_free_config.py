@@ -104,9 +104,8 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
 
         def batch_size_for(shared_among: int) -> int:
             whole_unrolls = shared_among // math.gcd(shared_among, self.minibatches)
-            pieces = (
-                1 if self._torso_and_cell[1] else self.unroll_length
-            )  # into which a trajectory may be cut
+            # A recurrent network's trajectories cannot be cut into pieces.
+            pieces = 1 if self._torso_and_cell[1] else self.unroll_length
             unit = math.lcm(whole_unrolls, devices // math.gcd(devices, pieces))
             return self.batch_size if "batch_size" in fixed else unit * max(1, round(self.batch_size / unit))
 

@@ -20,8 +20,8 @@ from jaxrl_sentinel.rl.distributions import Distribution
 def restarts(batch: Batch) -> Bool[Array, "T B"]:
     """The steps that do not follow from the one before, and so start from their recorded carry.
 
-    A step that is not valid never does. On the host it holds an episode's final observation, whose value
-    needs the memory of that episode.
+    A step that is not valid goes on from the one before. On the host it holds an episode's final
+    observation, whose value needs the memory of that episode.
     """
     return (batch.valid & jnp.roll(batch.ended, 1, axis=0)).at[0].set(True)
 

@@ -38,7 +38,8 @@ def allowance(closed: Any, batch: int = 1) -> float:
 
 def describe_loops(*programs: Any) -> str:
     """The source lines of their `while` loops, or nothing if they have none."""
-    frames = (next(iter(site.frames()), None) for closed in programs for site in _loops(closed, None))
+    distinct = {id(closed): closed for closed in programs}.values()
+    frames = (next(iter(site.frames()), None) for closed in distinct for site in _loops(closed, None))
     lines = dict.fromkeys(f"  {x.position}: {x.code}" if x else "  inside JAX" for x in frames)
     return "\n".join(["One of these while loops may never end:", *lines]) if lines else ""
 

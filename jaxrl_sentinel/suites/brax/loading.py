@@ -81,7 +81,8 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
             raise UsageError("solver_iterations is a setting of the mjx backend.")
         if options.randomization_fn == "default":
             raise UsageError("Brax has no default randomization_fn. Give your own, as file.py:name.")
-        if loaded.config is None and "backend" in parameters(type(env))[0]:  # it was given as an instance
+        is_instance = loaded.config is None
+        if is_instance and "backend" in parameters(type(env))[0] and hasattr(env, "backend"):
             loaded = loaded._replace(source=as_source(env, {"backend": env.backend}))
         adapted = options.adapt(env, model="sys")
         return loaded._replace(env=adapted, notes=adapted.notes)

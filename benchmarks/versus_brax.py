@@ -10,14 +10,14 @@ import tyro
 
 from jaxrl_sentinel.training import devices
 from speed import figures
-from speed.measures import MEASURES
+from speed.measures import MEASURES, QUICK
 
 
 def main(quick: bool = False, json: bool = False, only: tuple[str, ...] = ()) -> None:
     """Prints each row as it is measured.
 
     Args:
-        quick: only PPO's speed and the sentinel's cost on humanoidstandup. The page is left as it is.
+        quick: only PPO's speed, on humanoidstandup and on MJX, and the sentinel's cost. The page stays.
         json: end with one line of JSON.
         only: the measures to take, as named in speed/measures.py. By default, all.
     """
@@ -26,7 +26,7 @@ def main(quick: bool = False, json: bool = False, only: tuple[str, ...] = ()) ->
     _share_the_machine()
     print(figures.machine(), flush=True)
     measured, failures = [], []
-    for name in only or (("ppo", "sentinel") if quick else MEASURES):
+    for name in only or (QUICK if quick else MEASURES):
         try:
             rows = list(MEASURES[name]())
         except (RuntimeError, ValueError) as error:  # the other measures are still worth having

@@ -11,8 +11,7 @@ from checkup.rows import Outcome, Skipped, Status, attempted, devices_present, r
 from jaxrl_sentinel.training.job import Job
 from speed import our_trainer
 from speed.figures import Figure
-from speed.measures import for_both, settings_for
-from speed.pieces import job_of
+from speed.settings import for_both, job_of, settings_for
 from speed.turns import Report
 
 _FEWEST_PAIRS = 4

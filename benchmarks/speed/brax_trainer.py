@@ -1,6 +1,7 @@
 """The installed Brax trainers as contestants. They are given our settings, and report their own speed."""
 
 import functools
+import math
 from typing import Any
 from unittest import mock
 
@@ -8,10 +9,12 @@ import jax
 import numpy as np
 from brax import envs
 
+import robots
+from speed.settings import steps_per_update
 from speed.turns import Report
 
-_SAME_NAMES = """episode_length learning_rate normalize_observations num_eval_envs seed"""
-_SAME_IN_PPO = """batch_size clipping_epsilon discounting entropy_cost gae_lambda max_grad_norm num_envs
+_SAME_NAMES = """action_repeat episode_length learning_rate normalize_observations num_eval_envs seed"""
+_SAME_IN_PPO = """batch_size clipping_epsilon discounting entropy_cost gae_lambda num_envs
     num_minibatches num_updates_per_batch reward_scaling unroll_length"""
 _TURNS = 1000
 
@@ -37,15 +40,17 @@ def ppo(report: Report, settings: dict[str, Any], updates: int, evaluate: bool =
         else:
             report(rate=float(row["training/sps"]))
 
-    steps = settings["batch_size"] * settings["num_minibatches"] * settings["unroll_length"]
+    keys = {name: settings[name] for name in ("policy_obs_key", "value_obs_key") if settings.get(name)}
     train.train(
         **_shared(settings, _SAME_IN_PPO),
-        num_timesteps=_TURNS * updates * steps,
+        num_timesteps=_TURNS * updates * steps_per_update(settings),
+        max_grad_norm=settings["max_grad_norm"] if math.isfinite(settings["max_grad_norm"]) else None,
         run_evals=evaluate,
         network_factory=functools.partial(
             networks.make_ppo_networks,
             policy_hidden_layer_sizes=settings["policy_hidden_sizes"],
             value_hidden_layer_sizes=settings["value_hidden_sizes"],
+            **keys,
         ),
         progress_fn=progress,
     )
@@ -79,10 +84,22 @@ def apg(report: Report, settings: dict[str, Any], updates: int) -> None:
 def _shared(settings: dict[str, Any], more_names: str) -> dict[str, Any]:
     supply_device_put_replicated()
     jax.config.update("jax_default_matmul_precision", settings["matmul_precision"])
-    backend = {"backend": settings["backend"]} if settings.get("backend") else {}
     return {name: settings[name] for name in f"{_SAME_NAMES} {more_names}".split()} | {
-        "environment": envs.get_environment(settings["env"], **backend),
+        **_environment(settings),
         "max_devices_per_host": settings["devices"],
         "num_evals": _TURNS + 1,
         "deterministic_eval": True,
     }
+
+
+def _environment(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings["library"] == "brax":
+        backend = {"backend": settings["backend"]} if settings.get("backend") else {}
+        return {"environment": envs.get_environment(settings["env"], **backend)}
+    with robots.offline():
+        from mujoco_playground import registry, wrapper
+
+        env = registry.load(settings["env"], config_overrides={"impl": "jax"})
+    if iterations := settings.get("solver_iterations"):
+        env._mjx_model = env.mjx_model.tree_replace({"opt.iterations": iterations})
+    return {"environment": env, "wrap_env_fn": wrapper.wrap_for_brax_training}

@@ -16,7 +16,7 @@ from jaxrl_sentinel.training.devices import usable_cores
 PAGE = Path(__file__).parents[2] / "docs/speed.md"
 _START, _END = "<!-- versus_brax.py writes from here -->\n", "<!-- to here -->\n"
 _HEAD = "| Measure | Ours | Against | Ratio | Spread | Pairs | Target |\n|---|---|---|---|---|---|---|\n"
-_PACKAGES = ("jax", "brax", "envpool", "stable-baselines3", "torch")
+_PACKAGES = ("jax", "brax", "mujoco-mjx", "playground", "envpool", "stable-baselines3", "torch")
 
 
 class Figure(NamedTuple):
@@ -45,7 +45,7 @@ class Figure(NamedTuple):
         return np.percentile(self.ratios, [25, 75] if len(self.ours) >= 8 else [0, 100]).tolist()
 
     def __str__(self) -> str:
-        sides = (f"{_rounded(np.median(side))} {self.unit}" for side in (self.ours, self.theirs))
+        sides = (f"{_rounded(np.median(side))} {self.unit}" * bool(self.unit) for side in (self.ours, self.theirs))
         spread = "–".join(map(_rounded, self.spread)) if len(self.ours) > 1 else ""
         cells = [
             self.label,

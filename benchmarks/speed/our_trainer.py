@@ -11,32 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_sentinel as js
+import robots
 from jaxrl_sentinel.algorithms import audited, base, host_batch, rollout
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs import batch
 from jaxrl_sentinel.envs.host import trajectories
 from jaxrl_sentinel.sentinel.audit.check import Check
 from jaxrl_sentinel.training.faults import detection
+from jaxrl_sentinel.training.health import monitor
 from jaxrl_sentinel.training.settings.schedule import Schedule
 from speed.turns import Report
 
 
-def throughput(
-    report: Report, settings: dict[str, Any], updates: int, sentinel: bool = True, lead_in: int = 0
-) -> None:
-    """A turn is `updates` long. An actor works ahead during a pause, so `lead_in` more go untimed."""
+def throughput(report: Report, settings: dict[str, Any], updates: int, sentinel: bool = True) -> None:
+    """A turn is `updates` long."""
     began = time.perf_counter()
 
     def next_pause(schedule: Schedule, done: int) -> int:
         nonlocal began
-        if done and done % (lead_in + updates) == 0:
-            rate = updates * schedule.steps_per_update / (time.perf_counter() - began)
-            time.sleep(2 * bool(lead_in))  # until the actor has stopped
-            report(rate=rate)
+        if done:
+            report(rate=updates * schedule.steps_per_update / (time.perf_counter() - began))
         began = time.perf_counter()
-        return done + (lead_in if lead_in and done % (lead_in + updates) == 0 else updates)
+        return done + updates
 
-    with mock.patch.object(Schedule, "next_pause", next_pause), sentinel_switched(sentinel):
+    models = robots.offline() if settings["library"] == "playground" else contextlib.nullcontext()
+    with mock.patch.object(Schedule, "next_pause", next_pause), sentinel_switched(sentinel), models:
         js.train(**settings, out=tempfile.mkdtemp())
 
 
@@ -50,10 +49,13 @@ def returns(report: Report, settings: dict[str, Any]) -> None:
 
 
 def sentinel_switched(on: bool) -> contextlib.ExitStack:
-    """The trainer has no such switch. This takes out every check, the dropping of updates, and quarantine."""
+    """The trainer has no such switch. This takes out all that it does to find a fault, or to survive one."""
     stack = contextlib.ExitStack()
     without = [
         (base.Algorithm, "step", _unchecked_step),
+        (base.Algorithm, "inspected", lambda _, batch: (batch, {})),
+        (batch, "Keeper", lambda _: None),
+        (monitor.Monitor, "after_update", lambda *_: None),
         (detection, "judge", lambda *_: []),
         (batch, "finite_rows", lambda x: jnp.ones(len(x), bool)),
         (trajectories, "sanitized", lambda _, arrival: (arrival, np.zeros(len(arrival.obs), np.float32))),

@@ -45,14 +45,15 @@ def ppo(report: Report, settings: dict[str, Any], updates: int) -> None:
     minibatch = settings["batch_size"] * settings["unroll_length"]
     steps = minibatch * settings["num_minibatches"]
     layers = {"pi": settings["policy_hidden_sizes"], "vf": settings["value_hidden_sizes"]}
+    activation = torch.nn.Tanh if settings["activation"] == "tanh" else torch.nn.SiLU
     model = PPO(
         "MlpPolicy",
-        VecNormalize(VecMonitor(_Pool(settings["env"], settings["num_envs"])), norm_reward=False),
+        VecNormalize(VecMonitor(_Pool(settings["env"], settings["num_envs"])), norm_reward=settings["normalize_rewards"]),
         n_steps=steps // settings["num_envs"],
         batch_size=minibatch,
         n_epochs=settings["num_updates_per_batch"],
         learning_rate=settings["learning_rate"],
-        policy_kwargs={"net_arch": layers, "activation_fn": torch.nn.SiLU},
+        policy_kwargs={"net_arch": layers, "activation_fn": activation},
         device="cpu",  # which its manual advises for a perceptron
     )
     while True:

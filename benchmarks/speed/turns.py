@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple
 Reading = dict[str, Any]
 Report = Callable[..., None]
 """What a contestant calls with its figures at the end of a turn. It returns when the next turn begins."""
+NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 class Entry(NamedTuple):
@@ -24,8 +25,6 @@ class Entry(NamedTuple):
     """`module:name` in this package, or `package.module:name`. It gets a `Report` and the arguments."""
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = {}
-    cores: int | None = None
-    """How many it is confined to."""
 
 
 class Contestant:
@@ -40,8 +39,6 @@ class Contestant:
             stderr=log,
             text=True,
         )
-        if entry.cores:
-            os.sched_setaffinity(self._process.pid, sorted(os.sched_getaffinity(0))[: entry.cores])
 
     def read(self) -> Reading:
         """The figures of the turn under way, with the seconds `since_launch` and the peak of memory."""

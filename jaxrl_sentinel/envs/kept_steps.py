@@ -62,12 +62,8 @@ class Keeper:
         """The leaves of the state that can affect this one in a later step. With None, a time step."""
         count = len(self._shapes) - 1
         metrics = len(jaxprs.split(self._step)[0].outvars) - count - 3
-        found = [i == leaf for i in range(count)]
-        while True:
-            needed = jaxprs.needed_inputs(self._step, found + [leaf is None] * 3 + [False] * metrics)
-            if (more := [a or b for a, b in zip(found, needed, strict=False)]) == found:
-                return [i for i in range(count) if found[i]]
-            found = more
+        wanted, others = [i == leaf for i in range(count)], [leaf is None] * 3 + [False] * metrics
+        return list(itertools.compress(range(count), jaxprs.needed_in_a_loop(self._step, wanted, others)))
 
     def nothing(self, start_key: UInt32[Array, "B *key"]) -> KeptSteps:
         count, size = len(start_key), 4 + sum(self._bytes)

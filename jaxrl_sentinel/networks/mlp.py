@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_sentinel.networks import matmul
+
 Activation = Literal["auto", "swish", "relu", "tanh", "elu", "gelu"]
 
 
@@ -32,7 +34,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*B features"]) -> Float[Array, "*B outputs"]:
         weights = jax.dtypes.canonicalize_dtype(self.weight_dtype)
-        dense = functools.partial(nn.Dense, dtype=x.dtype, param_dtype=weights)
+        dense = functools.partial(nn.Dense, dtype=x.dtype, param_dtype=weights, dot_general=matmul.dot_general)
         for layer, size in enumerate(self.hidden_sizes):
             x = dense(size, kernel_init=nn.initializers.lecun_uniform(), name=f"hidden_{layer}")(x)
             if self.layer_norm:

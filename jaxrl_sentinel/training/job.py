@@ -23,7 +23,7 @@ from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
 from jaxrl_sentinel.sentinel.replay import endless
 from jaxrl_sentinel.suites.base import Loaded
-from jaxrl_sentinel.training import devices, evaluation
+from jaxrl_sentinel.training import devices, evaluation, unread
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.processes.single import Processes
 from jaxrl_sentinel.training.programs import Programs
@@ -107,7 +107,9 @@ class Job(abc.ABC):
 
         def trace_step() -> Any:
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            return step.trace(self.template, self.batch_template)
+            if self.settings.run.debug_nans:  # which looks at every leaf
+                return step.trace(self.template, self.batch_template)
+            return unread.trace_without(step, self.template, self.batch_template)
 
         return {"step": trace_step, "init": trace_init}
 

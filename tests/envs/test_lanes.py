@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.envs.lanes import rules
-from jaxrl_sentinel.suites.brax import adapter
+from jaxrl_sentinel.suites.brax import batching
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -65,6 +66,23 @@ FUNCTIONS = {
     "guarded roots": lambda m, v: lax.cond(v[0] > 0, jnp.sqrt, jnp.negative, v[0]) * m,
     "own derivatives": lambda m, v: (steepened(m) * jax.nn.softplus(v), jax.grad(jnp.linalg.norm)(v)),
     "linear algebra": lambda m, v: (jnp.linalg.solve(m.T @ m + jnp.eye(3), v), jnp.sort(m, 0)),
+    "long sums": lambda m, v: (jnp.tile(m * v, (10, 1)).sum(0), jnp.tile(v, 11).sum(), jnp.tile(m, 2).sum(1)),
+    "long products": lambda m, v: (
+        jnp.tile(m / 9, (9, 1)).T @ jnp.tile(m * v, (9, 2)),
+        jnp.tile(FIXED, 2) @ jnp.tile(v, 2),
+        jnp.einsum("bij,bi->jb", jnp.tile(m * v[:2, None, None], (2, 1)), jnp.tile(m.T[:2], 2)),
+    ),
+    "factorisations": lambda m, v: (
+        jnp.linalg.cholesky(m @ m.T + jnp.eye(4)),
+        cho_solve(cho_factor(m.T @ m + jnp.eye(3)), v),
+        jnp.linalg.cholesky(jnp.diag(v)),  # which few of these are fit for
+    ),
+    "substitutions": lambda m, v: [
+        solve_triangular(m[:3] + 5 * jnp.eye(3), FIXED.T * v[0], trans, lower)
+        for trans in (0, 1)
+        for lower in (False, True)
+    ],
+    "choices": lambda m, v: (m[v.argmax() - 1], m[:, 2 * v.argmin()], jnp.asarray(FIXED)[v.argmax()]),
     "constants": lambda m, v: (FIXED, 1.5, v),
 }
 
@@ -114,6 +132,16 @@ def test_keys_and_while_loops_pass_through():
 
     keys = jax.random.split(jax.random.key(0), LANES)
     assert_same(jax.jit(lanes.vmap(roll))(keys), jax.vmap(roll)(keys))
+
+
+def test_a_while_loop_leaves_alone_the_lanes_that_are_done():
+    def roots(m, v):
+        return lax.while_loop(lambda x: x[0].max() > 1.1, lambda x: (x[0] ** 0.5, x[1] + v), (9 * m**2, 0 * v))
+
+    def with_slope(vmap, *args):
+        return jax.jvp(vmap(roots), args, args)
+
+    assert_same(*(jax.jit(with_slope, static_argnums=0)(x, *arguments(0)) for x in (lanes.vmap, jax.vmap)))
 
 
 def test_keys_pass_through_a_branch():
@@ -188,16 +216,11 @@ def test_locate_blames_no_lane_for_a_branch_that_it_did_not_take():
     assert (origin["primitive"], origin["index"]) == ("sqrt", [2])
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        pytest.param("hopper", "positional", marks=pytest.mark.long),
-        pytest.param("ant", "spring", marks=pytest.mark.slow),
-    ],
-)
-def test_the_physics_is_unchanged(name, backend):
+@pytest.mark.slow
+def test_the_physics_is_unchanged():
+    """`test_lane_models.py` has every model, and takes much longer."""
     with jax.enable_x64(True):
-        env = brax.load(name, backend, brax.Options(dtype="float64"))
+        env = brax.load("ant", "spring", brax.Options(dtype="float64"))
         keys = jax.random.split(jax.random.key(0), 3)
         actions = jax.random.uniform(jax.random.key(1), (20, 3, env.spec.action_size), minval=-1)
 
@@ -234,4 +257,4 @@ def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
 )
 def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations, expected):
     model = types.SimpleNamespace(solver_iterations=iterations, qd_size=lambda: freedoms)
-    assert adapter._gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected
+    assert batching.gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected

@@ -52,9 +52,10 @@ def apply(
     (params, opt_state), optimizer = start, optax.with_extra_args_support(optimizer)
     updates, opt_state = optimizer.update(gradients, opt_state, params, **extra)
     updates = probe(updates, "optimiser")
+    norm = optax.tree.norm(updates)
     return (optax.apply_updates(params, updates), opt_state), Diagnostics(
-        metrics={"update_norm": optax.tree.norm(updates)},
-        stages=nonfinite_sum(OrderedDict(updates=updates)),
+        metrics={"update_norm": norm},
+        stages=OrderedDict(updates=_nonfinite_sum_given(norm, updates)),
         fingerprints=OrderedDict(
             [("averaged gradients", fingerprint(gradients)), ("optimiser", fingerprint((updates, opt_state)))]
         ),
@@ -74,7 +75,7 @@ def descend_once(
     end, found = apply(optimizer, start, clipped, metrics=metrics)
     return end, found._replace(
         metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
-        stages=nonfinite_sum(OrderedDict(loss=value, gradients=own)) | found.stages,
+        stages=OrderedDict(loss=nonfinite_sum(value), gradients=_nonfinite_sum_given(norm, own)) | found.stages,
         signs=signs.of_gradients(averaged),
     )
 
@@ -109,6 +110,20 @@ def after_normalizer(normalizer: Any, found: Diagnostics) -> Diagnostics:
         stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
         fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
     )
+
+
+def _nonfinite_sum_given(norm: Array, tree: Any) -> Any:
+    """`nonfinite_sum(tree)`, for a tree that must be finite if `norm` is. A CPU then skips reading it.
+
+    A GPU would stall on the branch.
+    """
+    if jax.default_backend() != "cpu":
+        return nonfinite_sum(tree)
+
+    def zeros(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32, shape=()), tree)
+
+    return lax.cond(jnp.isfinite(norm), zeros, nonfinite_sum, tree)
 
 
 def _first_fault(stages: OrderedDict[str, Any]) -> OrderedDict[str, Any]:

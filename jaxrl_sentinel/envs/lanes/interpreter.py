@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl_sentinel.envs.lanes import rules
+from jaxrl_sentinel.envs.lanes import rules, site
 from jaxrl_sentinel.envs.lanes.memory import Memory
 from jaxrl_sentinel.sentinel.replay import jaxprs
 
@@ -31,7 +31,7 @@ def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
             return jax.vmap(fn)(*args)
         lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
         results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
-        results = [rules.spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
+        results = [site.spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
         return jax.tree.unflatten(structure, [jnp.moveaxis(x, -1, 0) for x in results])
 
     return mapped
@@ -65,17 +65,19 @@ class _Interpreter:
         return list(map(read, jaxpr.outvars))
 
     def _apply(self, eqn: JaxprEqn, operands: list[Any], memory: Memory) -> Any:
-        if not any(map(rules.varies, operands, eqn.invars)):
-            return rules.bind(eqn, *operands)
+        if not any(map(site.varies, operands, eqn.invars)):
+            return site.bind(eqn, *operands)
         if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
             if eqn.primitive.name == "jit":
                 return self._call(eqn)(*operands)
             if eqn.primitive.name == "scan":
                 return self._scan(eqn, operands)
+            if eqn.primitive.name == "while":
+                return self._while(eqn, operands)
             by_value = eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
-            if by_value and rules.varies(operands[0], eqn.invars[0]):
+            if by_value and site.varies(operands[0], eqn.invars[0]):
                 return self._cond(eqn, *operands)
-        return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
+        return rules.apply(site.Site(eqn, self._lanes, memory), operands)
 
     def _call(self, eqn: JaxprEqn) -> Callable[..., Any]:
         """Each function is traced once, and keeps its name, by which `locate` knows a norm."""
@@ -91,13 +93,13 @@ class _Interpreter:
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
         fixed, carried = jaxprs.scan_layout(eqn)
-        varying = _reached(jaxpr, list(map(rules.varies, operands, eqn.invars)), fixed, carried)
+        varying = _reached(jaxpr, list(map(site.varies, operands, eqn.invars)), fixed, carried)
         carries: list[Any] = jaxpr.invars[fixed : fixed + carried]
 
         def spread(carry: Sequence[Any]) -> list[Any]:
             """A counter stays one number, so that a branch on it stays a branch."""
             pairs = zip(carry, carries, strict=True)
-            return [rules.spread(x, var.aval.shape, self._lanes) if var in varying else x for x, var in pairs]
+            return [site.spread(x, var.aval.shape, self._lanes) if var in varying else x for x, var in pairs]
 
         def body(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
             results = self.run(jaxpr, consts, [*operands[:fixed], *carry, *inputs])
@@ -109,14 +111,35 @@ class _Interpreter:
         end, stacked = lax.scan(jax.checkpoint(body, prevent_cse=False), start, inputs, **options)
         return [*end, *stacked]
 
+    def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """It runs until every environment is done. One that is done keeps its values."""
+        tested, fixed = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+
+        def going(carry: list[Any]) -> Any:
+            (result,) = self.run(*jaxprs.split(eqn.params["cond_jaxpr"]), [*operands[:tested], *carry])
+            return site.spread(result, (), self._lanes)
+
+        def body(before: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+            carry, active = before
+            results = self.run(*jaxprs.split(eqn.params["body_jaxpr"]), [*operands[tested:fixed], *carry])
+            carry = list(map(functools.partial(self._select, active), eqn.outvars, results, carry))
+            return carry, going(carry)
+
+        start = self._spread(operands[fixed:], eqn.outvars)
+        return lax.while_loop(lambda now: now[1].any(), body, (start, going(start)))[0]
+
+    def _spread(self, values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        return [site.spread(x, var.aval.shape, self._lanes) for x, var in zip(values, variables, strict=True)]
+
+    def _select(self, mask: Any, var: Any, *choices: Any) -> Any:
+        chosen, other = self._spread(choices, [var, var])
+        return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
+
     def _cond(self, eqn: Any, index: Any, *operands: Any) -> list[Any]:
         """`jax.vmap` runs every branch, even once a solver has converged in every environment."""
 
         def merged(branch: Any, taken: Any, others: list[Any]) -> list[Any]:
-            def select(var: Any, *choices: Any) -> Any:
-                chosen, other = (rules.spread(x, var.aval.shape, self._lanes) for x in choices)
-                return lax.select(jnp.broadcast_to(taken, chosen.shape), chosen, other)
-
+            select = functools.partial(self._select, taken)
             # No gradient comes back from a lane that does not take the branch, not even a NaN.
             guarded = [
                 select(var, x, lax.stop_gradient(x)) if jnp.issubdtype(var.aval.dtype, jnp.inexact) else x
@@ -124,11 +147,17 @@ class _Interpreter:
             ]
             return list(map(select, eqn.outvars, self.run(*jaxprs.split(branch), guarded), others))
 
-        results = [lax.full((*var.aval.shape, self._lanes), 0, var.aval.dtype) for var in eqn.outvars]
-        for number, branch in enumerate(eqn.params["branches"]):
+        # A branch that only passes values on needs no guard, and is what the others are laid over.
+        branches = dict(enumerate(eqn.params["branches"]))
+        free = next((number for number, each in branches.items() if not jaxprs.split(each)[0].eqns), None)
+        if free is None:
+            results = [lax.full(var.aval.shape, 0, var.aval.dtype) for var in eqn.outvars]
+        else:
+            results = self.run(*jaxprs.split(branches.pop(free)), operands)
+        results = self._spread(results, eqn.outvars)
+        for number, branch in branches.items():
             run = functools.partial(merged, branch, taken := index == number)
-            free = not jaxprs.split(branch)[0].eqns
-            results = run(results) if free else lax.cond(taken.any(), run, lambda same: same, results)
+            results = lax.cond(taken.any(), run, lambda same: same, results)
         return results
 
 

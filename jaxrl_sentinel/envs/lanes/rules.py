@@ -1,17 +1,14 @@
 """One operation for many environments, whose axis is the last. Any without a rule goes through `jax.vmap`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_sentinel.envs.lanes.memory import Memory
-
-_SHORT = 4
-"""Sums of up to this many terms are written out. XLA would call a library for each, and fuse nothing."""
+from jaxrl_sentinel.envs.lanes import algebra
+from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, bind, spread, varies
 
 _ELEMENTWISE = """abs add add_any and ceil clamp convert_element_type div eq exp floor ge gt integer_pow
     is_finite le log log1p logistic lt max min mul ne neg not or rem round rsqrt select_n sign sqrt square
@@ -21,37 +18,7 @@ _ALONG_AXES = """argmax argmin concatenate copy cumsum reduce_and reduce_max red
     rev split squeeze stack stop_gradient unstack"""
 
 
-class Site(NamedTuple):
-    eqn: Any
-    lanes: int
-    memory: Memory
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the result, for all environments."""
-        return (*self.eqn.outvars[0].aval.shape, self.lanes)
-
-    @property
-    def last(self) -> int:
-        """The result's environment axis."""
-        return len(self.shape) - 1
-
-
-def varies(x: Any, var: Any) -> bool:
-    return bool(jnp.ndim(x) > var.aval.ndim)
-
-
-def spread(x: Any, shape: tuple[int, ...], lanes: int) -> Any:
-    """`x`, which has `shape` in one environment, with a copy for each if it does not vary."""
-    return x if jnp.ndim(x) > len(shape) else lax.broadcast_in_dim(x, (*shape, lanes), range(len(shape)))
-
-
-def bind(eqn: Any, *operands: Any, **changes: Any) -> Any:
-    return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
-
-
 def apply(site: Site, operands: list[Any]) -> Any:
-    """At least one operand varies. A rule returns None where it does not apply."""
     rule = _RULES.get(site.eqn.primitive.name)
     if rule is not None and (result := rule(site, *operands)) is not None:
         return result
@@ -77,8 +44,7 @@ def _costly(site: Site, *operands: Any) -> Any:
 
 def _along_axes(site: Site, *operands: Any) -> Any:
     """Its parameters count axes from the front, so they hold as they are."""
-    pairs = zip(operands, site.eqn.invars, strict=True)
-    return bind(site.eqn, *(spread(x, var.aval.shape, site.lanes) for x, var in pairs))
+    return bind(site.eqn, *site.spread(operands))
 
 
 def _broadcast(site: Site, x: Any) -> Any:
@@ -88,7 +54,7 @@ def _broadcast(site: Site, x: Any) -> Any:
 def _slice(site: Site, x: Any) -> Any:
     start, limit, strides = (site.eqn.params[name] for name in ("start_indices", "limit_indices", "strides"))
     x, cut = site.memory.stored(x), [axis for axis, size in enumerate(site.shape) if size != x.shape[axis]]
-    if len(cut) == 1 and site.shape[cut[0]] == 1 and x.shape[cut[0]] <= _SHORT:
+    if len(cut) == 1 and site.shape[cut[0]] == 1 and x.shape[cut[0]] <= SHORT:
         return site.memory.view(site.memory.pieces(x, cut[0])[start[cut[0]]])
     return site.memory.view(lax.slice(x, (*start, 0), (*limit, site.lanes), strides and (*strides, 1)))
 
@@ -117,6 +83,16 @@ def _gather(site: Site, x: Any, indices: Any) -> Any:
     return bind(site.eqn, site.memory.stored(x), indices, dimension_numbers=axes, slice_sizes=sizes)
 
 
+def _dynamic_slice(site: Site, x: Any, *starts: Any) -> Any:
+    """Each environment's own choice among a few rows is a selection. A gather would not use SIMD."""
+    shape, sizes = site.eqn.invars[0].aval.shape, site.eqn.params["slice_sizes"]
+    cut = [axis for axis, size in enumerate(sizes) if size != shape[axis]]
+    if len(cut) != 1 or sizes[cut[0]] != 1 or shape[cut[0]] > SHORT:
+        return None
+    which = jnp.broadcast_to(jnp.clip(starts[cut[0]], 0, shape[cut[0]] - 1), site.shape)
+    return lax.select_n(which, *site.memory.pieces(spread(x, shape, site.lanes), cut[0]))
+
+
 def _scatter(site: Site, x: Any, indices: Any, updates: Any) -> Any:
     if varies(indices, site.eqn.invars[1]):
         return None
@@ -129,49 +105,15 @@ def _scatter(site: Site, x: Any, indices: Any, updates: Any) -> Any:
     return bind(site.eqn, x, indices, updates, dimension_numbers=axes)
 
 
-def _sum(site: Site, x: Any) -> Any:
-    axes = site.eqn.params["axes"]
-    return (
-        functools.reduce(lax.add, _terms(site, x, axes[0])) if _is_short(site, x, axes) else bind(site.eqn, x)
-    )
-
-
-def _dot(site: Site, left: Any, right: Any) -> Any:
-    """As multiplications and additions of whole lanes."""
-    (summed, batched), dtype = site.eqn.params["dimension_numbers"], site.eqn.outvars[0].aval.dtype
-    if not _is_short(site, left, summed[0]):
-        return None
-    factors, position = [], len(batched[0])
-    for x, var, (axis,), batch in zip((left, right), site.eqn.invars, summed, batched, strict=True):
-        free = [i for i in range(var.aval.ndim) if i != axis and i not in batch]
-        order = [i - (i > axis) for i in (*batch, *free, *range(var.aval.ndim, jnp.ndim(x)))]
-        places = [*range(len(batch)), *range(position, position + len(free)), site.last][: len(order)]
-        whole = jnp.asarray(site.memory.stored(x) if varies(x, var) else x, dtype)
-        terms = (lax.transpose(term, order) for term in _terms(site, whole, axis))
-        factors.append([lax.broadcast_in_dim(term, site.shape, places) for term in terms])
-        position += len(free)
-    return functools.reduce(lax.add, map(lax.mul, *factors))
-
-
-def _is_short(site: Site, x: Any, axes: tuple[int, ...]) -> bool:
-    """Types narrower than float32 are left to XLA, which sums them in a wider one."""
-    wide = site.eqn.outvars[0].aval.dtype in (jnp.float32, jnp.float64)
-    return wide and len(axes) == 1 and 0 < jnp.shape(x)[axes[0]] <= _SHORT
-
-
-def _terms(site: Site, x: Any, axis: int) -> list[Any]:
-    return [lax.squeeze(piece, [axis]) for piece in site.memory.pieces(x, axis)]
-
-
-_RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Rule] = {
+    **algebra.RULES,
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_COSTLY.split(), _costly),
     **dict.fromkeys(_ALONG_AXES.split(), _along_axes),
     "broadcast_in_dim": _broadcast,
-    "dot_general": _dot,
+    "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "pad": _pad,
-    "reduce_sum": _sum,
     "reshape": _reshape,
     "scatter": _scatter,
     "scatter-add": _scatter,

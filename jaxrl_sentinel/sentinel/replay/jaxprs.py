@@ -49,6 +49,16 @@ def needed_inputs(closed: Any, outputs: Sequence[bool]) -> list[bool]:
     return list(partial_eval.dce_jaxpr(split(_lowered(closed))[0], outputs)[1])
 
 
+def needed_in_a_loop(closed: Any, carried: Sequence[bool], others: Sequence[bool]) -> list[bool]:
+    """For a jaxpr whose first outputs are its first inputs in the next call: which of those can matter.
+
+    `carried` marks those among them that matter in themselves, and `others` the remaining outputs that do.
+    """
+    inputs = needed_inputs(closed, [*carried, *others])
+    more = [mine or needed for mine, needed in zip(carried, inputs, strict=False)]
+    return more if more == list(carried) else needed_in_a_loop(closed, more, others)
+
+
 def _lowered(closed: Any) -> Any:
     """In newer versions, some functions stage a high-level primitive that stands for ordinary ones."""
     is_high = split(closed)[0].is_high and hasattr(partial_eval, "lower_jaxpr2")

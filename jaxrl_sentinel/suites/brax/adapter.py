@@ -13,10 +13,9 @@ from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import inherits
-from jaxrl_sentinel.suites.brax import restarts
+from jaxrl_sentinel.suites.brax import batching, restarts
 from jaxrl_sentinel.suites.brax.physics import Remodelled
 
-_MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
 _TIME_OUT = (
     "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
     "--no-bootstrap-on-timeout turns that off."
@@ -38,7 +37,7 @@ class BraxEnv(CheckedEnv):
     def __init__(self, env: Any, options: "Options") -> None:
         super().__init__(_Translated(env, options.wrapped), options.dtype, type(env).__name__)
         self.unwrapped, self._options = env, options
-        self.vmap = lanes.vmap if _gains_from_lanes(env) else jax.vmap
+        self.vmap = lanes.vmap if batching.gains_from_lanes(env) else jax.vmap
         self._reads_time_out = options.bootstrap_on_timeout
         if self._reads_time_out is None:  # Brax's own pendulum sets `time_out` when its pole falls
             self._reads_time_out = not inherits(
@@ -122,12 +121,3 @@ def _spec(env: Any, state: Any) -> Spec:
         raise UsageError(f"reward and done must be scalars, not {state.reward.shape} and {state.done.shape}.")
     choices = getattr(env, "num_discrete_actions", None)
     return Spec(jax.tree.map(lambda x: x.shape, state.obs), int(choices or env.action_size), bool(choices))
-
-
-def _gains_from_lanes(env: Any) -> bool:
-    """Short vectors do, and so does a small solver with iterations to spare. Larger matrices lose."""
-    if jax.default_backend() != "cpu" or not hasattr(env, "sys"):
-        return False
-    if env.backend == "generalized":
-        return bool(env.sys.solver_iterations >= _MANY_ITERATIONS and env.sys.qd_size() <= _FEW_FREEDOMS)
-    return env.backend in ("positional", "spring")

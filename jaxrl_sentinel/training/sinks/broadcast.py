@@ -69,8 +69,9 @@ class Broadcast(Sink):
             self._call(sink, event, *arguments)
 
     def _call(self, sink: Sink, event: str, *arguments: Any) -> None:
+        copied = copy.copy if event == "write" else copy.deepcopy  # a row is flat, and comes often
         try:
-            getattr(sink, event)(*(copy.deepcopy(x) if isinstance(x, dict) else x for x in arguments))
+            getattr(sink, event)(*(copied(x) if isinstance(x, dict) else x for x in arguments))
         except Exception as error:
             if not any(sink is own for own in self._may_fail):
                 raise

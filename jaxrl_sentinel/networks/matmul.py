@@ -1,0 +1,31 @@
+"""A dense layer's product, with a derivative that is quicker on a CPU.
+
+The weights' gradient is `x.T @ g`. XLA leaves a product with a transposed left side to a library that takes
+twice as long, so the derivative here transposes `x` first.
+"""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Float
+
+
+def dot_general(x: Array, weights: Array, *axes: Any, **options: Any) -> Array:
+    """For `flax.linen.Dense`."""
+    if jax.default_backend() == "cpu" and x.ndim == 2:
+        return _matmul(x, weights)
+    return lax.dot_general(x, weights, *axes, **options)
+
+
+@jax.custom_jvp
+def _matmul(x: Float[Array, "N in"], weights: Float[Array, "in out"]) -> Float[Array, "N out"]:
+    return x @ weights
+
+
+def _from_weights(tangent: Array, _: Array, x: Array, weights: Array) -> Array:
+    return lax.dot_general(with_layout_constraint(x.T, Layout((0, 1))), tangent, (([0], [0]), ([], [])))
+
+
+_matmul.defjvps(lambda tangent, _, x, weights: tangent @ weights, _from_weights)

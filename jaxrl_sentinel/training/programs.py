@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from typing import Any
 
-from jaxrl_sentinel.sentinel.replay.precision import quick_options
+from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.threads import in_background
 
 _POLL = 0.1

@@ -73,7 +73,7 @@ FUNCTIONS = {
         jnp.einsum("bij,bi->jb", jnp.tile(m * v[:2, None, None], (2, 1)), jnp.tile(m.T[:2], 2)),
     ),
     "factorisations": lambda m, v: (
-        jnp.linalg.cholesky(m @ m.T + jnp.eye(4)),
+        (root := jnp.linalg.cholesky(m @ m.T + jnp.eye(4))) * root[-1, -1],  # LAPACKs spread a NaN variously
         cho_solve(cho_factor(m.T @ m + jnp.eye(3)), v),
         jnp.linalg.cholesky(jnp.diag(v)),  # which few of these are fit for
     ),
@@ -178,7 +178,7 @@ def test_a_loops_counter_stays_one_number():
 @pytest.mark.parametrize("mapping", ["eager", "vmap", "pmap", "shard_map", "shard_map with check_vma"])
 def test_it_runs_under_any_mapping(mapping):
     def fn(m, v):
-        return jnp.cross(m, v) @ v
+        return jnp.cross(m, v) @ v + jnp.tile(m, 2).sum(1)
 
     args = [np.stack([x, -x]) for x in arguments(0)]
     expected, inner = jax.vmap(jax.vmap(fn))(*args), lanes.vmap(fn)
@@ -205,6 +205,18 @@ def test_locate_names_the_line_the_substep_and_the_lane():
     origin = js.locate(lanes.vmap(step), start).to_dict()["origin"]
     assert origin["frames"][0]["code"].endswith("# the root")
     assert (origin["primitive"], origin["steps"], origin["index"]) == ("sqrt", [2], [3])
+
+
+def test_locate_follows_one_lane_through_a_long_sum_on_two_devices():
+    def step(x):
+        total = jnp.tile(x, 9).sum()
+        return jnp.sqrt(total - 20) * x  # the root
+
+    start = np.full((2, LANES, 2), 2, np.float32)
+    start[1, 3] = 1
+    origin = js.locate(jax.pmap(lanes.vmap(step)), start).origin
+    assert origin.frames[0].code.endswith("# the root")
+    assert (origin.replica, origin.index) == (1, (3,))
 
 
 def test_locate_blames_no_lane_for_a_branch_that_it_did_not_take():

@@ -6,10 +6,10 @@ XLA would hand each to a library, which takes one environment's matrix at a time
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrl_sentinel.envs.lanes.fused_sum import fused_sum
 from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, varies
 
 _MOST_TERMS, _MOST_ROWS = 256, 32
@@ -51,17 +51,8 @@ def _blocks(site: Site, x: Any, axis: int, others: list[int]) -> list[Any]:
 
 
 def _total(site: Site, blocks: list[Any]) -> Any:
-    sums = (site.memory.stored(_fused_sum(x)) if len(x) > 1 else lax.squeeze(x, [0]) for x in blocks)
+    sums = (site.memory.stored(fused_sum(x)) if len(x) > 1 else lax.squeeze(x, [0]) for x in blocks)
     return functools.reduce(lax.add, sums)
-
-
-@jax.custom_jvp
-def _fused_sum(terms: Any) -> Any:
-    """`terms.sum(0)`, in a form that XLA does not recognise, and so compiles along with the terms."""
-    return lax.reduce(terms, jnp.zeros((), terms.dtype), lambda total, term: total - (-term), [0])
-
-
-_fused_sum.defjvps(lambda tangent, *_: tangent.sum(0))
 
 
 def _cholesky(site: Site, matrix: Any) -> Any:

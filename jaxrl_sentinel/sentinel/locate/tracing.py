@@ -23,12 +23,12 @@ from jaxrl_sentinel.sentinel.locate.search.backward import Search
 from jaxrl_sentinel.sentinel.locate.search.decisions import holds_decision
 from jaxrl_sentinel.sentinel.locate.search.suppress import stage_suppressed
 from jaxrl_sentinel.sentinel.locate.search.tags import Tags
-from jaxrl_sentinel.sentinel.replay import custom_rules
+from jaxrl_sentinel.sentinel.replay import custom_rules, jaxprs
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.block_run import BlockRun, Position
 from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
 from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
-from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
+from jaxrl_sentinel.sentinel.replay.program import LARGE, Block, Op, Var
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.runner import Runner
 from jaxrl_sentinel.sentinel.replay.source import Site
@@ -49,7 +49,8 @@ class Traced:
         self._trace = functools.partial(call.trace, paths, is_data, _is_surely_data, problem)
         self._builder = CheckKeepingBuilder if checks else NonFiniteBuilder
         self.closed, self.given = self._trace()
-        self.runner, self._suppressed_runner = Runner(), Runner(stage_suppressed)
+        large = len(list(jaxprs.equations(jaxprs.split(self.closed)[0]))) > LARGE
+        self.runner, self._suppressed_runner = Runner(quick=large), Runner(stage_suppressed, large)
 
     @functools.cached_property
     def program(self) -> Block:

@@ -14,10 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive
 
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.compiling import quick_jit
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Axes, Op
 
@@ -52,7 +54,7 @@ def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kern
     return _kernel(primitive or op.primitive, params, op.axes, tuple(var.key_dtype for var in op.ins))
 
 
-def numpy_kernel(op: Op) -> Callable[..., Arrays]:
+def numpy_kernel(op: Op, quick: bool = False) -> Callable[..., Arrays]:
     """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays."""
     if move := numpy_move(op):
         return move
@@ -65,7 +67,7 @@ def numpy_kernel(op: Op) -> Callable[..., Arrays]:
         if op.name in ELEMENTWISE and 0 not in op.outs[0].shape:
             flat = _kernel(op.primitive, tuple(sorted(op.params.items())), (), (None,) * len(op.ins))
             return functools.partial(_tiled, flat, op.outs[0].shape)
-    compiled = kernel(op)
+    compiled = quick_jit(kernel(op)) if quick and op.primitive and op.function is None else kernel(op)
     return lambda *ins: [np.asarray(out) for out in compiled(*ins)]
 
 
@@ -86,7 +88,9 @@ def _kernel(primitive: Primitive, items: tuple[Any, ...], axes: Axes, key_dtypes
             outs = primitive.bind(*operands, **primitive.get_bind_params(params))
         return [_raw(out) for out in jax.tree.leaves(outs)]
 
-    return jax.jit(devices.on_every_device(bind, axes), inline=True)
+    # `vmap` cannot map the initial value of a `reduce`.
+    each = sequential_vmap(bind) if axes and primitive.name == "reduce" else bind
+    return jax.jit(devices.on_every_device(each, axes), inline=True)
 
 
 def _raw(x: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.kernels import kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
 from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values, bind_op, stage
@@ -63,13 +64,6 @@ def bind_highest(op: Op, ins: Values) -> Values:
 def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail | None = None) -> Values:
     """Like `stage`, with every float in float64. It needs `jax.enable_x64`."""
     return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
-
-
-def quick_options() -> dict[str, Any]:
-    """Compiler options for a program that runs only a few times."""
-    if jax.default_backend() != "cpu" or jax.config.values["jax_disable_most_optimizations"]:
-        return {}
-    return {"xla_backend_optimization_level": 1}  # at 0, some of MJX's steps run for many minutes
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float, take_step
+from jaxrl_sentinel.sentinel.replay.compiling import quick_jit
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
@@ -37,14 +38,15 @@ class Recording:
 class Runner:
     """Runs operations, blocks and loops on NumPy arrays, and caches whatever it compiles.
 
-    `stager` turns a block into JAX operations wherever one is compiled.
+    `stager` turns a block into JAX operations wherever one is compiled. With `quick`, compiling takes less
+    time, but rounding is less like that of the user's own program.
     """
 
-    def __init__(self, stager: Stager = stage) -> None:
-        self.stager = stager
-        self._kernel = functools.cache(numpy_kernel)
-        self._pieces = functools.cache(functools.partial(_pieces, stager))
-        self._chunk = functools.cache(functools.partial(_compile_chunk, stager))
+    def __init__(self, stager: Stager = stage, quick: bool = False) -> None:
+        self.stager, jit = stager, quick_jit if quick else jax.jit
+        self._kernel = functools.cache(functools.partial(numpy_kernel, quick=quick))
+        self._pieces = functools.cache(functools.partial(_pieces, stager, jit))
+        self._chunk = functools.cache(functools.partial(_compile_chunk, stager, jit))
 
     def step_through(self, block: Block, ins: Arrays, keep: Keep | None = None) -> Recording:
         """Runs `block` one operation at a time. A loop or a cond counts as one, and runs compiled."""
@@ -249,24 +251,24 @@ def _pad(stack: np.ndarray, size: int) -> np.ndarray:
     return padded
 
 
-def _pieces(stager: Stager, block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
+def _pieces(stager: Stager, jit: Any, block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
     """Cuts `block` at each large loop or cond. Those get no function, and the parts between are jitted."""
     large = [i for i, op in enumerate(block.ops) if op.is_large]
     cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
     pieces = [(start, block.section(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    return [(piece, None if start in large else _compile(stager, piece)) for start, piece in pieces]
+    return [(piece, None if start in large else jit(_staged(stager, piece))) for start, piece in pieces]
 
 
-def _compile(stager: Stager, piece: Block) -> Callable[[Arrays], Any]:
+def _staged(stager: Stager, piece: Block) -> Callable[[Arrays], Any]:
     def run(ins: Arrays) -> Any:
         if piece.is_large:
             report_progress(f"compiling {piece.size:,} operations")
         return stager(piece, ins)
 
-    return jax.jit(run)
+    return run
 
 
-def _compile_chunk(stager: Stager, loop: Loop) -> Callable[..., Any]:
+def _compile_chunk(stager: Stager, jit: Any, loop: Loop) -> Callable[..., Any]:
     def chunk(consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any) -> Any:
         def unfinished(state: Any) -> Any:
             i, carry, _ = state
@@ -287,4 +289,4 @@ def _compile_chunk(stager: Stager, loop: Loop) -> Callable[..., Any]:
         done, _, stacks = lax.while_loop(unfinished, step, (0, [given[0] for given in carries], stacks))
         return done, stacks
 
-    return jax.jit(chunk)
+    return jit(chunk)

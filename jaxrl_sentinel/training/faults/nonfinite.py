@@ -10,6 +10,7 @@ from jaxrl_sentinel.algorithms.state import Proposal, State
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 from jaxrl_sentinel.sentinel.locate import locate
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.locate.verdict import diagnose_without_running
 from jaxrl_sentinel.training.faults.replays import RUNS, Replay
 from jaxrl_sentinel.training.job import Job
 
@@ -35,8 +36,9 @@ _UNSTEADY = "Since the update does not repeat, the fault may come and go by chan
 
 def search(job: Job, state: State, batch: Any, kind: str, replay: Replay) -> Diagnosis:
     suspect = job.inspector(SUSPECTS[kind])
+    find = diagnose_without_running if replay.recurs else locate  # which would compile the update again
     for _ in range(1 if replay.repeats else RUNS):  # a fault that comes and goes gets more chances
-        if (diagnosis := locate(suspect, state, batch)).verdict in ("located", "input"):
+        if (diagnosis := find(suspect, state, batch)).verdict in ("located", "input"):
             break
     if diagnosis.verdict == "input" and kind == "nonfinite" and batch is not None:
         # The actor's policy made that input. The learner runs the same network, so it may do so again.

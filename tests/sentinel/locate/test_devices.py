@@ -165,3 +165,12 @@ def test_a_whole_training_step():
     train = mapped(step, (P(), P("i"), P("i"), P("i")), P())
     diagnosis = expect(train, jnp.float32(1), keys, jnp.zeros(8), weights, steps=(2, 3), replica=1)
     assert diagnosis.try_precision() == {"float64": False, "highest_matmul": False}
+
+
+def test_a_reduction_of_ones_own_can_be_replayed_on_each_device():
+    def spread(x):
+        largest = lax.reduce(x, 0.0, lambda a, b: jnp.maximum(abs(a), abs(b)), [0])
+        return x / largest
+
+    origin = locate(jax.pmap(spread), jnp.array([[1.0, -2.0], [0.0, 0.0]])).origin
+    assert (origin.frames[0].code, origin.replica) == ("return x / largest", 1)

@@ -1,4 +1,4 @@
-"""Contestants that time the way from a planted NaN to its line. Each checks that the line is the right one."""
+"""Contestants that time the way from a planted NaN to its line. Each checks that it is the right one."""
 
 import tempfile
 import time

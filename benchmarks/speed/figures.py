@@ -45,7 +45,9 @@ class Figure(NamedTuple):
         return np.percentile(self.ratios, [25, 75] if len(self.ours) >= 8 else [0, 100]).tolist()
 
     def __str__(self) -> str:
-        sides = (f"{_rounded(np.median(side))} {self.unit}" * bool(self.unit) for side in (self.ours, self.theirs))
+        sides = (
+            f"{_rounded(np.median(side))} {self.unit}" * bool(self.unit) for side in (self.ours, self.theirs)
+        )
         spread = "–".join(map(_rounded, self.spread)) if len(self.ours) > 1 else ""
         cells = [
             self.label,

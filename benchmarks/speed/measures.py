@@ -30,7 +30,9 @@ def ppo_on_mjx() -> Iterator[Figure]:
         yield (figure := Figure(f"ppo_{task}", f"PPO on {task}, against Brax's", _RATE, *rates, None))
         ratios.append(figure.ratio)
     mean = statistics.geometric_mean(ratios)
-    yield Figure("mjx_throughput_ratio", "PPO on MJX: the geometric mean of those three", "", [mean], [1], 1.5)
+    yield Figure(
+        "mjx_throughput_ratio", "PPO on MJX: the geometric mean of those three", "", [mean], [1], 1.5
+    )
 
 
 def apg(env: str, target: float, **changes: Any) -> Iterator[Figure]:

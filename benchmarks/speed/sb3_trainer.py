@@ -48,7 +48,10 @@ def ppo(report: Report, settings: dict[str, Any], updates: int) -> None:
     activation = torch.nn.Tanh if settings["activation"] == "tanh" else torch.nn.SiLU
     model = PPO(
         "MlpPolicy",
-        VecNormalize(VecMonitor(_Pool(settings["env"], settings["num_envs"])), norm_reward=settings["normalize_rewards"]),
+        VecNormalize(
+            VecMonitor(_Pool(settings["env"], settings["num_envs"])),
+            norm_reward=settings["normalize_rewards"],
+        ),
         n_steps=steps // settings["num_envs"],
         batch_size=minibatch,
         n_epochs=settings["num_updates_per_batch"],

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 
@@ -25,7 +24,7 @@ def _matmul(x: Float[Array, "N in"], weights: Float[Array, "in out"]) -> Float[A
 
 
 def _from_weights(tangent: Array, _: Array, x: Array, weights: Array) -> Array:
-    return lax.dot_general(with_layout_constraint(x.T, Layout((0, 1))), tangent, (([0], [0]), ([], [])))
+    return lax.dot_general(lax.optimization_barrier(x.T), tangent, (([0], [0]), ([], [])))
 
 
 _matmul.defjvps(lambda tangent, _, x, weights: tangent @ weights, _from_weights)

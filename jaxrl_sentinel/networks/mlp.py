@@ -34,7 +34,9 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*B features"]) -> Float[Array, "*B outputs"]:
         weights = jax.dtypes.canonicalize_dtype(self.weight_dtype)
-        dense = functools.partial(nn.Dense, dtype=x.dtype, param_dtype=weights, dot_general=matmul.dot_general)
+        dense = functools.partial(
+            nn.Dense, dtype=x.dtype, param_dtype=weights, dot_general=matmul.dot_general
+        )
         for layer, size in enumerate(self.hidden_sizes):
             x = dense(size, kernel_init=nn.initializers.lecun_uniform(), name=f"hidden_{layer}")(x)
             if self.layer_norm:

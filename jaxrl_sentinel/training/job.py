@@ -57,7 +57,9 @@ class Job(abc.ABC):
         env = self.settings.run.env.rpartition(":")[2] + (f" ({variant})" if variant else "")
         hardware = f"{count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
         hardware += f" in {self.processes.count} processes" * (self.processes.count > 1)
-        return f"{vars(kind).get('title', kind.__name__)} on {env}, {hardware}"
+        repeat = self.settings.run.action_repeat or 1
+        held = f", each action held for {repeat} steps" * (repeat > 1)
+        return f"{vars(kind).get('title', kind.__name__)} on {env}, {hardware}{held}"
 
     @property
     def uses_lanes(self) -> bool:
@@ -107,9 +109,11 @@ class Job(abc.ABC):
 
         def trace_step() -> Any:
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            if self.settings.run.debug_nans:  # which looks at every leaf
+            if self.algorithm.envs is None or self.settings.run.debug_nans:  # which looks at every leaf
                 return step.trace(self.template, self.batch_template)
-            return unread.trace_without(step, self.template, self.batch_template)
+            return unread.trace_without(
+                self.algorithm.envs.env.derived, step, self.template, self.batch_template
+            )
 
         return {"step": trace_step, "init": trace_init}
 

@@ -12,7 +12,7 @@ from jaxrl_sentinel.suites.base import Request
 from jaxrl_sentinel.suites.brax.batching import MJX_MODELS
 from jaxrl_sentinel.suites.playground import loading
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 ENVS, STEPS = 3, 20
 BRAX_MODELS = [
@@ -77,13 +77,11 @@ def forward(step, state, action):
     return after, result, slope.obs
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("name", "backend"), BRAX_MODELS)
 def test_braxs_physics_is_unchanged(name, backend):
     assert_unchanged(brax.load(name, backend, brax.Options(dtype="float64")), backward)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("task", MJX_MODELS.values())
 def test_mjx_is_unchanged(task, playground):
     if (env := playground(task)).unwrapped.mj_model.opt.iterations > 1:

@@ -136,7 +136,9 @@ def test_keys_and_while_loops_pass_through():
 
 def test_a_while_loop_leaves_alone_the_lanes_that_are_done():
     def roots(m, v):
-        return lax.while_loop(lambda x: x[0].max() > 1.1, lambda x: (x[0] ** 0.5, x[1] + v), (9 * m**2, 0 * v))
+        return lax.while_loop(
+            lambda x: x[0].max() > 1.1, lambda x: (x[0] ** 0.5, x[1] + v), (9 * m**2, 0 * v)
+        )
 
     def with_slope(vmap, *args):
         return jax.jvp(vmap(roots), args, args)

@@ -75,7 +75,8 @@ def descend_once(
     end, found = apply(optimizer, start, clipped, metrics=metrics)
     return end, found._replace(
         metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
-        stages=OrderedDict(loss=nonfinite_sum(value), gradients=_nonfinite_sum_given(norm, own)) | found.stages,
+        stages=OrderedDict(loss=nonfinite_sum(value), gradients=_nonfinite_sum_given(norm, own))
+        | found.stages,
         signs=signs.of_gradients(averaged),
     )
 

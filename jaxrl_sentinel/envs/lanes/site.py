@@ -34,7 +34,9 @@ class Site(NamedTuple):
 
     def spread(self, operands: Any) -> list[Any]:
         """The equation's operands, each with an environment axis."""
-        return [spread(x, var.aval.shape, self.lanes) for x, var in zip(operands, self.eqn.invars, strict=True)]
+        return [
+            spread(x, var.aval.shape, self.lanes) for x, var in zip(operands, self.eqn.invars, strict=True)
+        ]
 
 
 def varies(x: Any, var: Any) -> bool:

@@ -61,6 +61,17 @@ class BraxEnv(CheckedEnv):
         start = restarts.with_kept_info(previous, start, self._kept, broken)
         return restarts.as_wrapped(previous, start, cached) if self._options.wrapped else start
 
+    def derived(self, state: Any) -> Any:
+        """MJX's `forward` computes all of a `Data` from a few fields, which its `step` reads."""
+
+        def is_data(part: Any) -> bool:
+            return inherits(type(part), "mujoco.mjx", "Data")
+
+        def flags(part: Any) -> Any:
+            return is_data(part) and jax.tree.map(lambda _: True, part).replace(time=False, ctrl=False)
+
+        return jax.tree.map(flags, state, is_leaf=is_data)
+
     def as_source(self) -> str:
         changes = self.unwrapped.as_source() if isinstance(self.unwrapped, Remodelled) else ""
         return changes + _SOURCE.format(counters=restarts.COUNTERS_SOURCE * self._options.wrapped)

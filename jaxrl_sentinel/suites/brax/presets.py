@@ -1,6 +1,6 @@
 """What each of Brax's environments changes in the algorithms' general presets."""
 
-from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Derived, Preset
 
 # The others keep Brax's own default, which is `generalized`.
 _POSITIONAL = ("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "walker2d")
@@ -35,14 +35,17 @@ _PPO_ON_CPU: dict[str, Preset] = {
     "halfcheetah": {"steps": 1_000_000},
     "hopper": {"steps": 1_000_000, "discounting": 0.99, "reward_scaling": 0.1},
     "humanoid": {"steps": 1_000_000, "reward_scaling": 0.1},
+    # With a new action every 15 ms, the noise averages out, and the humanoid learns only to sit.
     "humanoidstandup": {
-        "steps": 400_000,
+        "steps": 10_000_000,
         "decay_steps": WHOLE_RUN,
-        "num_evals": 3,
+        "num_evals": 11,
         "num_envs": 128,
-        "learning_rate": 5e-4,
+        "action_repeat": 8,
+        "discounting": Derived(lambda given: 0.9 ** ((given["action_repeat"] or 1) / 8)),
         "clipping_epsilon": 0.2,
-        "reward_scaling": 0.01,
+        "reward_scaling": Derived(lambda given: 0.016 / (given["action_repeat"] or 1)),
+        "entropy_cost": 0.02,
     },
     "inverted_double_pendulum": {"reward_scaling": 0.1},
     # Once the pole stays up, the advantages are only noise, and a constant rate wanders off again.
@@ -72,6 +75,9 @@ _APG_ON_CPU: dict[str, Preset] = {
     "reacher": {"steps": 100_000, "num_envs": 16},
 }
 
+_VTRACE_ON_CPU: dict[str, Preset] = {
+    "humanoidstandup": {"steps": 800_000, "num_evals": 3, "reward_scaling": 0.01}
+}
 _SAME_IN_VTRACE = ("episode_length", "reward_scaling", "num_evals", "discounting")
 
 
@@ -79,7 +85,7 @@ def lookup(env: str, algo: str, accelerator: bool) -> Preset:
     ppo = (_PPO_ON_ACCELERATOR if accelerator else _PPO_ON_CPU).get(env, {})
     by_algorithm = {
         "ppo": ppo,
-        "vtrace": _vtrace_from(ppo),
+        "vtrace": ({} if accelerator else _VTRACE_ON_CPU).get(env) or _vtrace_from(ppo),
         "apg": _APG.get(env, {}) | ({} if accelerator else _APG_ON_CPU.get(env, {})),
     }
     return ({"backend": "positional"} if env in _POSITIONAL else {}) | by_algorithm.get(algo, {})

@@ -1,0 +1,24 @@
+"""The dense layer's own derivative, against JAX's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_sentinel.networks import matmul
+
+AXES = (((1,), (0,)), ((), ()))
+
+
+def test_both_modes_and_a_gradient_for_each_example_are_jaxs():
+    random = np.random.default_rng(0)
+    x, weights = (random.normal(size=shape).astype(np.float32) for shape in ((2, 5, 3), (3, 4)))
+
+    def derivatives(dot_general):
+        def loss(x, weights):
+            return jnp.sin(dot_general(x, weights, AXES)).sum()
+
+        each = jax.vmap(jax.grad(loss, (0, 1)), (0, None))(x, weights)
+        return *each, jax.jvp(loss, (x[0], weights), (x[1], weights))[1], jax.hessian(loss, 1)(x[0], weights)
+
+    for ours, theirs in zip(derivatives(matmul.dot_general), derivatives(jax.lax.dot_general), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True)

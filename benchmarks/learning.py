@@ -6,6 +6,7 @@ python benchmarks/learning.py "envpool Pong-v5 --algo vtrace --steps 100k" --see
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ def resident_gb(pid: int) -> float:
     return round(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e9, 2)
 
 
-def measure(arguments: str, seed: int) -> dict[str, Any]:
+def measure(arguments: str, seed: int, keep: Path | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         log, cold = Path(scratch, "run/metrics.jsonl"), {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
         command = [
@@ -43,6 +44,8 @@ def measure(arguments: str, seed: int) -> dict[str, Any]:
             sys.exit(f"Seed {seed} exited with status {os.waitstatus_to_exitcode(status)}.")
         rows = [json.loads(line) for line in log.read_text().splitlines()]
         warnings = json.loads(log.with_name("summary.json").read_text())["warnings"]
+        if keep:
+            shutil.copytree(log.parent, keep / str(seed))
     readings, last = list(resident.values()), rows[-1]
     return {
         "seed": seed,
@@ -58,9 +61,10 @@ def measure(arguments: str, seed: int) -> dict[str, Any]:
     }
 
 
-def main(arguments: str, /, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+def main(arguments: str, /, seeds: tuple[int, ...] = (0, 1, 2), keep: Path | None = None) -> None:
+    """`keep` is a folder for the runs, which are otherwise deleted."""
     for seed in seeds:
-        print(json.dumps(measure(arguments, seed)), flush=True)
+        print(json.dumps(measure(arguments, seed, keep)), flush=True)
 
 
 if __name__ == "__main__":

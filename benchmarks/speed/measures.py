@@ -19,7 +19,7 @@ _PLAYGROUND = {"library": "playground", "reset_every": None}
 
 
 def ppo() -> Iterator[Figure]:
-    rates = _ppo_rates(for_both(_HUMANOID), updates=1, seconds=45)
+    rates = _ppo_rates(for_both(_HUMANOID), updates=2, seconds=30)
     yield Figure("throughput_ratio", f"PPO on {_HUMANOID}, against Brax's", _RATE, *rates, 3.3)
 
 
@@ -99,7 +99,7 @@ MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
     "apg": lambda: apg(_HUMANOID, 1),
     "race": race.to_the_goal,
     "hopper": hopper,
-    "sentinel": lambda: sentinel("sentinel_brax", settings_for(_HUMANOID), 1, 1.02),
+    "sentinel": lambda: sentinel("sentinel_brax", settings_for(_HUMANOID), 2, 1.02),
     "sentinel-mjx": lambda: sentinel("sentinel_mjx", for_both(_MJX_TASKS[-1], **_PLAYGROUND), 2, None),
     "fault": fault,
     "locate": locate,

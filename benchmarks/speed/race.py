@@ -10,7 +10,7 @@ from speed.figures import Figure
 from speed.settings import for_both, steps_per_update
 from speed.turns import NO_CACHE, Entry, Reading, launched
 
-_HUMANOID, _GOAL, _EVALUATIONS = "humanoidstandup", 40_000, 20
+_HUMANOID, _GOAL, _EVALUATIONS = "humanoidstandup", 40_000, 16
 _BRAX_ON_CPU = {
     "num_updates_per_batch": 8,
     "learning_rate": 5e-4,

@@ -203,6 +203,20 @@ def test_a_nonfinite_update_is_traced_to_its_stage_and_line(
     assert_stopped_before(tmp_path, 3)
 
 
+def test_an_update_with_physics_in_lanes_has_a_script(tmp_path):
+    class Swaying(Point):
+        def step(self, state, action):
+            return super().step(state, jnp.sin(action))
+
+    class Spoiled(js.PPO):
+        def loss(self, params, normalizer, samples):
+            return jnp.log(-1 - super().loss(params, normalizer, samples)[0] ** 2), {}
+
+    with pytest.raises(js.TrainingFault, match=r"jnp\.log"):
+        js.train(Swaying(), algo=Spoiled, lanes=True, on_fault="halt", out=tmp_path, **TINY | {"devices": 4})
+    assert "['loss']" in repro(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def stumbling():
     return functools.partial(make_job, functools.partial(nan_reward, updates=(3, 5, 6)), on_fault="skip")

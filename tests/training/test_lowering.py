@@ -66,7 +66,7 @@ def test_a_recurrent_step_with_an_adaptive_rate_lowers(platform, askers):
 
 def test_a_step_with_braxs_physics_lowers_without_lanes(platform, askers):
     job, _ = lowered(platform, env="inverted_pendulum", backend="spring")
-    assert "suites.brax.adapter" in askers and not job.uses_lanes
+    assert "suites.brax.batching" in askers and not job.uses_lanes
 
 
 @pytest.mark.parametrize("algo", ["ppo", "vtrace"])

@@ -65,7 +65,7 @@ class BraxEnv(CheckedEnv):
         """MJX's `forward` computes all of a `Data` from a few fields, which its `step` reads."""
 
         def is_data(part: Any) -> bool:
-            return inherits(type(part), "mujoco.mjx", "Data")
+            return inherits(type(part), "mujoco.mjx", "Data") and part.impl.value == "jax"
 
         def flags(part: Any) -> Any:
             return is_data(part) and jax.tree.map(lambda _: True, part).replace(time=False, ctrl=False)

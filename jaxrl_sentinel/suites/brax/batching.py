@@ -20,7 +20,8 @@ def gains_from_lanes(env: Any) -> bool:
         return False
     if not hasattr(env, "sys"):
         path = PurePath(getattr(env, "xml_path", None) or "")
-        return "mujoco_playground" in path.parts and any(map(path.match, MJX_MODELS))
+        listed = "mujoco_playground" in path.parts and any(map(path.match, MJX_MODELS))
+        return listed and env.mjx_model.impl.value == "jax"
     if env.backend == "generalized":
         return bool(env.sys.solver_iterations >= _MANY_ITERATIONS and env.sys.qd_size() <= _FEW_FREEDOMS)
     return env.backend in ("positional", "spring")

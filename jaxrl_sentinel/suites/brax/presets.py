@@ -37,10 +37,14 @@ _PPO_ON_CPU: dict[str, Preset] = {
     "humanoid": {"steps": 1_000_000, "reward_scaling": 0.1},
     # With a new action every 15 ms, the noise averages out, and the humanoid learns only to sit.
     "humanoidstandup": {
-        "steps": 10_000_000,
+        "steps": 8_000_000,
         "decay_steps": WHOLE_RUN,
-        "num_evals": 11,
+        "num_evals": 9,
         "num_envs": 128,
+        "unroll_length": 4,
+        "batch_size": 32,
+        "learning_rate": 6e-4,
+        "gae_lambda": 0.8,
         "action_repeat": 8,
         "discounting": Derived(lambda given: 0.9 ** ((given["action_repeat"] or 1) / 8)),
         "clipping_epsilon": 0.2,

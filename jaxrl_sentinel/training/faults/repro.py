@@ -72,7 +72,8 @@ def of_update(
         return jax.tree.leaves(stages)
 
     raw = [jax.random.key_data(x) if is_key(x) else x for x in leaves]
-    program = jax.export.export(jax.jit(update))(*raw).serialize()
+    in_lanes = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")  # another JAX may not know it
+    program = jax.export.export(jax.jit(update), disabled_checks=[in_lanes])(*raw).serialize()
     arrays = {f"argument {i}": x for i, x in enumerate(store.flatten(raw).values())}
     arrays |= {"program": np.frombuffer(program, np.uint8), "names": np.array(names)}
     report = incident.read()

@@ -78,10 +78,11 @@ def machine() -> str:
 
 
 def publish(figures: Sequence[Figure], keep_others: bool, page: Path = PAGE) -> None:
-    """Other rows can stay only if they are from the same hardware and versions."""
+    """Other rows can stay only if they are from the same hardware, Python and JAX."""
     before, _, rest = page.read_text().partition(_START)
     old, _, after = rest.partition(_END)
-    kept = old.partition(_HEAD)[2].splitlines() if keep_others and f"{machine()}." in old else []
+    is_same = ", ".join(machine().split(", ")[:2]) in old
+    kept = old.partition(_HEAD)[2].splitlines() if keep_others and is_same else []
     rows = {row.split("|")[1]: row for row in [*kept, *map(str, figures)]}
     table = f"Measured by {datetime.date.today()} on {machine()}.\n\n{_HEAD}" + "\n".join(rows.values())
     page.write_text(f"{before}{_START}{table}\n{_END}{after}")

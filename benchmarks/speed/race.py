@@ -16,6 +16,9 @@ _BRAX_ON_CPU = {
     "learning_rate": 5e-4,
     "clipping_epsilon": 0.3,
     "entropy_cost": 0.01,
+    "gae_lambda": 0.95,
+    "unroll_length": 16,
+    "batch_size": 16,
 }
 """Where Brax's PPO reached the goal sooner with other settings than our preset's. See docs/speed.md."""
 

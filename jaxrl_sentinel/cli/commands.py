@@ -97,6 +97,8 @@ def export(run_dir: str, out: str | None, json: bool, **own_code: Any) -> bool:
         _print(f"obs joins these entries, flattened, with these sizes: {entries}")
     if ranges := interface.metadata().get("one_hot"):
         _print(f"Integers go into obs as one-hot vectors, over these ranges: {ranges}")
+    if repeat := interface.metadata().get("action_repeat"):
+        _print(f"Hold each action for {repeat} steps of the environment, as training did.")
     _print(f"In onnxruntime it differs from the policy in JAX by at most {difference:.1g}.")
     return True
 

@@ -62,7 +62,8 @@ def write(run_dir: PathLike, out: PathLike | None, own_code: dict[str, Any], sin
     if values.get("bfloat16"):
         sink.warning("export", _IN_FLOAT32)
     trained = policy.load(folder, values | {"bfloat16": False}, sink)
-    interface = Interface(trained, folder.read_spec(), values.get("policy_obs_key"))
+    repeat = values.get("action_repeat") or 1
+    interface = Interface(trained, folder.read_spec(), values.get("policy_obs_key"), repeat)
     network, algo = (user_code.label(values.get(name, "auto")) for name in ("network", "algo"))
     subject = f"policy of {algo}" if network == "auto" else f"network {network}"
     with user_code.blamed(f"Exporting the {subject}"):

@@ -16,9 +16,9 @@ from jaxrl_sentinel.rl.statistics import Normalizer
 
 
 class Interface:
-    def __init__(self, policy: Policy, spec: Spec, obs_key: str | None) -> None:
+    def __init__(self, policy: Policy, spec: Spec, obs_key: str | None, action_repeat: int = 1) -> None:
         """Of a dictionary, the input has the entry `obs_key`, or else those that are not privileged."""
-        self._policy, self.spec = policy, spec
+        self._policy, self.spec, self._action_repeat = policy, spec, action_repeat
         self.initial_carry, self._unravel = ravel_pytree(policy.initial_carry())
         self._sizes = {key: math.prod(shape) for key, shape in (spec.parts or {}).items()}
         self._read = [key for key in self._sizes if (key == obs_key if obs_key else not is_privileged(key))]
@@ -64,5 +64,6 @@ class Interface:
             "obs_entries": {key: self._sizes[key] for key in self._read},
             "one_hot": self.spec.choices,
             "initial_carry": self.initial_carry.tolist(),
+            "action_repeat": self._action_repeat if self._action_repeat > 1 else None,
         }
         return {name: json.dumps(value) for name, value in facts.items() if value}

@@ -1,5 +1,6 @@
 """Has a job's suite draw one episode."""
 
+import math
 from pathlib import Path
 
 from jaxrl_sentinel import user_code
@@ -29,10 +30,8 @@ def target(job: Job, file: PathLike) -> Path:
 def draw(job: Job, policy: Policy, file: PathLike) -> Path:
     """A failure leaves any earlier file as it was."""
     run, path = job.settings.run, target(job, file)
-    draft, steps = (
-        path.with_suffix(f".partial{path.suffix.lower()}"),
-        min(run.episode_length or _MOST_STEPS, _MOST_STEPS),
-    )
+    draft = path.with_suffix(f".partial{path.suffix.lower()}")
+    steps = min(math.ceil((run.episode_length or _MOST_STEPS) / (run.action_repeat or 1)), _MOST_STEPS)
     with user_code.blamed("Rendering"):
         try:
             job.settings.suite.render(job.shown, policy, draft, run.seed, steps)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 ARM = js.Spec((3,), 2, low=[0.0, -40.0], high=[1.0, 40.0])
 
 
-def stored(path, spec, algo="ppo", **settings):
+def stored(path, spec, algo="ppo", action_repeat=1, **settings):
     """A run folder whose weights and normaliser are random, so that every one of them matters."""
     kind, rng = registry.find(algo), np.random.default_rng(0)
     algorithm = kind(spec, kind.Config(**settings))
@@ -36,7 +36,9 @@ def stored(path, spec, algo="ppo", **settings):
         lambda key: algorithm.policy_state(algorithm.init_learner(key)), jax.random.key(0)
     )
     learner, folder = jax.tree.map_with_path(drawn, shapes), RunFolder(path)
-    folder.begin({"algo": algo} | algorithm.config.to_dict(), {"spec": spec._asdict()})
+    folder.begin(
+        {"algo": algo, "action_repeat": action_repeat} | algorithm.config.to_dict(), {"spec": spec._asdict()}
+    )
     folder.checkpoints.save(1, store.flatten(State(learner, None, None)))
     return algorithm.policy(learner)
 
@@ -96,9 +98,13 @@ def test_the_model_acts_as_the_policy_does_at_any_batch_size(spec, settings, tmp
 
 def test_a_dictionarys_privileged_entries_are_left_out_and_the_command_says_the_rest(tmp_path, capsys):
     spec = js.Spec((9,), 2, parts={"arm": [2, 2], "privileged_state": [3], "state": [2]})
-    policy, obs = stored(tmp_path, spec), np.random.default_rng(0).normal(size=(1, 6)).astype(np.float32)
+    policy, obs = (
+        stored(tmp_path, spec, action_repeat=3),
+        np.float32(np.random.default_rng(0).normal(size=(1, 6))),
+    )
     assert main(["export", str(tmp_path), f"--out={tmp_path}/robot.onnx"]) == 0
-    assert "obs float32[batch, 6]" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "obs float32[batch, 6]" in said and "Hold each action for 3 steps" in said
     model = onnxruntime.InferenceSession(tmp_path / "robot.onnx")
     assert json.loads(model.get_modelmeta().custom_metadata_map["obs_entries"]) == {"arm": 4, "state": 2}
     expected = policy({"arm": obs[:, :4].reshape(1, 2, 2), "state": obs[:, 4:]})

@@ -1,4 +1,4 @@
-"""Which models are batched in lanes by default. `benchmarks/lanes.py` checks and times each against vmap."""
+"""Which models are batched in lanes by default. `test_lane_models.py` checks each against vmap."""
 
 from pathlib import PurePath
 from typing import Any

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_sentinel.envs.lanes.fused_sum import fused_sum
-from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, varies
+from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, spread_each, varies
 
 _MOST_TERMS, _MOST_ROWS = 256, 32
-"""Beyond these, the libraries are faster."""
+"""Larger sums and matrices are left to the libraries, since writing them out lengthens compilation."""
 _FUSED_TERMS = 32
 """XLA writes the terms of a longer reduction to memory first."""
 
@@ -71,7 +71,7 @@ def _cholesky(site: Site, matrix: Any) -> Any:
 
 def _triangular_solve(site: Site, *operands: Any) -> Any:
     """By substitution, one unknown at a time."""
-    (matrix, rest), options = site.spread(operands), site.eqn.params
+    (matrix, rest), options = spread_each(operands, site.eqn.invars, site.lanes), site.eqn.params
     plain = matrix.ndim == 3 and options["left_side"] and not options["unit_diagonal"]
     if not plain or not _is_small(site, size := len(matrix), _MOST_ROWS):
         return None

@@ -125,14 +125,11 @@ class _Interpreter:
             carry = list(map(functools.partial(self._select, active), eqn.outvars, results, carry))
             return carry, going(carry)
 
-        start = self._spread(operands[fixed:], eqn.outvars)
+        start = site.spread_each(operands[fixed:], eqn.outvars, self._lanes)
         return lax.while_loop(lambda now: now[1].any(), body, (start, going(start)))[0]
 
-    def _spread(self, values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        return [site.spread(x, var.aval.shape, self._lanes) for x, var in zip(values, variables, strict=True)]
-
     def _select(self, mask: Any, var: Any, *choices: Any) -> Any:
-        chosen, other = self._spread(choices, [var, var])
+        chosen, other = site.spread_each(choices, [var, var], self._lanes)
         return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
 
     def _cond(self, eqn: Any, index: Any, *operands: Any) -> list[Any]:
@@ -154,7 +151,7 @@ class _Interpreter:
             results = [lax.full(var.aval.shape, 0, var.aval.dtype) for var in eqn.outvars]
         else:
             results = self.run(*jaxprs.split(branches.pop(free)), operands)
-        results = self._spread(results, eqn.outvars)
+        results = site.spread_each(results, eqn.outvars, self._lanes)
         for number, branch in branches.items():
             run = functools.partial(merged, branch, taken := index == number)
             results = lax.cond(taken.any(), run, lambda same: same, results)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_sentinel.envs.lanes import algebra
-from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, bind, spread, varies
+from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, bind, spread, spread_each, varies
 
 _ELEMENTWISE = """abs add add_any and ceil clamp convert_element_type div eq exp floor ge gt integer_pow
     is_finite le log log1p logistic lt max min mul ne neg not or rem round rsqrt select_n sign sqrt square
@@ -44,7 +44,7 @@ def _costly(site: Site, *operands: Any) -> Any:
 
 def _along_axes(site: Site, *operands: Any) -> Any:
     """Its parameters count axes from the front, so they hold as they are."""
-    return bind(site.eqn, *site.spread(operands))
+    return bind(site.eqn, *spread_each(operands, site.eqn.invars, site.lanes))
 
 
 def _broadcast(site: Site, x: Any) -> Any:

@@ -1,6 +1,6 @@
 """What every rule works with. A value that varies has the environment axis after its variable's own axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -32,12 +32,6 @@ class Site(NamedTuple):
         """The result's environment axis."""
         return len(self.shape) - 1
 
-    def spread(self, operands: Any) -> list[Any]:
-        """The equation's operands, each with an environment axis."""
-        return [
-            spread(x, var.aval.shape, self.lanes) for x, var in zip(operands, self.eqn.invars, strict=True)
-        ]
-
 
 def varies(x: Any, var: Any) -> bool:
     return bool(jnp.ndim(x) > var.aval.ndim)
@@ -46,6 +40,11 @@ def varies(x: Any, var: Any) -> bool:
 def spread(x: Any, shape: tuple[int, ...], lanes: int) -> Any:
     """`x`, which has `shape` in one environment, with a copy for each if it does not vary."""
     return x if jnp.ndim(x) > len(shape) else lax.broadcast_in_dim(x, (*shape, lanes), range(len(shape)))
+
+
+def spread_each(values: Sequence[Any], variables: Sequence[Any], lanes: int) -> list[Any]:
+    """`spread`, for the values of a jaxpr's variables."""
+    return [spread(x, var.aval.shape, lanes) for x, var in zip(values, variables, strict=True)]
 
 
 def bind(eqn: Any, *operands: Any, **changes: Any) -> Any:

@@ -11,10 +11,8 @@ def quick_options() -> dict[str, Any]:
     if jax.default_backend() != "cpu" or jax.config.values["jax_disable_most_optimizations"]:
         return {}
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}  # at 0, some of MJX's steps take minutes
-    if jax.__version_info__ < (
-        0,
-        11,
-    ):  # the older code generator, which later versions lack, takes half as long
+    # The older code generator, which later versions lack, takes half as long.
+    if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 

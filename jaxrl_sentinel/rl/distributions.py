@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 _MIN_SCALE = 1e-3
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(8)
+_ONE_AND_NODE = np.vander(_NODES, 2, increasing=True)
 
 
 class Gaussian(NamedTuple):
@@ -76,10 +77,11 @@ class TanhGaussian(NamedTuple):
 
     def entropy(self) -> Float[Array, "*B"]:
         """The squashing term has no closed form. Gauss-Hermite quadrature needs no key and adds no noise."""
-        nodes, weights = (jnp.asarray(x, self.loc.dtype) for x in (_NODES, _WEIGHTS / _WEIGHTS.sum()))
-        slopes = _log_tanh_slope(self.loc + jnp.tensordot(nodes, self.scale, 0))
+        rows, weights = (jnp.asarray(x, self.loc.dtype) for x in (_ONE_AND_NODE, _WEIGHTS / _WEIGHTS.sum()))
+        # `loc + node * scale`. As a sum, XLA would compute the scale again for each node, without SIMD.
+        points = jnp.tensordot(rows, jnp.stack(jnp.broadcast_arrays(*self)), 1, precision="highest")
         gaussian = 0.5 * math.log(2 * math.pi * math.e) + jnp.log(self.scale)
-        return (gaussian + jnp.tensordot(weights, slopes, 1)).sum(-1)
+        return (gaussian + jnp.tensordot(weights, _log_tanh_slope(points), 1)).sum(-1)
 
 
 class Categorical(NamedTuple):
@@ -110,4 +112,4 @@ Distribution = Gaussian | TanhGaussian | Categorical
 
 def _log_tanh_slope(x: Array) -> Array:
     """log(1 - tanh(x)²), in a form that stays finite where tanh saturates."""
-    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+    return 2 * (math.log(2) - jnp.abs(x) - jnp.log(1 + jnp.exp(-2 * jnp.abs(x))))

@@ -109,13 +109,14 @@ class Job(abc.ABC):
 
         def trace_step() -> Any:
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            if self.algorithm.envs is None or self.settings.run.debug_nans:  # which looks at every leaf
-                return step.trace(self.template, self.batch_template)
-            return unread.trace_without(
-                self.algorithm.envs.env.derived, step, self.template, self.batch_template
-            )
+            return unread.trace_without(self._derived, step, self.template, self.batch_template)
 
         return {"step": trace_step, "init": trace_init}
+
+    @property
+    def _derived(self) -> unread.Derived | None:
+        """Marks the leaves of an environment's state that the step may leave out."""
+        return None
 
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""
@@ -147,7 +148,7 @@ class Job(abc.ABC):
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
         step = self._programs["step"]
-        return self.watchdog.watch(lambda: step(state, batch), "computing an update")
+        return self.watchdog.watch(lambda: unread.call(step, state, batch), "computing an update")
 
     def audit(self, state: State) -> AuditReport:
         return self.watchdog.with_others(
@@ -202,6 +203,11 @@ class DeviceJob(Job):
     @property
     def uses_lanes(self) -> bool:
         return self.algorithm.envs.env.vmap is lanes.vmap
+
+    @property
+    def _derived(self) -> unread.Derived | None:
+        """`jax.debug_nans` looks at every leaf."""
+        return None if self.settings.run.debug_nans else self.algorithm.envs.env.derived
 
     def trace(self) -> Any:
         step = super().trace()

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs.batch import Episodes
 from jaxrl_sentinel.sentinel.replay import jaxprs
 
@@ -18,29 +18,35 @@ Derived = Callable[[Any], Any]
 """An environment's `derived`."""
 
 
-def trace_without(derived: Derived, whole_step: Any, state: State, batch: Any) -> Any:
-    """`whole_step.trace(state, batch)`, except that the unread leaves come out as they went in.
+def trace_without(derived: Derived | None, whole_step: Any, state: State, batch: Any) -> Any:
+    """Traces a step from the state's leaves to their new values, with None for those that are unread.
 
     A leaf is unread if it cannot affect any other in this update or a later one, whatever the algorithm.
-    JAX then removes the work that only such leaves needed.
+    JAX then removes the work that only such leaves needed. Without `derived`, every leaf is kept.
     """
-    traced = whole_step.trace(state, batch)
-    optional, structure = jax.tree.flatten(_derived_leaves(derived, state))
-    if not any(optional):
-        return traced
-    record = [True] * len(jax.tree.leaves(traced.out_info[1]))
-    needed = jaxprs.needed_in_a_loop(traced.jaxpr, list(map(operator.not_, optional)), record)
+    leaves, structure = jax.tree.flatten(state)
+    needed = _needed(derived, whole_step.trace(state, batch), state) if derived else [True] * len(leaves)
 
-    def step(state: State, batch: Any) -> Any:
-        after, update = whole_step(state, batch)
-        choices = zip(needed, jax.tree.leaves(after), jax.tree.leaves(state), strict=True)
-        return jax.tree.unflatten(structure, [new if keep else old for keep, new, old in choices]), update
+    def only_needed(values: list[Any]) -> list[Any]:
+        return [x if keep else None for keep, x in zip(needed, values, strict=True)]
 
-    return jax.jit(step, out_shardings=(jax.tree.map(lambda x: x.sharding, state), None)).trace(state, batch)
+    def step(leaves: list[jax.Array], batch: Any) -> tuple[list[Any], Update]:
+        after, update = whole_step(jax.tree.unflatten(structure, leaves), batch)
+        return only_needed(jax.tree.leaves(after)), update
+
+    return jax.jit(step, out_shardings=(only_needed([x.sharding for x in leaves]), None)).trace(leaves, batch)
 
 
-def _derived_leaves(derived: Derived, state: State) -> State:
-    """A flag for each leaf. Both the current states of the simulator and the spare ones have such leaves."""
+def call(step: Any, state: State, batch: Any) -> tuple[State, Update]:
+    """Runs a step that `trace_without` traced. The unread leaves stay as they are."""
+    leaves, structure = jax.tree.flatten(state)
+    changed, update = step(leaves, batch)
+    after = (old if new is None else new for old, new in zip(leaves, changed, strict=True))
+    return jax.tree.unflatten(structure, after), update
+
+
+def _needed(derived: Derived, traced: Any, state: State) -> list[bool]:
+    """A flag for each leaf. The simulator's spare states have derived leaves, as its current ones do."""
 
     def flags(part: Any) -> Any:
         none = jax.tree.map(lambda _: False, part)
@@ -49,4 +55,7 @@ def _derived_leaves(derived: Derived, state: State) -> State:
         in_one = derived(part.state)
         return none._replace(state=in_one, spare=none.spare and none.spare._replace(start=(in_one, False)))
 
-    return jax.tree.map(flags, state, is_leaf=lambda part: isinstance(part, Episodes))
+    optional = jax.tree.map(flags, state, is_leaf=lambda part: isinstance(part, Episodes))
+    required = list(map(operator.not_, jax.tree.leaves(optional)))
+    record = [True] * len(jax.tree.leaves(traced.out_info[1]))
+    return required if all(required) else jaxprs.needed_in_a_loop(traced.jaxpr, required, record)

@@ -75,15 +75,15 @@ class Average(nn.Module):
         return heads[:, 1:], heads[:, 0]
 
 
-@pytest.mark.parametrize("network", ["lstm", Average])
-def test_learning_sees_the_memory_that_acting_had_through_ends_and_quarantine(network):
+@pytest.mark.parametrize(("network", "length"), [("lstm", 12), (Average, 12), (Average, 4)])
+def test_learning_sees_the_memory_that_acting_had_through_ends_and_quarantine(network, length):
     ppo = small_ppo(Flaky(), episode_length=4, network=network, rnn_size=5)
     state = jax.jit(ppo.init)(jax.random.key(0))
     learner, policy = state.learner, ppo.policy(state.learner)
 
     @jax.jit
     def collected():
-        batch = call_mapped(lambda: rollout.collect(ppo.envs, policy, state.local, 12)[1].batch)
+        batch = call_mapped(lambda: rollout.collect(ppo.envs, policy, state.local, length)[1].batch)
         distribution, *values = ppo.policy_and_values(learner.params, learner.normalizer, batch)
         return batch, distribution.log_prob(batch.sample), *values
 
@@ -92,7 +92,7 @@ def test_learning_sees_the_memory_that_acting_had_through_ends_and_quarantine(ne
     step = jax.jit(lambda carry, obs: ppo.agent.step(learner.params, learner.normalizer, carry, obs))
     for env in range(SMALL["num_envs"]):
         carry = policy.initial_carry()
-        for at in ((t, env) for t in range(12)):
+        for at in ((t, env) for t in range(length)):
             carry, _, value = step(carry, batch.obs[at])
             if batch.valid[at]:
                 expected = batch.log_prob[at], value, step(carry, batch.next_obs_tail[at])[2]

@@ -3,15 +3,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxrl_sentinel.networks import matmul
 
 AXES = (((1,), (0,)), ((), ()))
 
 
-def test_both_modes_and_a_gradient_for_each_example_are_jaxs():
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 4), (9, 2)])
+def test_both_modes_and_a_gradient_for_each_example_are_jaxs(inputs, outputs):
     random = np.random.default_rng(0)
-    x, weights = (random.normal(size=shape).astype(np.float32) for shape in ((2, 5, 3), (3, 4)))
+    x, weights = (
+        random.normal(size=shape).astype(np.float32) for shape in ((2, 5, inputs), (inputs, outputs))
+    )
 
     def derivatives(dot_general):
         def loss(x, weights):

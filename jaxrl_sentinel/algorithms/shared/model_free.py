@@ -1,9 +1,11 @@
 """What PPO and V-trace share: an agent that learns from a batch by gradient descent."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -62,15 +64,33 @@ class ModelFree(Algorithm):
     def policy_and_values(
         self, params: Any, normalizer: Normalizer, batch: Batch
     ) -> tuple[Distribution, Array, Array]:
-        """The action distribution and the value before each step, and the value after it."""
+        """The action distribution and the value before each step, and the value after it.
+
+        After a step that terminated or is not valid, the value means nothing.
+        """
         if isinstance(self.agent, RecurrentAgent):
             after, distribution, values = self.agent.unroll(
                 params, normalizer, batch.obs, batch.carry, restarts(batch)
             )
-            last_carries = jax.tree.map(lambda x: lax.stop_gradient(x[-len(batch.next_obs_tail) :]), after)
+            carries = jax.tree.map(lambda x: lax.stop_gradient(x[-len(batch.next_obs_tail) :]), after)
         else:
-            last_carries, (distribution, values) = (), self.agent.apply(params, normalizer, batch.obs)
-        *_, last_values = self.agent.step(
-            lax.stop_gradient(params), normalizer, last_carries, batch.next_obs_tail
-        )
-        return distribution, values, shifted(values, last_values)
+            carries, (distribution, values) = (), self.agent.apply(params, normalizer, batch.obs)
+
+        def value_of(carry: Any, obs: Array) -> Array:
+            return self.agent.step(lax.stop_gradient(params), normalizer, carry, obs)[2]
+
+        return distribution, values, _next_values(value_of, values, carries, batch)
+
+
+def _next_values(value_of: Callable[[Any, Array], Array], values: Array, carries: Any, batch: Batch) -> Array:
+    """Most are the next step's `values`. The network runs only for the last step and for truncated ones."""
+    tail = carries, batch.next_obs_tail
+    if len(batch.next_obs_tail) < len(values):
+        return shifted(values, value_of(*tail))
+
+    def with_one_truncation_each() -> Array:
+        first, envs = batch.truncated.argmax(0), jnp.arange(values.shape[1])
+        truncated, last = value_of(*jax.tree.map(lambda x: jnp.stack([x[first, envs], x[-1]]), tail))
+        return jnp.where(batch.truncated, truncated, shifted(lax.stop_gradient(values), last[None]))
+
+    return lax.cond(batch.truncated.sum(0).max() <= 1, with_one_truncation_each, lambda: value_of(*tail))

@@ -37,6 +37,7 @@ def ppo_on_mjx() -> Iterator[Figure]:
 
 def apg(env: str, target: float, **changes: Any) -> Iterator[Figure]:
     """Without a cache, because on a CPU compiling sets the peak of memory."""
+    changes["check_gradient"] = False  # which runs once, beside the first updates, and would slow both sides
     preset = settings_for(env, algo="apg", **changes)
     unit = preset["devices"] ** 2  # Brax wants each device's environments divisible by the devices
     changes["num_envs"] = unit * -(-preset["num_envs"] // unit)

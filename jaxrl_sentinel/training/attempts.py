@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.errors import TrainingStalled
@@ -53,7 +54,8 @@ class Attempts:
         update = attempt.update
         if self._job.looks_ahead:
             self._job.wait_for(update.nonfinite_sum, "computing an update")
-        return attempt._replace(update=jax.device_get(_record(update))._replace(learner=update.learner))
+        on_host = jax.tree.map(np.asarray, _record(update))
+        return attempt._replace(update=on_host._replace(learner=update.learner))
 
 
 def _record(update: Update) -> Update:

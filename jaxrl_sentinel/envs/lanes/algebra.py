@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_sentinel.envs.lanes.fused_sum import fused_sum
+from jaxrl_sentinel.envs.lanes.fused_sum import broadcast, fused_sum
 from jaxrl_sentinel.envs.lanes.site import SHORT, Rule, Site, spread_each, varies
 
 _MOST_TERMS, _MOST_ROWS = 256, 32
@@ -36,7 +36,8 @@ def _dot(site: Site, left: Any, right: Any) -> Any:
         places = [*range(len(batch)), *range(position, position + len(free)), site.last][: len(others)]
         whole = jnp.asarray(site.memory.stored(x) if varies(x, var) else x, dtype)
         blocks, axes = _blocks(site, whole, axis, others), [0, *(place + 1 for place in places)]
-        factors.append([lax.broadcast_in_dim(block, (len(block), *site.shape), axes) for block in blocks])
+        widen = broadcast if whole.shape[axis] > SHORT else lax.broadcast_in_dim
+        factors.append([widen(block, (len(block), *site.shape), axes) for block in blocks])
         position += len(free)
     return _total(site, list(map(lax.mul, *factors)))
 

@@ -1,8 +1,10 @@
 """A sum that XLA compiles along with its terms. It would hand an ordinary one to a library.
 
-It is a primitive, so that everything but the compiler, the sentinel included, sees a plain sum.
+The gradient of a broadcast is a sum too. Both are primitives, so that everything but the compiler, the
+sentinel included, sees a plain sum and a plain broadcast.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,36 +13,63 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-_primitive = Primitive("fused_sum")
-
 
 def fused_sum(terms: jax.Array) -> jax.Array:
     """`terms.sum(0)`."""
-    return _primitive.bind(terms)
+    return _sum.bind(terms)
 
 
-def _plain(terms: jax.Array) -> jax.Array:
+def broadcast(x: jax.Array, shape: Sequence[int], axes: Sequence[int]) -> jax.Array:
+    """`lax.broadcast_in_dim`, onto new axes only. Its gradient is a `fused_sum`."""
+    return _broadcast.bind(x, shape=tuple(shape), axes=tuple(axes))
+
+
+def _linear(name: str, plain: Callable[..., Any], compiled: Callable[..., Any], *rules: Any) -> Primitive:
+    def shape(x: Any, **params: Any) -> Any:
+        return jax.make_jaxpr(lambda x: plain(x, **params))(x).out_avals[0]
+
+    primitive, (transposed, batched) = Primitive(name), rules
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(shape)
+    ad.deflinear2(primitive, transposed)
+    batching.primitive_batchers[primitive] = batched
+    mlir.register_lowering(primitive, mlir.lower_fun(compiled, multiple_results=False))
+    return primitive
+
+
+def _plain_sum(terms: jax.Array) -> jax.Array:
     return lax.reduce_sum(terms, [0])
 
 
-def _disguised(terms: jax.Array) -> jax.Array:
+def _disguised_sum(terms: jax.Array) -> jax.Array:
     return lax.reduce(terms, jnp.zeros((), terms.dtype), lambda total, term: total - (-term), [0])
 
 
-def _shape(terms: Any) -> Any:
-    return jax.make_jaxpr(_plain)(terms).out_avals[0]
-
-
-def _transposed(cotangent: jax.Array, terms: Any) -> list[jax.Array]:
+def _transposed_sum(cotangent: jax.Array, terms: Any) -> list[jax.Array]:
     return [lax.broadcast(cotangent, terms.aval.shape[:1])]
 
 
-def _batched(operands: list[jax.Array], axes: list[int]) -> tuple[jax.Array, int]:
-    return fused_sum(jnp.moveaxis(operands[0], axes[0], 1)), 0
+def _batched_sum(operands: list[jax.Array], mapped: list[int]) -> tuple[jax.Array, int]:
+    return fused_sum(jnp.moveaxis(operands[0], mapped[0], 1)), 0
 
 
-_primitive.def_impl(_plain)
-_primitive.def_abstract_eval(_shape)
-ad.deflinear2(_primitive, _transposed)
-batching.primitive_batchers[_primitive] = _batched
-mlir.register_lowering(_primitive, mlir.lower_fun(_disguised, multiple_results=False))
+def _plain_broadcast(x: jax.Array, shape: Sequence[int], axes: Sequence[int]) -> jax.Array:
+    return lax.broadcast_in_dim(x, shape, axes)
+
+
+def _transposed_broadcast(cotangent: Any, _: Any, shape: Sequence[int], axes: Sequence[int]) -> list[Any]:
+    added = [axis for axis in range(len(shape)) if axis not in axes]
+    total = lax.transpose(cotangent, [*added, *axes])
+    for _ in added:
+        total = fused_sum(total)
+    return [total]
+
+
+def _batched_broadcast(operands: list[jax.Array], mapped: list[int], **params: Any) -> tuple[jax.Array, int]:
+    return jax.vmap(lambda x: _plain_broadcast(x, **params), mapped[0])(operands[0]), 0
+
+
+_sum = _linear("fused_sum", _plain_sum, _disguised_sum, _transposed_sum, _batched_sum)
+_broadcast = _linear(
+    "broadcast", _plain_broadcast, _plain_broadcast, _transposed_broadcast, _batched_broadcast
+)

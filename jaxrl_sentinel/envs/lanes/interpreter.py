@@ -107,8 +107,9 @@ class _Interpreter:
 
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         start, inputs = spread(operands[fixed : fixed + carried]), operands[fixed + carried :]
-        # For a backward pass, computing a substep again is quicker than storing its thousands of values.
-        end, stacked = lax.scan(jax.checkpoint(body, prevent_cse=False), start, inputs, **options)
+        # For a backward pass, computing each substep again is quicker than stacking its thousands of values.
+        step = jax.checkpoint(body, prevent_cse=False) if options["length"] > 1 else body
+        end, stacked = lax.scan(step, start, inputs, **options)
         return [*end, *stacked]
 
     def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from speed.turns import Report
 
 _ENVS, _STEPS = 16, 32
 _FAULTY_ENV, _FAULTY_STEP = 11, 23
-_HEALTHY_UPDATES, _UPDATES = 3, 200
+_HEALTHY_UPDATES, _UPDATES = 3, 1000
 
 
 class Faulty(HumanoidStandup):

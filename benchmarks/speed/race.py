@@ -20,7 +20,7 @@ _BRAX_ON_CPU = {
     "unroll_length": 16,
     "batch_size": 16,
 }
-"""Where Brax's PPO reached the goal sooner with other settings than our preset's. It is the best of seven."""
+"""The best on seed 0 of six settings for Brax's trainer. They began from our preset, itself the best of twenty."""
 
 
 def to_the_goal() -> Iterator[Figure]:

@@ -19,7 +19,6 @@ from jax.extend.core import Primitive
 
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
-from jaxrl_sentinel.sentinel.replay.compiling import quick_jit
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Axes, Op
 
@@ -54,7 +53,7 @@ def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kern
     return _kernel(primitive or op.primitive, params, op.axes, tuple(var.key_dtype for var in op.ins))
 
 
-def numpy_kernel(op: Op, quick: bool = False) -> Callable[..., Arrays]:
+def numpy_kernel(op: Op) -> Callable[..., Arrays]:
     """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays."""
     if move := numpy_move(op):
         return move
@@ -67,7 +66,7 @@ def numpy_kernel(op: Op, quick: bool = False) -> Callable[..., Arrays]:
         if op.name in ELEMENTWISE and 0 not in op.outs[0].shape:
             flat = _kernel(op.primitive, tuple(sorted(op.params.items())), (), (None,) * len(op.ins))
             return functools.partial(_tiled, flat, op.outs[0].shape)
-    compiled = quick_jit(kernel(op)) if quick and op.primitive and op.function is None else kernel(op)
+    compiled = kernel(op)
     return lambda *ins: [np.asarray(out) for out in compiled(*ins)]
 
 

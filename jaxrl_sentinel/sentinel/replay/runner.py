@@ -2,26 +2,18 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float, take_step
-from jaxrl_sentinel.sentinel.replay.compiling import quick_jit
+from jaxrl_sentinel.sentinel.replay.compiling import quick_options
+from jaxrl_sentinel.sentinel.replay.executables import Executables, chunk_size
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Stager, stage
-
-# A loop runs in chunks of at most this many iterations and about this many bytes.
-CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
-
 
 # Given an operation and its results, says whether to record them.
 Keep = Callable[[Op, Arrays], bool]
@@ -43,13 +35,12 @@ class Runner:
     """
 
     def __init__(self, stager: Stager = stage, quick: bool = False) -> None:
-        self.stager, jit = stager, quick_jit if quick else jax.jit
-        self._kernel = functools.cache(functools.partial(numpy_kernel, quick=quick))
-        self._pieces = functools.cache(functools.partial(_pieces, stager, jit))
-        self._chunk = functools.cache(functools.partial(_compile_chunk, stager, jit))
+        self.stager, self._executables = stager, Executables(stager, quick_options() if quick else {})
+        self._kernel = functools.cache(numpy_kernel)
 
     def step_through(self, block: Block, ins: Arrays, keep: Keep | None = None) -> Recording:
         """Runs `block` one operation at a time. A loop or a cond counts as one, and runs compiled."""
+        self._executables.start_on(block)
         env = dict(zip(block.ins, ins, strict=True))
         kept: dict[int, tuple[Arrays, Arrays]] = {}
         for index, op in enumerate(block.ops):
@@ -74,12 +65,13 @@ class Runner:
     def compiled(self, block: Block, ins: Arrays) -> Arrays:
         """Runs `block` compiled. Its large loops and conds are driven from Python."""
         env = dict(zip(block.ins, ins, strict=True))
-        for piece, function in self._pieces(block):
-            if function is None:
+        for piece, executable in self._executables.pieces(block):
+            if executable is None:
                 (op,) = piece.ops
                 env.update(zip(op.outs, self.run(op, _read(env, op.ins)), strict=True))
             else:
-                env.update(zip(piece.outs, map(np.asarray, function(_read(env, piece.ins))), strict=True))
+                outs = executable.result()(_read(env, piece.ins))
+                env.update(zip(piece.outs, map(np.asarray, outs), strict=True))
         return _read(env, block.outs)
 
     def _branch(self, op: Branch, ins: Arrays) -> Arrays:
@@ -101,7 +93,7 @@ class Runner:
         if not loop.is_large:
             size = chunk_size(loop)
             padded = [[_pad(x, size) for x in part] for part in (carries, xs)]
-            done, stacks = self._chunk(loop)(list(consts), *padded, count, restart)
+            done, stacks = self._executables.chunk(loop).result()(list(consts), *padded, count, restart)
             return int(done), [np.asarray(stack)[: int(done)] for stack in stacks]
         stacks = [np.empty((count, *var.shape), var.dtype) for var in loop.body.outs]
         for i in range(count):
@@ -226,13 +218,6 @@ def taken_branches(op: Branch, which: np.ndarray) -> Iterator[tuple[Block, np.nd
         yield op.branches[int(number)], np.asarray(which == number)
 
 
-def chunk_size(loop: Loop) -> int:
-    moving = loop.body.outs if loop.is_large else loop.body.ins[loop.n_consts :] + loop.body.outs
-    step_bytes = sum(math.prod(var.shape) * var.dtype.itemsize for var in moving)
-    steps = CHUNK_STEPS if loop.is_while else min(CHUNK_STEPS, loop.length)
-    return max(1, min(steps, CHUNK_BYTES // max(1, step_bytes)))
-
-
 def _counts_down(values: np.ndarray) -> bool:
     """By ones, to 0 or -1, which it reaches with its last value."""
     changes = np.diff(values)
@@ -249,44 +234,3 @@ def _pad(stack: np.ndarray, size: int) -> np.ndarray:
     padded = np.zeros((size, *stack.shape[1:]), stack.dtype)
     padded[: len(stack)] = stack
     return padded
-
-
-def _pieces(stager: Stager, jit: Any, block: Block) -> list[tuple[Block, Callable[[Arrays], Any] | None]]:
-    """Cuts `block` at each large loop or cond. Those get no function, and the parts between are jitted."""
-    large = [i for i, op in enumerate(block.ops) if op.is_large]
-    cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
-    pieces = [(start, block.section(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    return [(piece, None if start in large else jit(_staged(stager, piece))) for start, piece in pieces]
-
-
-def _staged(stager: Stager, piece: Block) -> Callable[[Arrays], Any]:
-    def run(ins: Arrays) -> Any:
-        if piece.is_large:
-            report_progress(f"compiling {piece.size:,} operations")
-        return stager(piece, ins)
-
-    return run
-
-
-def _compile_chunk(stager: Stager, jit: Any, loop: Loop) -> Callable[..., Any]:
-    def chunk(consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any) -> Any:
-        def unfinished(state: Any) -> Any:
-            i, carry, _ = state
-            if not loop.is_while:
-                return i < count
-            return (i < count) & (restart | carry[-1].any())
-
-        def step(state: Any) -> Any:
-            i, carry, stacks = state
-            carry = [lax.select(restart, given[i], c) for given, c in zip(carries, carry, strict=True)]
-            outs = list(stager(loop.body, consts + carry + [x[i] for x in xs]))
-            stacks = [
-                lax.dynamic_update_index_in_dim(s, out, i, 0) for s, out in zip(stacks, outs, strict=True)
-            ]
-            return i + 1, outs[: loop.n_carry], stacks
-
-        stacks = [jnp.zeros((chunk_size(loop), *var.shape), var.dtype) for var in loop.body.outs]
-        done, _, stacks = lax.while_loop(unfinished, step, (0, [given[0] for given in carries], stacks))
-        return done, stacks
-
-    return jit(chunk)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay import program, runner
+from jaxrl_sentinel.sentinel.replay import executables, program
 from tests.sentinel.locate.expect import expect
 
 # Set LOCATE_SEEDS for a longer run.
@@ -139,7 +139,7 @@ def random_history(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_resets_and_rerouting_in_a_long_loop(seed, monkeypatch):
-    monkeypatch.setattr(runner, "CHUNK_STEPS", 32)
+    monkeypatch.setattr(executables, "CHUNK_STEPS", 32)
     args, reached = random_history(seed)
     step, lane = min(reached)
     expect(history, *args, steps=(step,), index=(lane,))

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxrl_sentinel import locate
 from jaxrl_sentinel.sentinel.locate import trials
-from jaxrl_sentinel.sentinel.replay import program, runner
+from jaxrl_sentinel.sentinel.replay import executables, program
 from tests.sentinel.locate.expect import expect
 
 
@@ -21,7 +21,7 @@ def every_way(request, monkeypatch):
     if request.param == "driven":
         monkeypatch.setattr(program, "LARGE", 0)
     if request.param == "short chunks":
-        monkeypatch.setattr(runner, "CHUNK_STEPS", 3)
+        monkeypatch.setattr(executables, "CHUNK_STEPS", 3)
 
 
 @pytest.fixture
@@ -220,7 +220,7 @@ def test_a_reset_is_seen_among_thousands_of_recurrences(openings):
 
 
 def test_memory_does_not_follow_the_length(monkeypatch):
-    monkeypatch.setattr(runner, "CHUNK_STEPS", 64)
+    monkeypatch.setattr(executables, "CHUNK_STEPS", 64)
 
     def peak(length):
         def f(x):

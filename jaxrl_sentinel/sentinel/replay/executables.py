@@ -1,0 +1,92 @@
+"""Compiles the parts of a program that a `Runner` does not step through, several at a time."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Var
+from jaxrl_sentinel.sentinel.replay.progress import report_progress
+from jaxrl_sentinel.sentinel.replay.staging import Stager
+
+# A loop runs in chunks of at most this many iterations and about this many bytes.
+CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
+
+
+class Executables:
+    """`pieces` and `chunk` trace a part once, and leave it to compile in the background."""
+
+    def __init__(self, stager: Stager, options: dict[str, Any]) -> None:
+        self._stager, self._options = stager, options
+        self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="the replay's compiler")
+        self.pieces, self.chunk = functools.cache(self._pieces), functools.cache(self._chunk)
+
+    def start_on(self, block: Block) -> None:
+        """Starts on all the loops and large conds of `block`, since one compilation leaves cores idle."""
+        for op in block.ops:
+            if op.is_large:
+                for piece, executable in itertools.chain(*map(self.pieces, op.blocks)):
+                    if executable is None:
+                        self.start_on(piece)
+            elif isinstance(op, Loop):
+                self.chunk(op)
+
+    def _pieces(self, block: Block) -> list[tuple[Block, Future[Any] | None]]:
+        """Cuts `block` at each large loop or cond. Those get no executable, and the parts between do."""
+        large = [i for i, op in enumerate(block.ops) if op.is_large]
+        cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
+        pieces = [(start, block.section(start, stop)) for start, stop in itertools.pairwise(cuts)]
+        return [(piece, None if start in large else self._whole(piece)) for start, piece in pieces]
+
+    def _whole(self, piece: Block) -> Future[Any]:
+        if piece.is_large:
+            report_progress(f"compiling {piece.size:,} operations")
+        return self._compiled(lambda ins: self._stager(piece, ins), _shapes(piece.ins))
+
+    def _chunk(self, loop: Loop) -> Future[Any]:
+        """What `Runner.iterate` does, for a loop that is not large."""
+        (consts, carries, xs), size = loop.split(loop.body.ins), chunk_size(loop)
+        shapes = _shapes(consts), _shapes(carries, size), _shapes(xs, size)
+        return self._compiled(functools.partial(_iterate, self._stager, loop), *shapes, 0, False)
+
+    def _compiled(self, function: Callable[..., Any], *shapes: Any) -> Future[Any]:
+        return self._threads.submit(jax.jit(function).lower(*shapes).compile, self._options or None)
+
+
+def chunk_size(loop: Loop) -> int:
+    moving = loop.body.outs if loop.is_large else loop.body.ins[loop.n_consts :] + loop.body.outs
+    step_bytes = sum(math.prod(var.shape) * var.dtype.itemsize for var in moving)
+    steps = CHUNK_STEPS if loop.is_while else min(CHUNK_STEPS, loop.length)
+    return max(1, min(steps, CHUNK_BYTES // max(1, step_bytes)))
+
+
+def _shapes(variables: list[Var], *leading: int) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((*leading, *var.shape), var.dtype) for var in variables]
+
+
+def _iterate(
+    stager: Stager, loop: Loop, consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any
+) -> Any:
+    def unfinished(state: Any) -> Any:
+        i, carry, _ = state
+        if not loop.is_while:
+            return i < count
+        return (i < count) & (restart | carry[-1].any())
+
+    def step(state: Any) -> Any:
+        i, carry, stacks = state
+        carry = [lax.select(restart, given[i], c) for given, c in zip(carries, carry, strict=True)]
+        outs = list(stager(loop.body, consts + carry + [x[i] for x in xs]))
+        stacks = [lax.dynamic_update_index_in_dim(s, out, i, 0) for s, out in zip(stacks, outs, strict=True)]
+        return i + 1, outs[: loop.n_carry], stacks
+
+    stacks = [jnp.zeros((chunk_size(loop), *var.shape), var.dtype) for var in loop.body.outs]
+    done, _, stacks = lax.while_loop(unfinished, step, (0, [given[0] for given in carries], stacks))
+    return done, stacks

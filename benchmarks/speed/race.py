@@ -20,7 +20,7 @@ _BRAX_ON_CPU = {
     "unroll_length": 16,
     "batch_size": 16,
 }
-"""The best on seed 0 of six settings for Brax's trainer. They began from our preset, itself the best of twenty."""
+"""The best of six runs of Brax's trainer on seed 0, which began from what tuning our preset had found."""
 
 
 def to_the_goal() -> Iterator[Figure]:

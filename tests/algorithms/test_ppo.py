@@ -54,6 +54,18 @@ def test_on_a_fixed_batch_four_devices_equal_one(optimizer):
     assert one[1]["update_norm"] > 0.01
 
 
+@pytest.mark.parametrize("times", [[], [2], [5], [0, 3]])
+def test_the_value_after_a_step_is_that_of_the_observation_that_it_led_to(times):
+    algorithm, batch, truncated = small_ppo(Point()), fixed_batch(), np.zeros((6, 16), bool)
+    truncated[times, ::3] = truncated[4, 1] = True
+    unbroken = np.concatenate([batch.obs[1:], batch.next_obs_tail[-1:]])
+    next_obs = np.where(truncated[..., None], batch.next_obs_tail, unbroken)
+    params, _, normalizer = algorithm.init_learner(jax.random.key(0))
+    batch = batch._replace(next_obs_tail=next_obs, truncated=truncated)
+    found = jax.jit(algorithm.policy_and_values)(params, normalizer, batch)[2]
+    assert_close(found, algorithm.agent.apply(params, normalizer, next_obs)[1], 1e-5)
+
+
 def test_invalid_steps_influence_nothing():
     batch, other = fixed_batch(0), fixed_batch(1)
     noisy = batch._replace(

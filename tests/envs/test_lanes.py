@@ -116,6 +116,17 @@ def test_values_gradients_and_nans_are_those_of_vmap(name):
         assert_same(ours(m, v)[1], theirs(m, v)[1])
 
 
+def test_long_products_can_be_mapped_again_and_differentiated_twice():
+    def curvature(vmap, m, v):
+        def total(v):
+            return sum(jnp.sin(x / 9).sum() for x in vmap(FUNCTIONS["long products"])(m, v))
+
+        return jax.vmap(jax.hessian(total))(jnp.stack([v, -v]))
+
+    ours, theirs = (jax.jit(curvature, static_argnums=0)(x, *arguments(0)) for x in (lanes.vmap, jax.vmap))
+    assert_same(ours, theirs, 1e-3)
+
+
 def test_every_elementwise_rule_names_a_primitive():
     known = {value.name for value in vars(jax.extend.core.primitives).values() if hasattr(value, "bind")}
     assert set(f"{rules._ELEMENTWISE} {rules._COSTLY}".split()) <= known

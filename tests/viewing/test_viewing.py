@@ -4,6 +4,7 @@ import re
 import tarfile
 import types
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from scipy import stats
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.suites.brax import film
+from jaxrl_sentinel.training import rendering
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from jaxrl_sentinel.viewing import comparison
 from tests import host_envs
@@ -106,6 +108,15 @@ def test_a_brax_system_is_filmed_with_no_display_where_its_bodies_are(tmp_path, 
     monkeypatch.setenv("MUJOCO_GL", "crayon")
     with pytest.raises(ValueError, match=r"could not draw .*crayon.* needs EGL"):
         film.save(model, 0.02, poses, tmp_path / "ball.mp4")
+
+
+@pytest.mark.parametrize(("length", "repeat", "actions"), [(1000, 8, 125), (10, 4, 3), (5000, None, 1000)])
+def test_a_film_lasts_one_episode_however_long_an_action_is_held(length, repeat, actions, tmp_path):
+    job = mock.Mock()
+    job.settings.run.configure_mock(episode_length=length, action_repeat=repeat)
+    job.settings.suite.render_suffixes = (".html",)
+    job.settings.suite.render = lambda env, policy, path, seed, steps: path.write_text(str(steps))
+    assert rendering.draw(job, None, tmp_path / "episode.html").read_text() == str(actions)
 
 
 def test_the_interquartile_mean_ignores_outliers_and_its_interval_is_scipys():

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxrl_sentinel import locate
 from jaxrl_sentinel.sentinel.locate import trials
-from jaxrl_sentinel.sentinel.replay import executables, program
+from jaxrl_sentinel.sentinel.replay import executables, program, runner
 from tests.sentinel.locate.expect import expect
 
 

@@ -19,11 +19,12 @@ from brax import contact, envs
 EPISODES, LENGTH = 16, 1000
 
 
-def main(policy: Path, /, backend: str = "positional", action_repeat: int = 8) -> None:
+def main(policy: Path, /, backend: str = "positional") -> None:
     env, session = (
         envs.get_environment("humanoidstandup", backend=backend),
         onnxruntime.InferenceSession(policy),
     )
+    action_repeat = int(session.get_modelmeta().custom_metadata_map.get("action_repeat", 1))
 
     @jax.jit
     @jax.vmap

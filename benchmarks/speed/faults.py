@@ -11,6 +11,7 @@ from brax import envs
 from brax.envs.humanoidstandup import HumanoidStandup
 
 import jaxrl_sentinel as js
+from speed.settings import steps_per_update
 from speed.turns import Report
 
 _ENVS, _STEPS = 16, 32
@@ -70,7 +71,7 @@ class _Stopwatch(js.Sink):
 
 def in_training(report: Report, settings: dict[str, Any], where: str) -> None:
     """A NaN from the simulator is quarantined, and training goes on. One from the loss halts the run."""
-    watch, each = _Stopwatch(report), settings["unroll_length"] * settings["action_repeat"]
+    watch, each = _Stopwatch(report), steps_per_update(settings) // settings["num_envs"]
     settings = settings | {"steps": _UPDATES * each * settings["num_envs"], "on_fault": "halt"}
     if where == "loss":
         settings["algo"] = FaultyPPO

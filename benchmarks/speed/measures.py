@@ -16,11 +16,13 @@ _HUMANOID, _RATE = "humanoidstandup", "steps/s"
 _MJX_TASKS = ("CartpoleBalance", "CheetahRun", "Go1JoystickFlatTerrain")
 _PLAYGROUND = {"library": "playground", "reset_every": None}
 """Brax replaces cached starts only between its timed epochs, so here neither side does."""
+_EVERY_STEP = {"action_repeat": 1, "num_envs": 64, "unroll_length": 16, "batch_size": 16}
+"""The sizes that Brax's other tasks get on a CPU. Learning and the checks then have a larger share."""
 
 
-def ppo() -> Iterator[Figure]:
-    rates = _ppo_rates(for_both(_HUMANOID), updates=2, seconds=30)
-    yield Figure("throughput_ratio", f"PPO on {_HUMANOID}, against Brax's", _RATE, *rates, 3.3)
+def ppo(name: str, updates: int, **changes: Any) -> Iterator[Figure]:
+    rates = _ppo_rates(settings := for_both(_HUMANOID, **changes), updates, seconds=30)
+    yield Figure(name, f"PPO on {_task(settings)}, against Brax's", _RATE, *rates, 3.3)
 
 
 def ppo_on_mjx() -> Iterator[Figure]:
@@ -63,7 +65,7 @@ def sentinel(name: str, settings: dict[str, Any], updates: int, target: float | 
     given = {"settings": settings, "updates": updates}
     pair = (Entry("our_trainer:throughput", given | {"sentinel": on}) for on in (True, False))
     times = ([1e6 / rate for rate in side] for side in _of("rate", _take_turns(*pair, 90)))
-    label = f"Time for a step of {settings['env']}, against the sentinel off"
+    label = f"Time for a step of {_task(settings)}, against the sentinel off"
     yield Figure(name, label, "µs", *times, target, True)
 
 
@@ -96,17 +98,26 @@ def launch() -> Iterator[Figure]:
 MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
     "ppo-mjx": ppo_on_mjx,
     "apg-mjx": lambda: apg("CheetahRun", 1.5, solver_iterations=1, **_PLAYGROUND),
-    "ppo": ppo,
+    "ppo": lambda: ppo("throughput_ratio", 2),
+    "ppo-every-step": lambda: ppo("ppo_every_step", 4, **_EVERY_STEP),
     "apg": lambda: apg(_HUMANOID, 1),
     "race": race.to_the_goal,
     "hopper": hopper,
     "sentinel": lambda: sentinel("sentinel_brax", settings_for(_HUMANOID), 2, 1.02),
-    "sentinel-mjx": lambda: sentinel("sentinel_mjx", for_both(_MJX_TASKS[-1], **_PLAYGROUND), 2, None),
+    "sentinel-every-step": lambda: sentinel(
+        "sentinel_every_step", settings_for(_HUMANOID, **_EVERY_STEP), 4, 1.02
+    ),
+    "sentinel-mjx": lambda: sentinel("sentinel_mjx", for_both(_MJX_TASKS[0], **_PLAYGROUND), 8, None),
     "fault": fault,
     "locate": locate,
     "launch": launch,
 }
 QUICK = ("ppo", "sentinel", "ppo-mjx")
+
+
+def _task(settings: dict[str, Any]) -> str:
+    repeat = settings["action_repeat"]
+    return settings["env"] + f" with action repeat {repeat}" * (settings["env"] == _HUMANOID)
 
 
 def _ppo_rates(settings: dict[str, Any], updates: int, seconds: float) -> list[list[float]]:

@@ -40,6 +40,8 @@ def to_the_goal() -> Iterator[Figure]:
         theirs.append(_until_goal(Entry("brax_trainer:ppo", given, NO_CACHE)))
     seconds = ([reading["since_launch"] for reading in side] for side in (ours, theirs))
     label = f"Launch to a return of {_GOAL:,} on {_HUMANOID}, against Brax's"
+    if gave_up := sum(reading["score"] < _GOAL for reading in theirs):
+        label += f", which gave up on {gave_up} of the seeds"
     yield Figure("time_to_goal", label, "s", *seconds, 1 / 3, True)
 
 

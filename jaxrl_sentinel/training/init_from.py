@@ -65,9 +65,11 @@ def attach(job: Job, sink: Sink) -> None:
 
 def _changes_of_meaning(job: Job, source: RunFolder) -> list[str]:
     """What no shape shows."""
-    names = ("parts", "choices", "low", "high", *job.settings.algorithm.network_settings)
+    names = ("parts", "choices", "low", "high", "action_repeat", *job.settings.algorithm.network_settings)
     theirs = source.read_spec()._asdict() | source.read_settings({})
     ours = job.algorithm.spec._asdict() | job.settings.to_dict()
+    for settings in (ours, theirs):
+        settings["action_repeat"] = settings.get("action_repeat") or 1
     pairs = {name: tables.as_json([ours.get(name), theirs[name]]) for name in names if name in theirs}
     return [f"{name} is {new}, and was {old}" for name, (new, old) in pairs.items() if new != old]
 

@@ -1,6 +1,7 @@
 """`lanes.vmap` against `jax.vmap`: values, gradients, and where a NaN goes."""
 
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -283,3 +284,18 @@ def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
 def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations, expected):
     model = types.SimpleNamespace(solver_iterations=iterations, qd_size=lambda: freedoms)
     assert batching.gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected
+
+
+@pytest.mark.parametrize(
+    ("path", "impl", "expected"),
+    [
+        ("/mujoco_playground/xmls/cheetah.xml", "jax", True),
+        ("/mujoco_playground/xmls/cheetah.xml", "warp", False),
+        ("/mujoco_playground/xmls/walker.xml", "jax", False),
+        ("/my_robots/cheetah.xml", "jax", False),
+    ],
+)
+def test_of_mjxs_models_only_those_that_were_compared_with_vmap_take_lanes(path, impl, expected):
+    env = mock.Mock(["xml_path", "mjx_model"], xml_path=path)
+    env.mjx_model.impl.value = impl
+    assert batching.gains_from_lanes(env) is expected

@@ -135,8 +135,10 @@ def test_weights_that_fit_but_mean_something_else_get_a_warning(source, tmp_path
     class Strong(Point):
         spec = js.Spec((2,), 1, low=-2, high=2)
 
-    with pytest.warns(UserWarning, match=r"high is \[2.0\], and was None; activation is relu, and was tanh"):
-        js.train(Strong(), out=tmp_path, init_from=source.run_dir, activation="relu", **TINY | {"steps": 1})
+    changes = {"steps": 1, "activation": "relu", "action_repeat": 2}
+    said = r"high is \[2.0\], and was None; action_repeat is 2, and was 1; activation is relu, and was tanh"
+    with pytest.warns(UserWarning, match=said):
+        js.train(Strong(), out=tmp_path, init_from=source.run_dir, **TINY | changes)
 
 
 @pytest.fixture

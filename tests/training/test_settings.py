@@ -7,6 +7,7 @@ import pytest
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.envs.brax import BUNDLED
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.brax import presets as brax_presets
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings import config_file, presets
 from jaxrl_sentinel.training.settings.presets import resolve
@@ -64,6 +65,15 @@ def test_what_the_user_gives_beats_the_preset():
         100,
     )
     assert Settings.parse(chosen.to_dict()).to_dict() == chosen.to_dict()
+
+
+def test_humanoidstandups_horizon_and_reward_scale_follow_the_action_repeat_which_is_announced():
+    held, each = (resolve({"env": "humanoidstandup", "action_repeat": n}) for n in (None, 1))
+    assert held.algorithm.discounting == pytest.approx(each.algorithm.discounting**8)
+    assert held.algorithm.reward_scaling == pytest.approx(each.algorithm.reward_scaling / 8)
+    assert "for 8 steps" in brax_presets.notes("humanoidstandup", held.run.action_repeat)[0]
+    assert not brax_presets.notes("humanoidstandup", 1) and not brax_presets.notes("ant", 8)
+    assert resolve({"env": "humanoidstandup", "algo": "vtrace"}).run.action_repeat == 1
 
 
 def test_the_accelerator_preset_for_humanoidstandup_is_braxs():

@@ -6,9 +6,11 @@ import mujoco
 import numpy as np
 import pytest
 from brax import envs
+from brax.mjx.base import State as MjxState
 from mujoco import mjx
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel.envs import brax
 from tests.runs import TINY
 from tests.toys import STEPS
 
@@ -49,3 +51,13 @@ def test_only_the_unread_fields_of_mjxs_data_stay_as_they_began(tmp_path):
     simulator = lean.local.episodes.state
     assert not simulator.pipeline_state.qfrc_bias.any()
     np.testing.assert_array_equal(simulator.pipeline_state.time, lean.local.episodes.length)
+
+
+def test_what_mjx_cannot_compute_again_is_never_left_out():
+    data = Slider()._data
+    state = MjxState(q=data.qpos, qd=data.qvel, x=data.xpos, xd=data.cvel, contact=None, **vars(data))
+    flags = brax.Options().adapt(Slider(), "sys").derived(state)
+    assert flags.xpos and flags.qfrc_bias and all(jax.tree.leaves(flags._impl))
+    assert not any(
+        [flags.q, flags.qd, flags.x, flags.xd, flags.userdata, flags.mocap_pos, flags.xfrc_applied]
+    )

@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -15,9 +15,11 @@ from jax import lax
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Var
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Stager
+from jaxrl_sentinel.sentinel.replay.threads import in_background
 
 # A loop runs in chunks of at most this many iterations and about this many bytes.
 CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
+_MOST_AT_ONCE = 4
 
 
 class Executables:
@@ -25,18 +27,18 @@ class Executables:
 
     def __init__(self, stager: Stager, options: dict[str, Any]) -> None:
         self._stager, self._options = stager, options
-        self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="the replay's compiler")
+        self._turns = threading.Semaphore(_MOST_AT_ONCE)
         self.pieces, self.chunk = functools.cache(self._pieces), functools.cache(self._chunk)
 
     def start_on(self, block: Block) -> None:
-        """Starts on all the loops and large conds of `block`, since one compilation leaves cores idle."""
-        for op in block.ops:
-            if op.is_large:
-                for piece, executable in itertools.chain(*map(self.pieces, op.blocks)):
+        """Starts on every loop that `block` is sure to run, since one compilation leaves cores idle."""
+        for loop in (op for op in block.ops if isinstance(op, Loop)):
+            if not loop.is_large and (loop.is_while or loop.length):
+                self.chunk(loop)
+            elif loop.length:
+                for piece, executable in self.pieces(loop.body):
                     if executable is None:
                         self.start_on(piece)
-            elif isinstance(op, Loop):
-                self.chunk(op)
 
     def _pieces(self, block: Block) -> list[tuple[Block, Future[Any] | None]]:
         """Cuts `block` at each large loop or cond. Those get no executable, and the parts between do."""
@@ -57,7 +59,11 @@ class Executables:
         return self._compiled(functools.partial(_iterate, self._stager, loop), *shapes, 0, False)
 
     def _compiled(self, function: Callable[..., Any], *shapes: Any) -> Future[Any]:
-        return self._threads.submit(jax.jit(function).lower(*shapes).compile, self._options or None)
+        def compile_in_turn(lowered: Any) -> Any:
+            with self._turns:
+                return lowered.compile(self._options or None)
+
+        return in_background("the replay's compiler", compile_in_turn, jax.jit(function).lower(*shapes))[0]
 
 
 def chunk_size(loop: Loop) -> int:

@@ -1,5 +1,6 @@
 """A Brax or Playground environment as a `js.Env`."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jaxrl_sentinel.suites.base import inherits
 from jaxrl_sentinel.suites.brax import batching, restarts
 from jaxrl_sentinel.suites.brax.physics import Remodelled
 
+_MJX_INPUTS = """act ctrl eq_active history mocap_pos mocap_quat plugin_state qacc_warmstart qfrc_applied qpos
+    qvel time userdata xfrc_applied"""
 _TIME_OUT = (
     "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
     "--no-bootstrap-on-timeout turns that off."
@@ -62,13 +65,18 @@ class BraxEnv(CheckedEnv):
         return restarts.as_wrapped(previous, start, cached) if self._options.wrapped else start
 
     def derived(self, state: Any) -> Any:
-        """MJX's `forward` computes all of a `Data` from a few fields, which its `step` reads."""
+        """The fields of a `Data` that `mjx.forward` computes. A subclass's own are not among them."""
 
         def is_data(part: Any) -> bool:
             return inherits(type(part), "mujoco.mjx", "Data") and part.impl.value == "jax"
 
         def flags(part: Any) -> Any:
-            return is_data(part) and jax.tree.map(lambda _: True, part).replace(time=False, ctrl=False)
+            if not is_data(part):
+                return False
+            from mujoco import mjx
+
+            computed = {field.name for field in dataclasses.fields(mjx.Data)} - set(_MJX_INPUTS.split())
+            return jax.tree.map_with_path(lambda keys, _: keys[0].name in computed, part)
 
         return jax.tree.map(flags, state, is_leaf=is_data)
 

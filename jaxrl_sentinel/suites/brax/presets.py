@@ -95,6 +95,16 @@ def lookup(env: str, algo: str, accelerator: bool) -> Preset:
     return ({"backend": "positional"} if env in _POSITIONAL else {}) | by_algorithm.get(algo, {})
 
 
+def notes(env: object, action_repeat: int) -> tuple[str, ...]:
+    """A repeat that comes from a preset changes how the policy has to be used."""
+    if not isinstance(env, str) or _PPO_ON_CPU.get(env, {}).get("action_repeat") != action_repeat:
+        return ()
+    return (
+        f"This task's CPU preset holds each action for {action_repeat} steps, where Brax's default is 1. "
+        "Hold the policy's actions as long wherever you use it.",
+    )
+
+
 def _vtrace_from(ppo: Preset) -> Preset:
     """V-trace learns from each step once, so its run is twice as long, with the same scale of rewards."""
     longer = {"steps": 2 * ppo["steps"]} if "steps" in ppo else {}

@@ -78,9 +78,10 @@ class Brax(Suite):
         return presets.lookup(env, algo, accelerator)
 
     def load(self, env: Any, request: Request) -> Loaded:
-        return loading.configured(
+        loaded = loading.configured(
             env, self.config.backend, self.config.options(request), self.config.env_config
         )
+        return loaded._replace(notes=loaded.notes + presets.notes(env, loaded.env.rules.action_repeat))
 
     def render(self, env: BraxEnv, policy: Policy, path: Path, seed: int, steps: int) -> None:
         if not hasattr(env.unwrapped, "sys"):

@@ -19,7 +19,7 @@ from jaxrl_sentinel.sentinel.replay.threads import in_background
 
 # A loop runs in chunks of at most this many iterations and about this many bytes.
 CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
-_MOST_AT_ONCE = 4
+_MOST_AT_ONCE = 2
 
 
 class Executables:
@@ -59,11 +59,14 @@ class Executables:
         return self._compiled(functools.partial(_iterate, self._stager, loop), *shapes, 0, False)
 
     def _compiled(self, function: Callable[..., Any], *shapes: Any) -> Future[Any]:
-        def compile_in_turn(lowered: Any) -> Any:
-            with self._turns:
-                return lowered.compile(self._options or None)
+        """Python's exit waits only for the compilations under way. On a daemon, those would abort it."""
+        lowered, asker = jax.jit(function).lower(*shapes), threading.current_thread()
 
-        return in_background("the replay's compiler", compile_in_turn, jax.jit(function).lower(*shapes))[0]
+        def compile_in_turn() -> Any:
+            with self._turns:
+                return lowered.compile(self._options or None) if asker.is_alive() else None
+
+        return in_background("the replay's compiler", compile_in_turn, daemon=False)[0]
 
 
 def chunk_size(loop: Loop) -> int:

@@ -40,8 +40,10 @@ class JaxSettings(NamedTuple):
             yield
 
 
-def in_background(name: str, fn: Callable[..., Any], *args: Any) -> tuple[Future[Any], threading.Thread]:
-    """Unlike an executor's, this thread does not keep the process alive after a Ctrl-C."""
+def in_background(
+    name: str, fn: Callable[..., Any], *args: Any, daemon: bool = True
+) -> tuple[Future[Any], threading.Thread]:
+    """Unlike an executor's, a `daemon` thread does not keep the process alive after a Ctrl-C."""
     result: Future[Any] = Future()
 
     def run() -> None:
@@ -50,5 +52,5 @@ def in_background(name: str, fn: Callable[..., Any], *args: Any) -> tuple[Future
         except BaseException as error:
             result.set_exception(error)
 
-    (thread := threading.Thread(target=run, name=name, daemon=True)).start()
+    (thread := threading.Thread(target=run, name=name, daemon=daemon)).start()
     return result, thread

@@ -61,9 +61,10 @@ def test_the_value_after_a_step_is_that_of_the_observation_that_it_led_to(times)
     unbroken = np.concatenate([batch.obs[1:], batch.next_obs_tail[-1:]])
     next_obs = np.where(truncated[..., None], batch.next_obs_tail, unbroken)
     params, _, normalizer = algorithm.init_learner(jax.random.key(0))
-    batch = batch._replace(next_obs_tail=next_obs, truncated=truncated)
-    found = jax.jit(algorithm.policy_and_values)(params, normalizer, batch)[2]
-    assert_close(found, algorithm.agent.apply(params, normalizer, next_obs)[1], 1e-5)
+    for flags in (truncated, truncated & False):  # a subclass may have edited the batch
+        batch = batch._replace(next_obs_tail=next_obs, truncated=flags, terminated=truncated & False)
+        found = jax.jit(algorithm.policy_and_values)(params, normalizer, batch)[2]
+        assert_close(found, algorithm.agent.apply(params, normalizer, next_obs)[1], 1e-5)
 
 
 def test_invalid_steps_influence_nothing():

@@ -66,7 +66,7 @@ class ModelFree(Algorithm):
     ) -> tuple[Distribution, Array, Array]:
         """The action distribution and the value before each step, and the value after it.
 
-        After a step that terminated or is not valid, the value means nothing.
+        After a step that terminated, the value means nothing.
         """
         if isinstance(self.agent, RecurrentAgent):
             after, distribution, values = self.agent.unroll(
@@ -83,14 +83,16 @@ class ModelFree(Algorithm):
 
 
 def _next_values(value_of: Callable[[Any, Array], Array], values: Array, carries: Any, batch: Batch) -> Array:
-    """Most are the next step's `values`. The network runs only for the last step and for truncated ones."""
+    """Most are the next step's `values`. The network runs for the last step, and where a rollout was cut."""
     tail = carries, batch.next_obs_tail
     if len(batch.next_obs_tail) < len(values):
         return shifted(values, value_of(*tail))
+    follows = shifted(batch.obs, batch.next_obs_tail[-1:]) == batch.next_obs_tail
+    cut = (batch.truncated | ~follows.all(range(2, follows.ndim))) & ~batch.terminated
 
-    def with_one_truncation_each() -> Array:
-        first, envs = batch.truncated.argmax(0), jnp.arange(values.shape[1])
-        truncated, last = value_of(*jax.tree.map(lambda x: jnp.stack([x[first, envs], x[-1]]), tail))
-        return jnp.where(batch.truncated, truncated, shifted(lax.stop_gradient(values), last[None]))
+    def with_one_cut_each() -> Array:
+        first, envs = cut.argmax(0), jnp.arange(values.shape[1])
+        at_cut, last = value_of(*jax.tree.map(lambda x: jnp.stack([x[first, envs], x[-1]]), tail))
+        return jnp.where(cut, at_cut, shifted(lax.stop_gradient(values), last[None]))
 
-    return lax.cond(batch.truncated.sum(0).max() <= 1, with_one_truncation_each, lambda: value_of(*tail))
+    return lax.cond(cut.sum(0).max() <= 1, with_one_cut_each, lambda: value_of(*tail))

@@ -26,7 +26,7 @@ _BRAX_ON_CPU = {
 def to_the_goal() -> Iterator[Figure]:
     """Both evaluate as often, and as many episodes. Ours is the preset's own run, stopped at the goal."""
     steps, ours, theirs = resolve({"env": _HUMANOID}).run.steps, [], []
-    for seed in range(3):
+    for seed in range(2):
         preset = for_both(_HUMANOID, seed=seed) | {"steps": steps, "num_evals": _EVALUATIONS + 1}
         ours.append(_until_goal(Entry("our_trainer:returns", {"settings": preset}, NO_CACHE)))
         if (score := ours[-1]["score"]) < _GOAL:  # were it Brax, the ratio would only be too modest

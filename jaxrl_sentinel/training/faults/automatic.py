@@ -11,9 +11,12 @@ import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
+
 from jaxrl_sentinel.sentinel.locate import locate_progress
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.replay.threads import JaxSettings
+from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.faults import env_steps, explain
 from jaxrl_sentinel.training.faults.detection import Attempt, Fault
 from jaxrl_sentinel.training.faults.env_steps import Break, Finding, StepReplay
@@ -119,7 +122,11 @@ class Diagnoses:
         began = time.monotonic()
         self._replay = self._replay or StepReplay(self._job)
         try:
-            with self._jax_settings.applied(), locate_progress(self._stop_if_closed):
+            with (
+                self._jax_settings.applied(),
+                jax.default_device(devices.with_own_threads()),
+                locate_progress(self._stop_if_closed),
+            ):
                 return self._replay.explain(broke)
         except Exception:  # the replay of the whole update, at the end, reports what goes wrong
             return None

@@ -119,7 +119,10 @@ def spare(mesh: jax.sharding.Mesh) -> Any:
 @functools.cache
 def with_own_threads() -> Any:
     """A CPU device outside JAX's own, all of whose threads training keeps busy. None on an accelerator."""
-    return xla_client.make_cpu_client(num_devices=1).devices()[0] if jax.default_backend() == "cpu" else None
+    if jax.default_backend() != "cpu":
+        return None
+    client: Any = xla_client.make_cpu_client(num_devices=1)  # whose type jaxlib's stubs leave unresolved
+    return client.devices()[0]
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

@@ -25,7 +25,7 @@ def trace_without(derived: Derived | None, whole_step: Any, state: State, batch:
     JAX then removes the work that only such leaves needed. Without `derived`, every leaf is kept.
     """
     leaves, structure = jax.tree.flatten(state)
-    needed = _needed(derived, whole_step.trace(state, batch), state) if derived else [True] * len(leaves)
+    needed = _needed(derived, whole_step, state, batch) if derived else [True] * len(leaves)
 
     def only_needed(values: list[Any]) -> list[Any]:
         return [x if keep else None for keep, x in zip(needed, values, strict=True)]
@@ -45,7 +45,7 @@ def call(step: Any, state: State, batch: Any) -> tuple[State, Update]:
     return jax.tree.unflatten(structure, after), update
 
 
-def _needed(derived: Derived, traced: Any, state: State) -> list[bool]:
+def _needed(derived: Derived, whole_step: Any, state: State, batch: Any) -> list[bool]:
     """A flag for each leaf. The simulator's spare states have derived leaves, as its current ones do."""
 
     def flags(part: Any) -> Any:
@@ -57,5 +57,8 @@ def _needed(derived: Derived, traced: Any, state: State) -> list[bool]:
 
     optional = jax.tree.map(flags, state, is_leaf=lambda part: isinstance(part, Episodes))
     required = list(map(operator.not_, jax.tree.leaves(optional)))
+    if all(required):
+        return required
+    traced = whole_step.trace(state, batch)
     record = [True] * len(jax.tree.leaves(traced.out_info[1]))
-    return required if all(required) else jaxprs.needed_in_a_loop(traced.jaxpr, required, record)
+    return jaxprs.needed_in_a_loop(traced.jaxpr, required, record)

@@ -24,11 +24,11 @@ def broadcast(x: jax.Array, shape: Sequence[int], axes: Sequence[int]) -> jax.Ar
     return _broadcast.bind(x, shape=tuple(shape), axes=tuple(axes))
 
 
-def _linear(name: str, plain: Callable[..., Any], compiled: Callable[..., Any], *rules: Any) -> Primitive:
+def _linear(name: str, plain: Callable[..., Any], compiled: Any, transposed: Any, batched: Any) -> Primitive:
     def shape(x: Any, **params: Any) -> Any:
         return jax.make_jaxpr(lambda x: plain(x, **params))(x).out_avals[0]
 
-    primitive, (transposed, batched) = Primitive(name), rules
+    primitive = Primitive(name)
     primitive.def_impl(plain)
     primitive.def_abstract_eval(shape)
     ad.deflinear2(primitive, transposed)

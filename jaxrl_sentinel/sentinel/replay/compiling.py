@@ -1,6 +1,5 @@
 """Shortens the compilation of a program that runs only a few times."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,8 +14,3 @@ def quick_options() -> dict[str, Any]:
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
-
-
-def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` with those options. The result cannot be called inside another `jit`."""
-    return jax.jit(function, compiler_options=quick_options())

@@ -17,7 +17,7 @@ from jax import lax
 from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, made_finite, nans, nonfinite
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float
-from jaxrl_sentinel.sentinel.replay.compiling import quick_jit
+from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, Kernel, kernel
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Op
@@ -301,4 +301,4 @@ def _transposed(function: Kernel) -> Callable[[Arrays, Arrays], dict[int, jax.Ar
 
         return jax.vjp(on_floats, {i: x for i, x in enumerate(ins) if is_float(x.dtype)})[1](cotangents)[0]
 
-    return quick_jit(transposed)
+    return jax.jit(transposed, compiler_options=quick_options())

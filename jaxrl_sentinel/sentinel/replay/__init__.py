@@ -34,6 +34,7 @@ The modules, in the order that a tool meets them:
     build               from a jaxpr to a `program`, using `jaxprs`, `source`, `devices` and `callbacks`
     runner              runs blocks and loops: by `kernels` and `moves` singly, by `staging` compiled
     executables         compiles those parts, several at a time
+    memo                keeps the results of large loops, which a search runs more than once
     compiling           options that shorten the compilation of a large block
     block_run           enters an iteration or a branch, and keeps count of the position
     alarms              finds the first iteration in which a value passes a test

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Axes, Op
 
@@ -53,8 +54,8 @@ def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kern
     return _kernel(primitive or op.primitive, params, op.axes, tuple(var.key_dtype for var in op.ins))
 
 
-def numpy_kernel(op: Op) -> Callable[..., Arrays]:
-    """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays."""
+def numpy_kernel(op: Op, quick: bool = False) -> Callable[..., Arrays]:
+    """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays. `quick` is `Runner`'s."""
     if move := numpy_move(op):
         return move
     if op.function is None and not any(var.key_dtype for var in op.ins):
@@ -66,8 +67,13 @@ def numpy_kernel(op: Op) -> Callable[..., Arrays]:
         if op.name in ELEMENTWISE and 0 not in op.outs[0].shape:
             flat = _kernel(op.primitive, tuple(sorted(op.params.items())), (), (None,) * len(op.ins))
             return functools.partial(_tiled, flat, op.outs[0].shape)
-    compiled = kernel(op)
+    compiled = _with_quick_options(kernel(op)) if quick and op.function is None else kernel(op)
     return lambda *ins: [np.asarray(out) for out in compiled(*ins)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_quick_options(function: Kernel) -> Kernel:
+    return jax.jit(function, compiler_options=quick_options() or None)
 
 
 @functools.lru_cache(maxsize=4096)

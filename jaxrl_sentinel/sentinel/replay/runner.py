@@ -12,6 +12,7 @@ from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float, take_
 from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.executables import Executables, chunk_size
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
+from jaxrl_sentinel.sentinel.replay.memo import Memo
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.staging import Stager, stage
 
@@ -36,7 +37,7 @@ class Runner:
 
     def __init__(self, stager: Stager = stage, quick: bool = False) -> None:
         self.stager, self._executables = stager, Executables(stager, quick_options() if quick else {})
-        self._kernel = functools.cache(numpy_kernel)
+        self._kernel, self._memo = functools.cache(functools.partial(numpy_kernel, quick=quick)), Memo()
 
     def step_through(self, block: Block, ins: Arrays, keep: Keep | None = None) -> Recording:
         """Runs `block` one operation at a time. A loop or a cond counts as one, and runs compiled."""
@@ -56,6 +57,9 @@ class Runner:
 
     def run(self, op: Op, ins: Arrays) -> Arrays:
         """Runs one operation."""
+        return self._memo.run(self._compute, op, ins) if op.is_large else self._compute(op, ins)
+
+    def _compute(self, op: Op, ins: Arrays) -> Arrays:
         if isinstance(op, Loop):
             return LoopRun(self, op, ins).results()
         if isinstance(op, Branch):

@@ -16,8 +16,8 @@ _HUMANOID, _RATE = "humanoidstandup", "steps/s"
 _MJX_TASKS = ("CartpoleBalance", "CheetahRun", "Go1JoystickFlatTerrain")
 _PLAYGROUND = {"library": "playground", "reset_every": None}
 """Brax replaces cached starts only between its timed epochs, so here neither side does."""
-_EVERY_STEP = {"action_repeat": 1, "num_envs": 64, "unroll_length": 16, "batch_size": 16}
-"""The sizes that Brax's other tasks get on a CPU. Learning and the checks then have a larger share."""
+_EVERY_STEP = {"action_repeat": 1, "num_envs": 128, "unroll_length": 16, "batch_size": 16}
+"""The sizes for which the targets of 3.3 and 2% were set. Learning and the checks have a larger share."""
 
 
 def ppo(name: str, updates: int, **changes: Any) -> Iterator[Figure]:

@@ -17,7 +17,13 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 BRIEF = {"devices": 2, "num_evals": 1, "checkpoint_every": "1M"}
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.long] if path.stem == "week" else [])
+        for path in sorted(EXAMPLES.glob("*.py"))
+    ],
+)
 def test_an_example_runs_on_the_public_interface_alone(path, tmp_path, monkeypatch, capsys):
     imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
     assert not [node.module for node in imports if node.module.startswith("jaxrl_sentinel")]

@@ -33,7 +33,7 @@ def test_the_defaults_learn_an_unknown_environment_without_a_warning(tmp_path, r
     assert result.metrics["dropped"] == 0 and not [w for w in recwarn if "gradient" in str(w.message)]
 
 
-@pytest.mark.parametrize("env", ["Kinked", "KinkedInLanes"])
+@pytest.mark.parametrize("env", [pytest.param("Kinked", marks=pytest.mark.long), "KinkedInLanes"])
 def test_a_nan_derivative_exits_3_and_names_the_line_and_the_backward_pass(env, tmp_path, capsys):
     assert train(f"{USER_ENVS}:{env}", tmp_path, episode_length=100) == 3
     assert "gradients were not finite" in capsys.readouterr().err
@@ -55,6 +55,7 @@ def test_a_rare_nan_derivative_is_dropped_counted_and_explained(tmp_path, capsys
     assert "gradient of" in repro(tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error:.*dtype")
 def test_float64_with_a_terminal_value_resumes_exactly_and_gives_its_policy(tmp_path):
     settings = TINY | {"float64": True, "terminal_value": True, "decay_steps": 960, "num_evals": 1}

@@ -185,7 +185,9 @@ def test_skip_halts_at_a_divergence_that_recurs(tmp_path):
     [
         (nan_reward, "['batch'].reward", [2], "jnp.log", "forward"),
         (nan_gradient, "['gradients']['value']", [1], "jnp.sqrt", "backward"),
-        (infinite_update, "['updates']", [0, 1, 2, 3], "jnp.exp", "forward"),
+        pytest.param(
+            infinite_update, "['updates']", [0, 1, 2, 3], "jnp.exp", "forward", marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_nonfinite_update_is_traced_to_its_stage_and_line(

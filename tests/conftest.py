@@ -1,6 +1,5 @@
 """Every test sees four virtual CPU devices and one shared compilation cache."""
 
-import gc
 import importlib.metadata
 import os
 import tempfile
@@ -16,8 +15,6 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     # XLA's older code generator compiles in a third of the time. Later versions have only the new one.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-# Tracing makes millions of objects. At the default threshold, collecting takes a twentieth of the time.
-gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from typing import Any
@@ -10,6 +11,7 @@ from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.threads import in_background
 
 _POLL = 0.1
+_uncollected: "weakref.WeakSet[Programs]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -34,6 +36,11 @@ class Programs:
     """
 
     def __init__(self, tracers: Mapping[str, Callable[[], Any]], run_once: tuple[str, ...]) -> None:
+        # Only a full collection frees an earlier run's programs, and `collector_paused` puts those off.
+        # Each holds hundreds of memory mappings, so a sweep would soon reach Linux's limit of 65,530.
+        if len(_uncollected) > 1:
+            gc.collect()
+        _uncollected.add(self)
         self._tracers, self._run_once = tracers, run_once
         self._traced: dict[str, Any] = {}
         self._compiled: dict[str, Any] = {}

@@ -17,12 +17,13 @@ import jaxrl_sentinel as js
 
 
 class Network(nn.Module):
-    action_size: int
+    spec: js.Spec
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        mean = nn.Dense(self.action_size, kernel_init=nn.initializers.zeros)(nn.tanh(nn.Dense(64)(obs)))
-        log_std = self.param("log_std", nn.initializers.constant(-1.0), self.action_size)
+        size, seen = self.spec.action_size, self.spec.without_privileged(obs)  # the value may read them
+        mean = nn.Dense(size, kernel_init=nn.initializers.zeros)(nn.tanh(nn.Dense(64)(seen)))
+        log_std = self.param("log_std", nn.initializers.constant(-1.0), size)
         return mean, jnp.exp(log_std), nn.Dense(1)(nn.tanh(nn.Dense(64)(obs)))[..., 0]
 
 
@@ -46,7 +47,7 @@ class A2C(js.Algorithm):
         discounting: float = js.setting(0.97, "The discount.", high=1)
 
     def init_learner(self, key: jax.Array) -> TrainState:
-        network, optimizer = Network(self.spec.action_size), optax.adam(self.config.learning_rate)
+        network, optimizer = Network(self.spec), optax.adam(self.config.learning_rate)
         params = network.init(key, jnp.zeros(self.spec.observation_shape))
         return TrainState.create(apply_fn=network.apply, params=params, tx=optimizer)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import shlex
 import sys
 import sysconfig
 import traceback
@@ -14,6 +15,10 @@ from types import ModuleType
 from typing import Any
 
 from jaxrl_sentinel.errors import UsageError, unknown
+
+_UNASKED = "<unasked "
+_scopes: list[list[str]] = []
+"""For each `importing` block that is open, the folders that it will take off `sys.path`."""
 
 
 def is_reference(name: str) -> bool:
@@ -33,9 +38,24 @@ def label(thing: Any) -> str:
 def absolute(name: str) -> str:
     """`name` with its file, if it has one, made independent of the working directory."""
     source, _, attribute = name.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
+    if name.startswith("<") or not source.endswith(".py"):
+        return name
+    return f"{Path(source).expanduser().resolve()}:{attribute}"
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """A file that is loaded within the block can import its neighbours until the outermost block ends."""
+    _scopes.append([])
+    try:
+        yield
+    finally:
+        for folder in _scopes.pop():
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+@importing()
 def load(reference: str) -> Any:
     source, _, attribute = reference.rpartition(":")
     if not source or not attribute or attribute.endswith(".py"):
@@ -50,6 +70,15 @@ def load(reference: str) -> Any:
 def stand_in(thing: Any) -> str:
     """What a config file says in place of a Python object."""
     return f"<{label(thing)}>"
+
+
+def unasked(reference: str) -> str:
+    """What stands for code that may run only if the user names it."""
+    return f"{_UNASKED}{reference}>"
+
+
+def is_unasked(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_UNASKED)
 
 
 def name_of(given: Any, registry: Mapping[str, str]) -> str:
@@ -92,13 +121,21 @@ def obtain(setting: str, given: Any) -> Any:
     """The object that a setting holds or names."""
     if not isinstance(given, str):
         return given
+    flag = f"--{setting.replace('_', '-')}"
+    if is_unasked(given):
+        reference = given.removeprefix(_UNASKED).removesuffix(">")
+        raise UsageError(
+            f"This run's {setting} is {reference}. That code may have come with the run folder, so it was "
+            f"not run. If you have read it and trust it, pass {flag} {shlex.quote(reference)}, or {setting}= "
+            "in Python."
+        )
     elsewhere = given.startswith("__main__:") and not hasattr(
         sys.modules["__main__"], given.partition(":")[2]
     )
     if given.startswith("<") or elsewhere:
         raise UsageError(
             f"This run's {setting}, {given}, was a Python object, so it cannot be rebuilt by name. "
-            f"Name it with --{setting.replace('_', '-')} file.py:Name, or with {setting}= in Python."
+            f"Name it with {flag} file.py:Name, or with {setting}= in Python."
         )
     return load(given)
 
@@ -140,7 +177,9 @@ def is_users(filename: str) -> bool:
 
 
 def _import_module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())  # as `python -m` would; an installed command does not
+    top = name.partition(".")[0]
+    if Path(top).is_dir() or Path(f"{top}.py").is_file():
+        _make_importable(Path.cwd())  # as `python -m` would; an installed command does not
     return importlib.import_module(name)
 
 
@@ -157,12 +196,14 @@ def _run_file(path: Path, contents: bytes) -> ModuleType:
     """As with `import`, a file that is named twice runs once. It runs again if its contents have changed."""
     # The suffix keeps a file called, say, random.py from replacing the module of that name.
     spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # The loader would take a cached bytecode file, which an edit within the same second does not outdate.
+    exec(compile(contents, path, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+        _scopes[0].append(str(folder))

@@ -71,7 +71,7 @@ def count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Count
         skipped=counters.skipped.add(~applied),
         skipped_in_a_row=jnp.where(applied, 0, counters.skipped_in_a_row + 1),
         quarantined=counters.quarantined.add(tally.quarantined),
-        quarantine_rate=rate,
+        quarantine_rate=jnp.minimum(rate, 1),  # or rounding would pass a limit of 1
         dropped=None if counters.dropped is None else counters.dropped.add(tally.dropped),  # type: ignore[arg-type]
     )
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
-from jaxrl_sentinel.algorithms import audited, axis, host_batch, rollout, signs, spikes
+from jaxrl_sentinel.algorithms import audited, axis, host_batch, quarantine, rollout, signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
-from jaxrl_sentinel.algorithms.rollout import Batch, split_each
+from jaxrl_sentinel.algorithms.rollout import Batch, Experience, split_each
 from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Update
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.batch import EnvBatch
@@ -80,6 +80,7 @@ class Algorithm(abc.ABC):
         self.envs: Any = None
         if not isinstance(env, Spec):
             self.envs = EnvBatch(CheckedEnv.of(env, self.config.dtype), episode_length)
+        self._actions_in_an_episode = episode_length / (self.envs.env.rules.action_repeat if self.envs else 1)
         self.spec: Spec = env if isinstance(env, Spec) else self.envs.env.spec
         if not math.prod(self.spec.observation_shape):
             raise UsageError(f"The observation is empty: it has the shape {self.spec.observation_shape}.")
@@ -233,27 +234,29 @@ class Algorithm(abc.ABC):
         keys, rollout_keys, learn_keys = split_each(state.local.keys, 3)
         local = state.local._replace(keys=rollout_keys)
         if self.envs is None:
-            experience = host_batch.quarantine(batch)
+            experience = host_batch.as_experience(batch)
             metrics, stages = host_batch.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
         else:
             metrics, stages = {}, OrderedDict()
             local, experience = rollout.collect(
                 self.envs, self.policy(state.learner), local, self.batch_length
             )
-        batch, seen = self.inspected(experience.batch)
+        batch = self.quarantined(experience, state.counters)
         local = local._replace(keys=keys, buffer=self.store(local.buffer, batch))
         audited.require_same_layout("buffer", state.local.buffer, local.buffer)
         learner, found = audited.learned(
             self.learn(state.learner, batch._replace(buffer=local.buffer), learn_keys)
         )
-        stages |= nonfinite_sum({"batch": experience.batch}) | found.stages
-        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen | found.signs)
+        stages |= nonfinite_sum({"batch": batch}) | found.stages
+        seen = signs.of_experience(batch) | found.signs
+        diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen)
         return Proposal(learner, local, experience.tally, diagnostics, experience.nonfinite)
 
-    def inspected(self, batch: Batch) -> tuple[Batch, dict[str, Any]]:
-        """The batch with any spikes clipped, and the signs from which the run's warnings come."""
-        without_spikes, found = spikes.clipped(batch) if self.config.clip_spikes else (batch, {})
-        return without_spikes, signs.of_experience(without_spikes) | found
+    def quarantined(self, experience: Experience, counters: Counters) -> Batch:
+        """The batch to learn from. A blow-up costs the steps that the config's `discounting` looks ahead."""
+        discount = getattr(self.config, "discounting", 0.99)
+        horizon = 1 / jnp.maximum(1 - discount, 1 / self._actions_in_an_episode)
+        return quarantine.apply(experience, horizon, counters.quarantine_rate)
 
     @property
     def batch_length(self) -> int:

@@ -32,11 +32,6 @@ class AlgorithmConfig(Schema, abc.ABC):
     """Those that give the weights their meaning. With `init_from`, they default to the other run's."""
 
     num_envs: int = setting(64, "Environments stepped side by side.")
-    clip_spikes: bool = dataclasses.field(
-        default=True,
-        kw_only=True,
-        metadata={"doc": "Clip observations and rewards that are rare, and vastly larger than the rest."},
-    )
 
     @property
     @abc.abstractmethod

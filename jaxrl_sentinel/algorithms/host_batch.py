@@ -1,4 +1,4 @@
-"""Turns trajectories from the host into experience, and quarantines what went non-finite."""
+"""Turns trajectories from the host into experience."""
 
 from collections import OrderedDict
 
@@ -6,25 +6,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxrl_sentinel.algorithms.rollout import Batch, Experience, in_broken_episode
+from jaxrl_sentinel.algorithms.rollout import Batch, Experience
 from jaxrl_sentinel.algorithms.state import AXIS, Tally
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
-from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
-def quarantine(given: Trajectories) -> Experience:
+def as_experience(given: Trajectories) -> Experience:
     broken = ~(jnp.isfinite(given.reward) & jnp.isfinite(given.obs_nonfinite))
     ended = given.terminated | given.truncated | broken
-    valid = given.usable & ~in_broken_episode(broken, ended)
-    # The step after an episode's end keeps its observation, which is what a time limit bootstraps from.
-    obs = keep_rows(jnp.pad(valid, ((0, 1), (0, 0))) | jnp.pad(valid, ((1, 0), (0, 0))), given.obs)
-    sample, log_prob, reward, carry = keep_rows(
-        valid, (given.sample, given.log_prob, given.reward, given.carry)
-    )
-    batch = Batch(
-        obs[:-1], sample, log_prob, reward, obs[-1:], given.terminated, given.truncated, valid, carry
-    )
+    ends = given.terminated, given.truncated
+    obs, last = given.obs[:-1], given.obs[-1:]
+    batch = Batch(obs, given.sample, given.log_prob, given.reward, last, *ends, given.usable, given.carry)
     tally = Tally(
         ended=ended.sum(dtype=jnp.uint32),
         quarantined=broken.sum(dtype=jnp.uint32),
@@ -34,6 +27,7 @@ def quarantine(given: Trajectories) -> Experience:
     )
     return Experience(
         batch,
+        broken,
         lax.psum(tally, AXIS),
         nonfinite_sum(OrderedDict(obs=given.obs_nonfinite, reward=given.reward)),
     )

@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.rows import repeat_rows, select_rows
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.rl.statistics import Normalizer
 
 
 class Policy(abc.ABC):
@@ -104,6 +107,31 @@ def require_sound(policy: Any, source: str) -> None:
             f"{acts.__name__} overrides act, but training calls {trains.__name__}.act_with_log_prob, which "
             "would not use it. Override act_with_log_prob too."
         )
+
+
+def first_choices(
+    policy: Policy, obs: Float[Array, "B T *observation"], key: PRNGKeyArray | None = None
+) -> Any:
+    """The action, sample and log-probability at each step of `B` episodes that see these observations."""
+
+    def advance(carries: Any, obs: Array) -> tuple[Any, Any]:
+        carries, *choice = jax.vmap(lambda carry, one: policy.act_with_log_prob(carry, one, key))(
+            carries, obs
+        )
+        return carries, choice
+
+    return jax.lax.scan(advance, initial_carries(policy, len(obs)), obs.swapaxes(0, 1))[1]
+
+
+def plausible_observations(
+    policy: Policy, spec: Spec, random: np.random.Generator, batch: tuple[int, ...]
+) -> np.ndarray:
+    """Drawn from the policy's normaliser, if it has one of ours."""
+    shape, seen = (*batch, *spec.observation_shape), getattr(policy, "normalizer", None)
+    if spec.observation_dtype == "uint8":
+        return random.integers(256, size=shape, dtype=np.uint8)
+    mean, variance = (seen.mean, seen.variance) if isinstance(seen, Normalizer) else (0, 1)
+    return random.normal(mean, np.sqrt(variance), shape).astype(np.float32)
 
 
 def initial_carries(policy: Policy, count: int) -> Any:

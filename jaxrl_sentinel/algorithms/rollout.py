@@ -1,4 +1,4 @@
-"""Collects experience from on-device environments, and quarantines what went non-finite."""
+"""Collects experience from on-device environments."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
 from jaxrl_sentinel.algorithms.state import Local, Tally
 from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
-from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
@@ -25,12 +24,12 @@ class Batch(NamedTuple):
         obs: the observation that the policy acted on.
         sample: what the policy chose. It is the action, unless `Policy.act_with_log_prob` gives another form.
         log_prob: the log-probability of `sample`, if the policy gives one.
-        reward: the reward for the step.
+        reward: the reward for the step. For a step that blew the simulator up, it is a cost.
         next_obs_tail: the last rows of `next_obs`, where they may differ from the `obs` of the step after.
         terminated: the episode ended by itself with this step.
-        truncated: a time limit ended the episode with this step, so its value should be bootstrapped.
-        valid: false for a step that must be left out of the loss, as in a quarantined episode. Whatever was
-            not finite in it is zero.
+        truncated: a time limit or a blow-up cut the episode here, so its value should be bootstrapped.
+        valid: false for a step that must be left out of the loss, such as a wild one after a blow-up.
+            Whatever was not finite in it is zero.
         carry: the policy's carry before the step.
         buffer: what `Algorithm.store` returned for this batch. Its leaves start with `[B]`.
 
@@ -70,12 +69,14 @@ def shifted(before: Array, tail: Array) -> Array:
 
 
 class Experience(NamedTuple):
-    """A batch after quarantine."""
+    """A batch as the environments gave it, before quarantine."""
 
     batch: Batch
+    broken: Bool[Array, "T B"]
+    """The steps whose observation or reward was not finite."""
     tally: Tally
     nonfinite: Any
-    """The `nonfinite_sum` of what the environments gave, before quarantine."""
+    """The `nonfinite_sum` of what the environments gave."""
 
 
 class Steps(NamedTuple):
@@ -104,39 +105,27 @@ def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[
         return after, Steps(obs, sample, log_prob, local.carry, outcome)
 
     local, steps = lax.scan(advance, local, split_each(local.keys, length))
-    return local, quarantine(steps, envs.env.metric_names)
+    return local, as_experience(steps, envs.env.metric_names)
 
 
-def quarantine(steps: Steps, metric_names: Sequence[str]) -> Experience:
-    """Zeroes the episodes that broke, and counts those that ended."""
+def as_experience(steps: Steps, metric_names: Sequence[str]) -> Experience:
     obs, sample, log_prob, carry, outcome = steps
-    valid = ~in_broken_episode(outcome.broken, outcome.ended)
-    ends = outcome.terminated, outcome.truncated
+    ends, valid = (outcome.terminated, outcome.truncated), jnp.ones_like(outcome.broken)
     batch = Batch(obs, sample, log_prob, outcome.reward, outcome.obs, *ends, valid, carry)
     given = OrderedDict(
         obs=obs, next_obs=outcome.obs, reward=outcome.reward, total_reward=outcome.total_reward
     )
-    return Experience(keep_rows(valid, batch), _tally(outcome, metric_names), nonfinite_sum(given))
-
-
-def in_broken_episode(broken: Bool[Array, "T B"], ended: Bool[Array, "T B"]) -> Bool[Array, "T B"]:
-    """Every step of an episode that broke. A simulator gives huge values before it gives infinite ones."""
-
-    def look_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        broken, ended = step
-        lost = broken | (later & ~ended)
-        return lost, lost
-
-    return lax.scan(look_back, jnp.zeros_like(broken[0]), (broken, ended), reverse=True)[1]
+    return Experience(batch, outcome.broken, _tally(outcome, metric_names), nonfinite_sum(given))
 
 
 def _tally(outcome: Outcome, metric_names: Sequence[str]) -> Tally:
     finished = outcome.finished
+    earned = jnp.where(jnp.isfinite(outcome.total_reward), outcome.total_reward, outcome.earlier_reward)
     tally = Tally(
         ended=outcome.ended.sum(dtype=jnp.uint32),
         finished=finished.sum(dtype=jnp.uint32),
         quarantined=outcome.broken.sum(dtype=jnp.uint32),
-        total_reward=jnp.where(finished, outcome.total_reward, 0).sum(),
+        total_reward=jnp.where(finished, earned, 0).sum(),
         total_length=jnp.where(finished, outcome.length, 0).sum(dtype=jnp.float32),
     )
     if (sums := outcome.metric_sums) is not None:

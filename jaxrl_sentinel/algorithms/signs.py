@@ -1,16 +1,17 @@
 """What a step measures beside its metrics, so that the host can tell when a finite run is sick."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxrl_sentinel.algorithms.axis import AXIS, call_mapped
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.rl.spikes import ABSURD, Range, usual_range
 from jaxrl_sentinel.rl.statistics import moments
 
 _NEAR_A_BOUND = 0.99
@@ -25,15 +26,36 @@ class ByLeaf:
     paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
 
+class Spike(NamedTuple):
+    """The largest in a batch."""
+
+    entries: Int[Array, ""]
+    """How many entries had one."""
+    entry: Int[Array, ""]
+    value: Float[Array, ""]
+    usual: Range
+
+
 def of_experience(batch: Batch) -> dict[str, Any]:
-    """The extremes of the reward, of termination, and of each entry of a vector observation."""
-    obs, reward, terminated, valid = batch.obs, batch.reward, batch.terminated, batch.valid
-    vectors = obs if obs.ndim == 3 and obs.dtype != jnp.uint8 else jnp.zeros((*valid.shape, 0))
-    parts = [x.astype(reward.dtype) for x in (reward[..., None], terminated[..., None], vectors)]
-    low = jnp.concatenate([x.min((0, 1), where=valid[..., None], initial=jnp.inf) for x in parts])
-    high = jnp.concatenate([x.max((0, 1), where=valid[..., None], initial=-jnp.inf) for x in parts])
-    extremes = lax.pmax(jnp.stack([-low, high]), AXIS)
-    return {"ranges": jnp.where(jnp.isfinite(extremes), extremes, 0) * jnp.array([[-1], [1]])}
+    """The usual range of the reward, of termination and of each entry of a vector observation; and spikes."""
+    valid = batch.valid
+    obs = jnp.zeros((*valid.shape, 0)) if batch.obs.dtype == jnp.uint8 else batch.obs
+    columns = [batch.reward[..., None], batch.terminated[..., None], lax.collapse(obs[..., None], 2)]
+    table = jnp.concatenate(columns, axis=-1, dtype=batch.reward.dtype)
+    whole, usual = (jnp.stack(each) for each in usual_range(table, valid, AXIS, least=ABSURD))
+    found = {
+        "ranges": usual if obs.ndim == 3 else usual[:, :2],
+        "reward_spike": _largest_spike(whole[:, :1], usual[:, :1]),
+    }
+    if obs.size:
+        found["observation_spike"] = _largest_spike(whole[:, 2:], usual[:, 2:])
+    return found
+
+
+def _largest_spike(whole: Float[Array, "2 E"], usual: Float[Array, "2 E"]) -> Spike:
+    beyond = jnp.abs(whole - usual)
+    side, entry = jnp.unravel_index(beyond.argmax(), beyond.shape)
+    return Spike(beyond.any(0).sum(), entry, whole[side, entry], Range(*usual[:, entry]))
 
 
 def of_gradients(gradients: Any) -> dict[str, Any]:

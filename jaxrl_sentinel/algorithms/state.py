@@ -71,7 +71,7 @@ class Tally(NamedTuple):
     ended: UInt32[Array, ""]
     quarantined: UInt32[Array, ""]
     finished: UInt32[Array, ""]
-    """Those that ran their full course. The sums are over these."""
+    """Those that ran their full course, or broke. The sums are over these."""
     total_reward: Float[Array, ""]
     total_length: Float[Array, ""]
     dropped: UInt32[Array, ""] | None = None

@@ -23,13 +23,14 @@ from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.processes import joining
-from jaxrl_sentinel.training.settings import config_file, presets
+from jaxrl_sentinel.training.settings import presets
+from jaxrl_sentinel.training.settings.given import over_their_file
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 
 def train(env: str, json: bool, dry_run: bool, **given: Any) -> bool:
-    settings = config_file.beneath(given)
+    settings = over_their_file(given)
     several = settings.pop("seeds", None)
     if given["seed"] is not None and given["seeds"] is not None:
         raise UsageError("Give either --seed or --seeds.")

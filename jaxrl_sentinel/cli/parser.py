@@ -18,7 +18,7 @@ from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.tables import Table
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import catalogue, config_file
+from jaxrl_sentinel.training.settings import catalogue, given
 from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig
 
 Argument = tuple[Any, ...]
@@ -129,7 +129,7 @@ def _own_classes(arguments: Sequence[str]) -> list[Any]:
         scout.add_argument(flag, nargs="?")
     found, words = scout.parse_known_args(arguments)
     config = Path(found.config or ".").expanduser()
-    values = config_file.read(config) if config.is_file() else {}  # a pipe can be read only once
+    values = given.in_file(config) if config.is_file() else {}  # a pipe can be read only once
     values |= {name: value for name, value in vars(found).items() if value}
     run = RunConfig.pick({name: values[name] for name in ("algo", "devices") if name in values})
     library = words[1] if words[:1] == ["train"] and words[1:] and not words[1].startswith("-") else None

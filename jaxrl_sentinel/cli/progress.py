@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
+from jaxrl_sentinel.training.evaluation import nonfinite_share
 from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
 
@@ -63,12 +64,10 @@ class Display(Sink):
         self._phases.add(name)
 
     def write(self, env_steps: int, row: Row) -> None:
-        if evaluated := "eval/episodes" in row:
-            self._figures.pop("eval/episode_reward", None)
         self._figures |= row
         figures = self._describe()
         self._bar.update(self._task, total=self._total_steps, completed=env_steps, figures=figures)
-        if evaluated:
+        if "eval/episodes" in row:
             self.say(f"step {env_steps:,}: {describe_evaluation(row)}")
         elif self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self.say(figures)
@@ -93,7 +92,7 @@ class Display(Sink):
         if "training/sps" in figures:
             parts.append(f"{figures['training/sps']:,.0f} steps/s")
         if "eval/episode_reward" in figures:
-            parts.append(f"return {_amount(figures['eval/episode_reward'])}")
+            parts.append(f"return {_amount(figures['eval/episode_reward'])}{_nonfinite(figures)}")
         parts += [f"{figures[name]:,} {name}" for name in SET_ASIDE if figures.get(name)]
         if self._began is not None and steps > self._began[1]:
             pace = (time.monotonic() - self._began[0]) / (steps - self._began[1])
@@ -102,13 +101,15 @@ class Display(Sink):
 
 
 def describe_evaluation(row: dict[str, Any]) -> str:
-    good, broken = row["eval/episodes"], row["eval/nonfinite_episodes"]
-    if not good:
-        return f"no return: all {broken} episodes went non-finite" if broken else "not evaluated"
+    if "eval/episode_reward" not in row:
+        return "no return: every episode went non-finite" if nonfinite_share(row) else "not evaluated"
     mean, spread = _amount(row["eval/episode_reward"]), _amount(row["eval/episode_reward_std"])
-    return f"return {mean} ± {spread} over {good} episodes" + (
-        f"; {broken} more went non-finite" * bool(broken)
-    )
+    return f"return {mean} ± {spread} over {row['eval/episodes']} episodes{_nonfinite(row)}"
+
+
+def _nonfinite(row: dict[str, Any]) -> str:
+    share = nonfinite_share(row)
+    return f" ({100 * share:.3g}% went non-finite)" if share else ""
 
 
 def _amount(value: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_sentinel.doctor.finding import Finding, Status
-from jaxrl_sentinel.training import launch
+from jaxrl_sentinel.training import caller_state, launch
 from jaxrl_sentinel.training.health import simulator
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.runs import resolve
@@ -14,6 +14,7 @@ from jaxrl_sentinel.training.sinks.base import Sink
 _STATUS: dict[str, Status] = {"agrees": "ok", "kink": "warn", "wrong": "fail", "cut": "fail"}
 
 
+@caller_state.borrowed()
 def gradient(env: str, given: Mapping[str, Any], sink: Sink) -> Finding:
     settings, loadable = resolve(env, {**given, "algo": "apg"}, sink)
     with launch.create(settings, loadable, joining.current(), sink) as job:

@@ -22,8 +22,6 @@ def conflicts(found: Mapping[str, str]) -> Iterator[str]:
     release = {name: tuple(map(int, re.findall(r"\d+", version)[:2])) for name, version in found.items()}
     if release.get("jax", ()) < (0, 10) or release["jax"] != release.get("jaxlib"):
         yield "jax and jaxlib must match, at 0.10 or later. Run: pip install --upgrade jax"
-    if "brax" in release and release.get("mujoco", ()) >= (4,):
-        yield "Brax does not work with MuJoCo 4. Run: pip install 'mujoco<4' 'mujoco-mjx<4'"
     if "mujoco-mjx" in release and release.get("mujoco", ()) < release["mujoco-mjx"]:
         yield f"MJX needs a MuJoCo as new as itself. Run: pip install mujoco=={found['mujoco-mjx']}"
     if release.get("envpool", (1, 2)) < (1, 2):

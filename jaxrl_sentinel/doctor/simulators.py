@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxrl_sentinel.doctor.finding import Finding
+from jaxrl_sentinel.suites.brax.setup import has_own_physics
 
 _LIBRARIES = ("gymnasium", "envpool", "brax")
 _SECONDS = 55.0
@@ -46,7 +47,7 @@ def _step_brax() -> np.ndarray:
 
     from jaxrl_sentinel.envs import brax
 
-    env = brax.load("inverted_pendulum", "spring")
+    env = brax.load("inverted_pendulum", "spring" if has_own_physics() else "mjx")
     state, _ = env.reset(jax.random.key(0))
     return np.asarray(env.step(state, jax.numpy.ones(1))[1].obs)
 
@@ -71,6 +72,8 @@ def _finding(library: str, process: subprocess.Popen[str] | None, deadline: floa
         remedy = "Run this again on an idle machine. If it still hangs, reinstall the library."
         slow_to_compile = library == "brax"
         return Finding(library, "warn" if slow_to_compile else "fail", f"no step in {_SECONDS:.0f} s", remedy)
+    if process.returncode == 0 and library == "brax" and not has_own_physics():
+        return Finding(library, "ok", "resets and steps on MJX; its other backends need MuJoCo 3")
     if process.returncode == 0:
         return Finding(library, "ok", "resets and steps")
     crashed = process.returncode < 0 or not errors.strip()

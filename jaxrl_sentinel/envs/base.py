@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxrl_sentinel.envs.packing import Packer
@@ -84,6 +85,13 @@ class Spec(NamedTuple):
         ends = itertools.accumulate(map(math.prod, self.parts.values()))
         pieces = zip(self.parts.items(), jnp.split(obs, list(ends)[:-1], axis=-1), strict=True)
         return {key: piece.reshape(len(obs), *shape) for (key, shape), piece in pieces}
+
+    def without_privileged(self, obs: Float[Array, "*B observation"]) -> Float[Array, "*B observation"]:
+        """Such vectors with zeros for the privileged entries, which only a value function may read."""
+        if not self.parts:
+            return obs
+        sizes = [math.prod(shape) for shape in self.parts.values()]
+        return jnp.where(np.repeat([is_privileged(key) for key in self.parts], sizes), 0, obs)
 
     def scaled(self, action: Array) -> Array:
         """An action in [-1, 1], or a choice counted from 0, as the environment takes it."""

@@ -54,9 +54,11 @@ class Outcome(NamedTuple):
     broken: Bool[Array, "B"]
     """An observation or the reward was not finite."""
     finished: Bool[Array, "B"]
-    """The episode ran its full course. One that the trainer cut short says nothing about the return."""
+    """The episode ran its full course, or broke. One that was cut short says nothing of the return."""
     length: Int[Array, "B"]
     total_reward: Float[Array, "B"]
+    earlier_reward: Float[Array, "B"]
+    """The total before this step, which is what the episode earned if this step's reward is not finite."""
     metric_sums: MetricSums | None
 
     @property
@@ -106,9 +108,10 @@ class EnvBatch:
             terminated=terminated,
             truncated=((after.length >= after.limit) | timed_out | self._is_due(after)) & ~terminated,
             broken=broken,
-            finished=(step.terminated | (after.length >= self.episode_length)) & ~broken,
+            finished=step.terminated | (after.length >= self.episode_length) | broken,
             length=after.length,
             total_reward=after.total_reward,
+            earlier_reward=episodes.total_reward,
             metric_sums=after.metric_sums,
         )
         after = lax.cond(outcome.ended.any(), lambda: self._restart(after, outcome, keys), lambda: after)

@@ -87,10 +87,6 @@ class CheckedEnv:
         """
         return start
 
-    def derived(self, state: Any) -> Any:
-        """True for each leaf that follows from the others, so that training need not keep it up to date."""
-        return jax.tree.map(lambda _: False, state)
-
     def as_source(self) -> str:
         """Python that defines `reset(key)` and `step(state, action)` from an `env`, without this package.
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.exporting.interface import Interface
+from jaxrl_sentinel.training import caller_state
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage import policy
@@ -51,6 +52,7 @@ def export(run_dir: PathLike, out: PathLike | None = None, **own_code: object) -
     return write(run_dir, out, own_code, Caller()).path
 
 
+@caller_state.borrowed()
 def write(run_dir: PathLike, out: PathLike | None, own_code: dict[str, Any], sink: Sink) -> Exported:
     require_extra("onnx", "onnx", "onnxruntime")
     import onnx
@@ -61,7 +63,7 @@ def write(run_dir: PathLike, out: PathLike | None, own_code: dict[str, Any], sin
     path, values = output_file(out, folder.path / "policy.onnx"), folder.read_settings(own_code)
     if values.get("bfloat16"):
         sink.warning("export", _IN_FLOAT32)
-    trained = policy.load(folder, values | {"bfloat16": False}, sink)
+    trained = policy.load(folder, values, sink, bfloat16=False)
     repeat = values.get("action_repeat") or 1
     interface = Interface(trained, folder.read_spec(), values.get("policy_obs_key"), repeat)
     network, algo = (user_code.label(values.get(name, "auto")) for name in ("network", "algo"))

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import onnxruntime
 
+from jaxrl_sentinel.algorithms.policy import plausible_observations
 from jaxrl_sentinel.exporting.interface import Interface
 
 TOLERANCE = 1e-5
@@ -19,7 +20,7 @@ def largest_difference(model: bytes, interface: Interface) -> float:
     carry = [np.tile(np.float32(interface.initial_carry), (_BATCH, 1))] * ("carry" in interface.inputs)
     expected, found = [], []
     for step in range(_STEPS):
-        obs, rows = interface.plausible_observations(random, _BATCH), _BATCH if step else 1
+        obs, rows = plausible_observations(interface.policy, spec, random, (_BATCH,)), _BATCH if step else 1
         given = [x[:rows] for x in (interface.as_input(obs), *carry)]
         found.append(session.run(interface.outputs, dict(zip(interface.inputs, given, strict=True))))
         with jax.default_matmul_precision("highest"):

@@ -12,13 +12,12 @@ from jaxtyping import Array
 
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.envs.base import Spec, is_privileged
-from jaxrl_sentinel.rl.statistics import Normalizer
 
 
 class Interface:
     def __init__(self, policy: Policy, spec: Spec, obs_key: str | None, action_repeat: int = 1) -> None:
         """Of a dictionary, the input has the entry `obs_key`, or else those that are not privileged."""
-        self._policy, self.spec, self._action_repeat = policy, spec, action_repeat
+        self.policy, self.spec, self._action_repeat = policy, spec, action_repeat
         self.initial_carry, self._unravel = ravel_pytree(policy.initial_carry())
         self._sizes = {key: math.prod(shape) for key, shape in (spec.parts or {}).items()}
         self._read = [key for key in self._sizes if (key == obs_key if obs_key else not is_privileged(key))]
@@ -39,8 +38,8 @@ class Interface:
     def from_whole(self, obs: Array, *carry: Array) -> list[Array]:
         """Likewise, from the observation as training had it."""
         if not carry:
-            return [self._policy.act(self._policy.initial_carry(), obs)[1]]
-        after, action = self._policy.act(self._unravel(carry[0].astype(self.initial_carry.dtype)), obs)
+            return [self.policy.act(self.policy.initial_carry(), obs)[1]]
+        after, action = self.policy.act(self._unravel(carry[0].astype(self.initial_carry.dtype)), obs)
         return [action, ravel_pytree(after)[0].astype(jnp.float32)]
 
     def as_input(self, whole: np.ndarray) -> np.ndarray:
@@ -50,13 +49,6 @@ class Interface:
             if self._sizes
             else whole
         )
-
-    def plausible_observations(self, random: np.random.Generator, count: int) -> np.ndarray:
-        shape, seen = self.spec.observation_shape, getattr(self._policy, "normalizer", None)
-        if self.spec.observation_dtype == "uint8":
-            return random.integers(256, size=(count, *shape), dtype=np.uint8)
-        mean, variance = (seen.mean, seen.variance) if isinstance(seen, Normalizer) else (0, 1)
-        return random.normal(mean, np.sqrt(variance), (count, *shape)).astype(np.float32)
 
     def metadata(self) -> dict[str, str]:
         """What a caller needs to know beyond the shapes, as JSON."""

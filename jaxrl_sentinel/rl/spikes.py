@@ -1,4 +1,7 @@
-"""Finds values that are finite, but rare and vastly larger than the rest of their batch."""
+"""Keeps a few huge values from spoiling what is learned from the rest, and leaves the data as it is.
+
+Size cannot tell a glitch from a prize or a contact force, so nothing here decides which one a value is.
+"""
 
 from typing import NamedTuple
 
@@ -6,43 +9,37 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-_TIMES_THE_REST, _MARGIN = 100, 10
-_RARE, _UNCOMMON = 1 / 50, 1 / 4
+ABSURD = 1e5
+"""A spike that is this far from the rest of its batch is unlikely to be a sensor's reading."""
 
-
-class Distances(NamedTuple):
-    """How far from the middle of its batch a value must be, to be a spike."""
-
-    if_rare: float
-    if_uncommon: float
-    """A simulator that has blown up may stay so until its episode ends."""
-    among_zeros: float
-    """There, a value is more likely a sensor that has fired."""
+_TIMES_THE_REST, _MARGIN, _LARGEST_SHARE = 100, 10, 1 / 4
 
 
 class Range(NamedTuple):
-    low: Float[Array, "E"]
-    high: Float[Array, "E"]
+    low: Float[Array, "*entries"]
+    high: Float[Array, "*entries"]
 
     @property
-    def size(self) -> Float[Array, "E"]:
+    def size(self) -> Float[Array, "*entries"]:
         return jnp.maximum(jnp.abs(self.low), jnp.abs(self.high))
 
     def widened(self) -> "Range":
-        """So that a value which is clipped to it still stands out."""
+        """By ten times its width on each side."""
         width = self.high - self.low
         margin = jnp.where(width > 0, _MARGIN * width, jnp.maximum(self.size, 1))
         return Range(self.low - margin, self.high + margin)
 
 
 def usual_range(
-    x: Float[Array, "N E"], valid: Bool[Array, "N"], least: Distances, axis_name: str
+    x: Float[Array, "..."], valid: Bool[Array, "*batch"], axis_name: str, least: float = 0
 ) -> tuple[Range, Range]:
-    """Of each of `E` entries over all devices: the whole range, and the range without its spikes.
+    """Of each entry of the valid samples on all devices: the whole range, and the range without its spikes.
 
-    A spike is 100 times as far from the middle of the batch as three quarters of the batch, or more, are.
+    A spike is 100 times as far from the middle of the batch as three quarters of the batch are, and `least`
+    or more. Where the rest is constant it is more likely a flag that is raised, so it must be `ABSURD`.
     """
-    rows = valid[:, None]
+    entries = x.shape[valid.ndim :]
+    x, rows = lax.stop_gradient(x).reshape(valid.size, -1), valid.reshape(-1, 1)
 
     def extremes(x: Array, among: Array) -> Range:
         ends = jnp.stack(
@@ -63,12 +60,35 @@ def usual_range(
             reach = jnp.maximum(high - middle, middle - low)
             near = rows & (jnp.abs(held - middle) <= reach / share)
         rest, total = extremes(held, near), count(rows)
-        far = total - count(near)
-        needed = jnp.where(far <= jnp.ceil(_RARE * total), least.if_rare, least.if_uncommon)
-        found = (far <= _UNCOMMON * total) & (reach >= jnp.where(rest.size > 0, needed, least.among_zeros))
+        far, needed = total - count(near), jnp.where(rest.high > rest.low, least, ABSURD)
+        found = (far > 0) & (far <= _LARGEST_SHARE * total) & (reach >= needed)
         return Range(jnp.where(found, rest.low, low), jnp.where(found, rest.high, high)), found.any()
 
     whole = extremes(x, rows)
-    return whole, lax.while_loop(
-        lambda now: now[1], peel, (whole, (whole.high - whole.low >= min(least)).any())
-    )[0]
+    usual, _ = lax.while_loop(lambda now: now[1], peel, (whole, (whole.high - whole.low > least).any()))
+    return Range(*(end.reshape(entries) for end in whole)), Range(*(end.reshape(entries) for end in usual))
+
+
+def winsorized(
+    x: Float[Array, "..."], valid: Bool[Array, "*batch"], axis_name: str, least: float = 0
+) -> Float[Array, "..."]:
+    """`x` with its spikes pulled in, for running statistics, which would never recover from one."""
+    return jnp.clip(x, *usual_range(x, valid, axis_name, least)[1].widened())
+
+
+def tempered(
+    errors: Float[Array, "*batch"], valid: Bool[Array, "*batch"], axis_name: str, most: float = 5
+) -> Float[Array, "*batch"]:
+    """`errors`, scaled down until their root mean square is at `most` so many times their geometric mean.
+
+    For normal errors that ratio is 1.9. One factor scales the errors on all devices, so the gradient keeps
+    its direction, and a huge reward keeps its weight beside the others. Only the step is shorter: it cannot
+    overflow, or fill Adam's averages for thousands of steps.
+    """
+    size = jnp.where(valid, jnp.abs(lax.stop_gradient(errors)), 0)
+    counted, peak = size > 0, jnp.maximum(lax.pmax(size.max(), axis_name), jnp.finfo(size.dtype).tiny)
+    sums = jnp.stack([counted, jnp.log(jnp.where(counted, size, 1)), jnp.square(size / peak)])
+    count, logs, squares = lax.psum(sums.reshape(3, -1).sum(1), axis_name)
+    count = jnp.maximum(count, 1)
+    usual, spread = jnp.exp(logs / count), peak * jnp.sqrt(squares / count)
+    return jnp.where(spread > most * usual, errors / spread * (most * usual), errors)

@@ -8,9 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, UInt32
 
 from jaxrl_sentinel.rl.counter import Counter
+from jaxrl_sentinel.rl.spikes import winsorized
 
 _VARIANCE_FLOOR = 1e-8
-_CLIP = 10.0
+_KNEE = 3.0
+"""Standard deviations, beyond which a value is in the tail."""
+_TAIL_WIDTH = 12.0
 
 
 class Moments(NamedTuple):
@@ -33,16 +36,26 @@ def moments(x: Float[Array, "..."], valid: Bool[Array, "*batch"], axis_name: str
     return Moments(size, mean, average(jnp.square(x - mean)))
 
 
+class Tail(NamedTuple):
+    """Of each feature, the values that were beyond the knee."""
+
+    size: Float[Array, "*features"]
+    log_excess: Float[Array, "*features"]
+    """The mean logarithm of how far beyond it they were."""
+
+
 class Normalizer(NamedTuple):
     """Running moments of everything seen so far."""
 
     seen: Counter
     mean: Float[Array, "*features"]
     variance: Float[Array, "*features"]
+    tail: Tail | None = None
 
     @classmethod
-    def create(cls, shape: tuple[int, ...], dtype: str = "float32") -> Self:
-        return cls(Counter.of(), jnp.zeros(shape, dtype), jnp.ones(shape, dtype))
+    def create(cls, shape: tuple[int, ...], dtype: str = "float32", with_tail: bool = False) -> Self:
+        zeros = jnp.zeros(shape, dtype)
+        return cls(Counter.of(), zeros, jnp.ones(shape, dtype), Tail(zeros, zeros) if with_tail else None)
 
     def update(self, batch: Moments) -> "Normalizer":
         """The pairwise merge of Chan, Golub and LeVeque. No term is negative, so neither is the variance."""
@@ -50,7 +63,42 @@ class Normalizer(NamedTuple):
         new = batch.size / jnp.maximum(seen.as_float(), 1)
         shift = batch.mean - self.mean
         variance = (1 - new) * self.variance + new * batch.variance + (new * shift) * ((1 - new) * shift)
-        return Normalizer(seen, self.mean + new * shift, variance)
+        return self._replace(seen=seen, mean=self.mean + new * shift, variance=variance)
+
+    def observe(self, x: Float[Array, "..."], valid: Bool[Array, "*batch"], axis_name: str) -> "Normalizer":
+        """Adds the valid samples of all devices. A spike counts for little, except in the tail."""
+        after = self.update(moments(winsorized(x, valid, axis_name), valid, axis_name))
+        if self.tail is None:
+            return after
+        excess = jnp.abs(x - after.mean) - _KNEE * after._std
+        beyond = jnp.expand_dims(valid, range(valid.ndim, x.ndim)) & (excess > 0)
+        terms = beyond.astype(x.dtype), jnp.log(jnp.where(beyond, excess, 1))
+        count, logs = lax.psum(jnp.stack([term.sum(range(valid.ndim)) for term in terms]), axis_name)
+        size, mean = self.tail.size + count, self.tail.log_excess
+        return after._replace(tail=Tail(size, mean + (logs - count * mean) / jnp.maximum(size, 1)))
+
+    def standardize(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
+        return (x - self.mean) * lax.rsqrt(self.variance + _VARIANCE_FLOOR)
 
     def normalize(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        return jnp.clip((x - self.mean) * lax.rsqrt(self.variance + _VARIANCE_FLOOR), -_CLIP, _CLIP)
+        """Standardises `x`, and compresses what is beyond three standard deviations. The order is kept.
+
+        The tail has a scale of its own. So if a sensor reads noise near 1 and now and then a force of 600 to
+        3,000, a network can tell the forces apart as well as the noise; and no float32 gives more than 60.
+        """
+        z = self.standardize(x)
+        excess = jnp.clip(jnp.abs(z) - _KNEE, 0, jnp.finfo(z.dtype).max)
+        usual = jnp.zeros_like(self.mean)
+        if self.tail is not None:
+            usual = jnp.where(self.tail.size > 0, jnp.exp(self.tail.log_excess) / self._std, 0)
+        # The second term keeps modest values apart where the tail's own scale is that of a glitch.
+        compressed = _TAIL_WIDTH * _log_log(excess / jnp.maximum(usual, _TAIL_WIDTH)) + _log_log(excess) / 4
+        return jnp.where(excess > 0, jnp.sign(z) * (_KNEE + compressed), z)
+
+    @property
+    def _std(self) -> Float[Array, "*features"]:
+        return jnp.sqrt(self.variance + _VARIANCE_FLOOR)
+
+
+def _log_log(x: Array) -> Array:
+    return jnp.log(1 + jnp.log(1 + x))

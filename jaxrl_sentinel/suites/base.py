@@ -42,6 +42,7 @@ class Request(NamedTuple):
     differentiable: bool = False
     preset: str | None = None
     resets: str = "fresh"
+    action_repeat: int = 1
 
 
 class Loaded(NamedTuple):

@@ -63,7 +63,6 @@ def train(
     env_batch_size: int | None = None,
     subprocesses: bool | None = None,
     num_envs: int | None = None,
-    clip_spikes: bool | None = None,
     learning_rate: float | None = None,
     decay_steps: int | float | str | None = None,
     discounting: float | None = None,
@@ -77,6 +76,7 @@ def train(
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
     activation: Literal["auto", "swish", "relu", "tanh", "elu", "gelu"] | None = None,
+    observation_clip: float | None = None,
     unroll_length: int | None = None,
     batch_size: int | None = None,
     entropy_cost: float | None = None,
@@ -84,13 +84,14 @@ def train(
     bfloat16: bool | None = None,
     distribution: Literal["tanh_normal", "normal"] | None = None,
     rnn_size: int | None = None,
+    normalize_rewards: bool | None = None,
     num_minibatches: int | None = None,
     num_updates_per_batch: int | None = None,
     gae_lambda: float | None = None,
     clipping_epsilon: float | None = None,
     clipping_epsilon_value: float | None = None,
     normalize_advantage: bool | None = None,
-    normalize_rewards: bool | None = None,
+    stray_cost: float | None = None,
     desired_kl: float | None = None,
     min_learning_rate: float | None = None,
     max_learning_rate: float | None = None,
@@ -171,12 +172,12 @@ def train(
         env_batch_size: (envpool) Makes EnvPool asynchronous: act on this many at a time.
         subprocesses: (gymnasium) Give each Gymnasium environment a process of its own.
         num_envs: Environments stepped side by side.
-        clip_spikes: Clip observations and rewards that are rare, and vastly larger than the rest.
         learning_rate: The optimiser's step size.
         decay_steps: Steps over which the rate falls to a tenth.
         discounting: The discount, γ.
         reward_scaling: Multiplies rewards in the loss, not in reports.
-        max_grad_norm: Clips the norm of the gradient. With inf, nothing does.
+        max_grad_norm: Clips the gradient's norm: the policy's and the value's apart, if they share no
+            weights.
         normalize_observations: Standardise observations with running statistics.
         policy_hidden_sizes: The policy's layers, as in 64,64.
         value_hidden_sizes: The value function's layers.
@@ -185,6 +186,8 @@ def train(
         policy_obs_key: The one entry of a dictionary observation for the policy.
         value_obs_key: Likewise, for the value function. By default it reads all.
         activation: Of the built-in networks. auto is swish, but ReLU for images.
+        observation_clip: Clip normalised observations at this size. By default large ones are only
+            compressed.
         unroll_length: (ppo, vtrace, sac) Steps in a trajectory.
         batch_size: (ppo, vtrace, sac) Trajectories in one step of the optimiser; for SAC, transitions.
         entropy_cost: (ppo, vtrace) The weight of the entropy bonus.
@@ -193,13 +196,14 @@ def train(
         distribution: (ppo, vtrace) Of continuous actions. normal is clipped, and its scale ignores the
             observation.
         rnn_size: (ppo, vtrace) Units in the cell of a gru or lstm network.
+        normalize_rewards: (ppo, vtrace) Divide rewards by the running spread of the discounted return.
         num_minibatches: (ppo) Minibatches collected for each update.
         num_updates_per_batch: (ppo) Epochs: passes over the minibatches of an update.
         gae_lambda: (ppo) The λ of advantage estimation.
         clipping_epsilon: (ppo) How far the probability ratio may move from 1.
         clipping_epsilon_value: (ppo) How far the value may move in one update.
         normalize_advantage: (ppo) Standardise the advantages of each update.
-        normalize_rewards: (ppo) Divide rewards by the running spread of the discounted return.
+        stray_cost: (ppo) Pulls back a probability ratio that has halved or doubled.
         desired_kl: (ppo) Adapt the learning rate to keep the KL divergence near this.
         min_learning_rate: (ppo) The lowest rate to which desired_kl may lead.
         max_learning_rate: (ppo) The highest rate to which desired_kl may lead.

@@ -134,16 +134,6 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     return cores
 
 
-def enable_compilation_cache() -> None:
-    """Uses the user's cache folder, unless JAX has been given one or it cannot be made."""
-    config = jax.config.values
-    if config["jax_compilation_cache_dir"] is None and config["jax_enable_compilation_cache"]:
-        with contextlib.suppress(OSError, RuntimeError):
-            folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl-sentinel"
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-
-
 def mesh_of(devices: Sequence[Any]) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(devices), (AXIS,))
 

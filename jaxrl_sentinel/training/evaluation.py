@@ -1,5 +1,6 @@
 """Measures a policy: one episode in each of several environments."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,12 @@ from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.rows import finite_rows, select_rows
 
+SHARE = "eval/nonfinite_share"
+
 
 class Scores(NamedTuple):
     totals: dict[str, Float[Array, "B"]]
-    """The reward and the environment's own metrics, summed over the episode."""
+    """The reward and the environment's own metrics, summed for as long as the episode was finite."""
     length: Int[Array, "B"]
     running: Bool[Array, "B"]
     broken: Bool[Array, "B"]
@@ -36,6 +39,9 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool
         totals = jax.tree.map(jnp.add, scores.totals, step.metrics | {"reward": step.reward})
         length = scores.length + envs.env.rules.action_repeat
         broken = ~(finite_rows(step.obs) & finite_rows(totals["reward"]))
+        totals = jax.tree.map(
+            lambda x, earned: jnp.where(broken & ~jnp.isfinite(x), earned, x), totals, scores.totals
+        )
         running = ~(step.terminated | broken) & (length < envs.episode_length)
         return (
             state,
@@ -50,19 +56,24 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool
 
 
 def summarize(scores: Scores) -> dict[str, float]:
-    """Non-finite episodes are counted apart. With no others, there is no mean, and no key for it."""
-    good = ~np.asarray(scores.broken)
+    """An episode that went non-finite counts with what it had earned, since those are often the worst."""
+    broken, lengths = np.asarray(scores.broken), np.asarray(scores.length)
     metrics: dict[str, float] = {
-        "eval/episodes": int(good.sum()),
-        "eval/nonfinite_episodes": int((~good).sum()),
+        "eval/episodes": len(broken),
+        "eval/nonfinite_episodes": int(broken.sum()),
+        SHARE: float(broken.mean()),
+        "eval/avg_episode_length": float(lengths.mean()),
+        "eval/std_episode_length": float(lengths.std()),
     }
-    if good.any():
-        lengths = np.asarray(scores.length[good])
-        metrics["eval/avg_episode_length"] = float(lengths.mean())
-        metrics["eval/std_episode_length"] = float(lengths.std())
-        for name, totals in scores.totals.items():
-            values = np.asarray(totals[good], np.float64) / (lengths if is_per_step(name) else 1)
-            if np.isfinite(values).all():
-                metrics[f"eval/episode_{name}"] = float(values.mean())
-                metrics[f"eval/episode_{name}_std"] = float(values.std())
+    for name, totals in scores.totals.items():
+        values = np.asarray(totals, np.float64) / (np.maximum(lengths, 1) if is_per_step(name) else 1)
+        if np.isfinite(values).all():
+            metrics[f"eval/episode_{name}"] = float(values.mean())
+            metrics[f"eval/episode_{name}_std"] = float(values.std())
     return metrics
+
+
+def nonfinite_share(row: Mapping[str, Any]) -> float:
+    """Of an evaluation's episodes. In format 1, `eval/episodes` did not count them."""
+    broken = row.get("eval/nonfinite_episodes", 0)
+    return row.get(SHARE, broken / max(row.get("eval/episodes", 0) + broken, 1))

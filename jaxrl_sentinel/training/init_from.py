@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxrl_sentinel import tables
+from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.errors import UsageError
@@ -18,7 +18,7 @@ from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.job import Job, blaming
 from jaxrl_sentinel.training.settings.run import RunConfig
 from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage import sources, store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 _LEARNER, _OPTIMIZER = ".learner", "opt_state"
@@ -35,6 +35,8 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
     known, names = settings_of(config), getattr(config, "network_settings", ())
     inherited = {name: x for name in names if (x := theirs.get(name, known[name].default)) is not None}
     for name, value in inherited.items():
+        if name not in values and user_code.is_unasked(value):
+            user_code.obtain(name, value)  # which says how to ask for it
         if name not in values and str(value).startswith("<"):
             raise UsageError(
                 f"The {name} of {folder.path} was a Python object, {value}. Give it to this run too."
@@ -66,12 +68,15 @@ def attach(job: Job, sink: Sink) -> None:
 def _changes_of_meaning(job: Job, source: RunFolder) -> list[str]:
     """What no shape shows."""
     names = ("parts", "choices", "low", "high", "action_repeat", *job.settings.algorithm.network_settings)
-    theirs = source.read_spec()._asdict() | source.read_settings({})
+    theirs = source.read_spec()._asdict() | source.stored_settings()
     ours = job.algorithm.spec._asdict() | job.settings.to_dict()
     for settings in (ours, theirs):
         settings["action_repeat"] = settings.get("action_repeat") or 1
     pairs = {name: tables.as_json([ours.get(name), theirs[name]]) for name in names if name in theirs}
-    return [f"{name} is {new}, and was {old}" for name, (new, old) in pairs.items() if new != old]
+    changes = [f"{name} is {new}, and was {old}" for name, (new, old) in pairs.items() if new != old]
+    trained = {entry.absolute for entry in sources.read(source.path) or ()}
+    edited = (file for file in sources.changed(source.path, job.sources) if str(file) in trained)
+    return changes + [f"{file} has changed" for file in edited]
 
 
 def _match(

@@ -23,12 +23,14 @@ from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
 from jaxrl_sentinel.sentinel.replay import endless
 from jaxrl_sentinel.suites.base import Loaded
-from jaxrl_sentinel.training import devices, evaluation, unread
+from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
 from jaxrl_sentinel.training.processes.single import Processes
 from jaxrl_sentinel.training.programs import Programs
 from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.storage import code_digest
 from jaxrl_sentinel.training.storage.sources import Digests
+from jaxrl_sentinel.training.storage.witness import Witness
 
 
 class Job(abc.ABC):
@@ -47,6 +49,7 @@ class Job(abc.ABC):
         """Of the files of the user's own code, as they were loaded."""
         self.shown = loaded.env
         """What the suite is given to render."""
+        self.witness = Witness(algorithm)
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
         self.watchdog = processes.watchdog(settings.run.stall_timeout, self.mesh)
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
@@ -109,14 +112,13 @@ class Job(abc.ABC):
 
         def trace_step() -> Any:
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            return unread.trace_without(self._derived, step, self.template, self.batch_template)
+            return step.trace(self.template, self.batch_template)
 
         return {"step": trace_step, "init": trace_init}
 
-    @property
-    def _derived(self) -> unread.Derived | None:
-        """Marks the leaves of an environment's state that the step may leave out."""
-        return None
+    @functools.cached_property
+    def code_digest(self) -> str:
+        return code_digest.of(self.trace().jaxpr, self.sources.values())
 
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""
@@ -148,7 +150,7 @@ class Job(abc.ABC):
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
         step = self._programs["step"]
-        return self.watchdog.watch(lambda: unread.call(step, state, batch), "computing an update")
+        return self.watchdog.watch(lambda: step(state, batch), "computing an update")
 
     def audit(self, state: State) -> AuditReport:
         return self.watchdog.with_others(
@@ -203,11 +205,6 @@ class DeviceJob(Job):
     @property
     def uses_lanes(self) -> bool:
         return self.algorithm.envs.env.vmap is lanes.vmap
-
-    @property
-    def _derived(self) -> unread.Derived | None:
-        """`jax.debug_nans` looks at every leaf."""
-        return None if self.settings.run.debug_nans else self.algorithm.envs.env.derived
 
     def trace(self) -> Any:
         step = super().trace()

@@ -15,7 +15,7 @@ from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.rules import Rules
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import Loaded, Request
-from jaxrl_sentinel.training import devices, programs
+from jaxrl_sentinel.training import caller_state, devices, programs
 from jaxrl_sentinel.training.host.job import HostJob
 from jaxrl_sentinel.training.job import DeviceJob, Job, blaming
 from jaxrl_sentinel.training.processes import joining, watchdog
@@ -42,7 +42,6 @@ def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> It
     if env is None or isinstance(env, str):
         env = _by_name("env", settings.run.env)
     sink.phase("loading the environment")
-    devices.enable_compilation_cache()
     if settings.algorithm.dtype == "float64" and jax.default_backend() == "tpu":
         raise UsageError(
             "float64 cannot be used on a TPU, which has no double precision. Use a GPU or a CPU."
@@ -68,16 +67,16 @@ def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> It
 
 def settings_again(values: Mapping[str, Any], env: Any) -> Settings:
     """An earlier run's settings, with its devices chosen. A name for `env` replaces the stored one."""
-    values = {"action_repeat": 1, **values}  # format 1 may lack it, and then it was not the task's own
     settings = Settings.parse({**values, "env": user_code.absolute(env)} if isinstance(env, str) else values)
     devices.choose(settings.run.devices, settings.suite.on_host)  # before the environment's code starts JAX
     return settings
 
 
-def reopen(values: Mapping[str, Any], env: Any, sink: Sink) -> contextlib.AbstractContextManager[Job]:
+@contextlib.contextmanager
+def reopen(values: Mapping[str, Any], env: Any, sink: Sink) -> Iterator[Job]:
     """The job of an earlier run, for evaluating it or replaying an incident."""
-    settings = settings_again(values, env)
-    return create(settings, env, joining.current(), sink)
+    with caller_state.borrowed(), create(settings_again(values, env), env, joining.current(), sink) as job:
+        yield job
 
 
 def _on_device(settings: Settings, env: Any, processes: Processes, sink: Sink) -> Job:
@@ -137,6 +136,7 @@ def _load(settings: Settings, env: Any, processes: Processes) -> Loaded:
         differentiable=algorithm.differentiates_env,
         preset=run.preset,
         resets=run.resets or "fresh",
+        action_repeat=run.action_repeat or 1,
     )
     with user_code.blamed(f"Making {user_code.label(env)}"):
         loaded = settings.suite.load(env, request)

@@ -67,9 +67,13 @@ class Programs:
                 name: in_background("the compiler", self.traced(name).lower().compile, self._options(name))[0]
                 for name in missing
             }
-            while futures.wait(started.values(), _POLL).not_done:
-                if meanwhile is not None:
-                    meanwhile()
+            try:
+                while futures.wait(started.values(), _POLL).not_done:
+                    if meanwhile is not None:
+                        meanwhile()
+            except KeyboardInterrupt as stop:
+                stop.add_note("XLA cannot stop a compilation, so Python will wait for it before it exits.")
+                raise
         self._compiled |= {name: future.result() for name, future in started.items()}
 
     def _options(self, name: str) -> dict[str, Any] | None:

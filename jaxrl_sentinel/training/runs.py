@@ -9,22 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_sentinel import tables, user_code
+from jaxrl_sentinel.algorithms import privileged
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import UsageError, require_extra
-from jaxrl_sentinel.training import init_from, launch, loop, rendering
+from jaxrl_sentinel.schema import parts_of
+from jaxrl_sentinel.training import caller_state, init_from, launch, loop, rendering
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.faults.recovery import Halted
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.job import Job, blaming
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import config_file, library, presets, schedule
+from jaxrl_sentinel.training.settings import library, presets, schedule
+from jaxrl_sentinel.training.settings.given import over_their_file
 from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig, Settings
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
-from jaxrl_sentinel.training.storage import sources, store, versions
+from jaxrl_sentinel.training.storage import sources, store, trust, versions
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
 
@@ -39,6 +42,7 @@ class Result:
     run_dir: Path
 
 
+@caller_state.borrowed()
 def start(
     env: Any,
     given: Mapping[str, Any],
@@ -56,7 +60,7 @@ def new_job(
     env: Any, given: Mapping[str, Any], sink: Sink, unused: Callable[[Any, str], list[RunFolder]]
 ) -> Iterator[tuple[Job, list[RunFolder]]]:
     """The traced job, and the folders that `unused(out, env)` finds for it. Nothing has been written."""
-    values = config_file.beneath(given)
+    values = over_their_file(given)
     out, membership = values.pop("out", None), Membership.take_from(values)
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
@@ -73,6 +77,8 @@ def new_job(
             init_from.attach(job, sink)
             sink.phase("compiling")
             job.trace()
+            with blaming(type(job.algorithm)):
+                privileged.require_unread(job.algorithm)
         yield job, list(map(RunFolder, paths))
 
 
@@ -83,9 +89,10 @@ def train_new(folder: RunFolder, job: Job, sinks: Broadcast) -> Result:
         return train_in(folder, job, None, sinks)
 
 
+@caller_state.borrowed()
 def dry_run(env: Any, given: Mapping[str, Any], sink: Sink) -> dict[str, Any]:
     """The settings that `start` would use. A named environment is not loaded."""
-    values = config_file.beneath(given)
+    values = over_their_file(given)
     values.pop("out", None)
     Membership.take_from(values)
     return resolve(env, values, sink)[0].to_dict()
@@ -105,6 +112,7 @@ def resolve(env: Any, values: Mapping[str, Any], sink: Sink) -> tuple[Settings, 
     return presets.resolve({**values, "env": name, "library": found}), env
 
 
+@caller_state.borrowed()
 def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
     changes = dict(given)
     membership, folder = Membership.take_from(changes), RunFolder.existing(run_dir)
@@ -112,7 +120,7 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
     if (
         changes.get("steps") is not None
         and changes.get("checkpoint_every") is None
-        and schedule.is_default_interval(folder.read_settings({}))
+        and schedule.is_default_interval(folder.stored_settings())
     ):
         values["checkpoint_every"] = schedule.default_interval(RunConfig.pick(values).steps)
     with _joining(membership, values, sinks):
@@ -124,11 +132,13 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
             job = stack.enter_context(launch.create(settings, env, processes, sinks))
             settings.algorithm.require_divisible(job.mesh.size, settings.suite.on_host)
             leaves = folder.checkpoints.newest(sinks)
-            sources.warn_of_changes(folder.path, job.sources, sinks)
             if leaves is None and folder.read_summary().get("env_steps"):
                 raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
             if leaves is None:
                 init_from.attach(job, sinks)
+            else:
+                _stored_learner(job, folder, leaves)
+            sources.warn_of_changes(folder.path, job.sources, sinks)
         loaded = {"the checkpoint": leaves and store.digest(leaves)}
         processes.require_same(settings.to_dict() | versions.installed() | loaded)
         state = None if leaves is None else store.rebuild(job.template, leaves)
@@ -147,9 +157,17 @@ def newest(
     folder = RunFolder.existing(run_dir)
     values = folder.read_settings(changes, may_change=FOR_EVALUATION) | {"run_evals": True}
     with launch.reopen(values, env, sink) as job:
-        leaves = folder.checkpoints.require_newest(sink)
+        state = _stored_learner(job, folder, folder.checkpoints.require_newest(sink))
         sources.warn_of_changes(folder.path, job.sources, sink)
-        yield job, store.rebuild(job.template._replace(local=None), leaves)
+        yield job, state
+
+
+def _stored_learner(job: Job, folder: RunFolder, leaves: store.Leaves) -> State:
+    """A checkpoint's replicated state, if today's code makes the same policy of it."""
+    state, config = store.rebuild(job.template.replicated, leaves), job.settings.algorithm
+    code = [job.settings.run.algo, *(getattr(config, name) for name in parts_of(type(config)))]
+    job.witness.require_same(state.learner, leaves, folder.path, code)
+    return state
 
 
 def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast) -> Result:
@@ -159,8 +177,12 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     facts["env_config"] = tables.as_json(job.loaded.config or {})
 
     def begin() -> None:
+        earlier = folder.read_summary().get("code_digests", []) if state else []
+        if state is None or int(state.counters.updates) < settings.total_updates:
+            facts["code_digests"] = list(dict.fromkeys([*earlier, job.code_digest]))
         folder.begin(settings.to_dict(), facts)
         sources.record(folder.path, job.sources)
+        trust.remember(folder.path, folder.stored_settings())
 
     processes.on_first(folder.writing()(begin))
     processes.connect(job.mesh)

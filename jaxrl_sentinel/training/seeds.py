@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
-from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training import caller_state, runs
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.runs import Result
 from jaxrl_sentinel.training.settings.run import RunConfig
@@ -68,6 +68,7 @@ def train_seeds(
     return results
 
 
+@caller_state.borrowed()
 def start(
     env: Any, seeds: Any, given: Mapping[str, Any], sinks: Broadcast, on_end: Callable[[int, Outcome], None]
 ) -> None:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scipy import ndimage
 
+from jaxrl_sentinel.training.evaluation import SHARE
 from jaxrl_sentinel.training.metrics import SET_ASIDE, Row
 
 _FEW_POINTS, _MANY_POINTS = 25, 100
@@ -40,6 +41,7 @@ _RETURNS = (
     Chart("Return in training", {"episode/sum_reward": ""}),
     Chart("Episode length", {"episode/length": "training", "eval/avg_episode_length": "evaluation"}),
 )
+_NONFINITE = Chart("Share of evaluation episodes that went non-finite", {SHARE: ""})
 _LEARNING = (
     _training("Entropy", "entropy"),
     _training("KL divergence", "kl_mean", log=True),
@@ -66,8 +68,9 @@ def sections(
     losses = [_training(name, name) for name in own if name.endswith("loss")]
     rest = [_training(name, name, log=name == "learning_rate") for name in own if not name.endswith("loss")]
     faults = [chart for chart in _UNLESS_ZERO if any(row.get(name) for row in rows for name in chart.series)]
+    nonfinite = [_NONFINITE] if any(row.get(SHARE) for row in rows) else []
     planned = {
-        "Episodes": _RETURNS,
+        "Episodes": [_RETURNS[0], *nonfinite, *_RETURNS[1:]],
         "Reward terms, and the environment's other metrics": list(_terms(others)),
         "Learning": [*losses, *_LEARNING, *rest, *faults],
     }

@@ -1,4 +1,4 @@
-"""Several runs side by side. Those that differ only in their seed form a group."""
+"""Several runs side by side. Those with the same settings and code, and other seeds, form a group."""
 
 import collections
 import dataclasses
@@ -13,9 +13,13 @@ from scipy import stats
 
 from jaxrl_sentinel import tables
 from jaxrl_sentinel.algorithms import registry
+from jaxrl_sentinel.training.evaluation import nonfinite_share
+from jaxrl_sentinel.training.metrics import History
 from jaxrl_sentinel.training.settings.run import RunConfig
 from jaxrl_sentinel.training.sinks.base import Row
+from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
+from jaxrl_sentinel.user_code import names_code
 from jaxrl_sentinel.viewing import charts
 
 _RESAMPLES, _MOST_POINTS = 2000, 100
@@ -41,14 +45,27 @@ class Run:
     def __init__(self, folder: RunFolder, root: Path) -> None:
         self.name = folder.path.resolve().relative_to(root)
         self.rows, self.summary = folder.read_rows(), folder.read_summary()
-        stored = folder.read_settings({})
+        stored = folder.stored_settings()
         # A run from an earlier release lacks the newer settings, and had their defaults.
         shipped = registry.shipped().get(stored.get("algo", ""))
         defaults = RunConfig().to_dict() | (shipped.Config().to_dict() if shipped else {})
         settings = tables.flattened(tables.as_json(defaults | stored))
         self.settings = {name: value for name, value in settings.items() if name not in _NO_EFFECT}
+        # The digests say whether two files are the same, wherever each lay.
+        self.settings |= {name: x.rpartition("/")[2] for name, x in self.settings.items() if names_code(x)}
+        self.settings |= _code(folder, self.summary)
         self.seed, self.is_finished = settings.get("seed"), self.summary.get("status") == "finished"
         self.last_return = self.summary.get("eval/episode_reward")
+        self.nonfinite = nonfinite_share(History(self.rows).latest("eval/episodes"))
+
+
+def _code(folder: RunFolder, summary: dict[str, Any]) -> dict[str, str]:
+    """Digests, as rows for the table of what differs."""
+    rows: dict[str, list[str]] = collections.defaultdict(list)
+    for source in sources.read(folder.path) or ():
+        rows[f"code in {Path(source.absolute).name}"].append(source.sha256[:12])
+    rows["all code and constants"] = [digest[:12] for digest in summary.get("code_digests", ())]
+    return {name: ", then ".join(digests) for name, digests in rows.items() if digests}
 
 
 @dataclasses.dataclass
@@ -64,6 +81,15 @@ class Group:
     @property
     def final_returns(self) -> list[float]:
         return [run.last_return for run in self.runs if run.is_finished and run.last_return is not None]
+
+    @property
+    def nonfinite(self) -> float:
+        """The share of the final evaluations' episodes that went non-finite."""
+        return float(np.mean([run.nonfinite for run in self.runs if run.is_finished] or 0))
+
+    def takes(self, run: Run) -> bool:
+        """A seed that is run twice is no second sample, and would narrow the interval."""
+        return self.runs[0].settings == run.settings and all(other.seed != run.seed for other in self.runs)
 
     @property
     def final(self) -> Estimate | None:
@@ -89,7 +115,7 @@ def compare(folders: Sequence[RunFolder]) -> dict[str, Any]:
     root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
     groups: list[Group] = []
     for run in (Run(folder, root) for folder in folders):
-        if not (alike := [group for group in groups if group.runs[0].settings == run.settings]):
+        if not (alike := [group for group in groups if group.takes(run)]):
             groups += (alike := [Group([], matplotlib.colors.to_hex(f"C{len(groups)}"))])
         alike[0].runs.append(run)
     rows: list[Row] = [row for group in groups for run in group.runs for row in run.rows]

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.evaluation import nonfinite_share
 from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.sinks.base import Row
 from jaxrl_sentinel.training.sinks.caller import Caller
@@ -24,7 +25,7 @@ _PARTS = ("environments", "inference", "transfer", "learning", "waiting")
 def report(run_dir: PathLike, *others: PathLike | None, out: PathLike | None = None) -> Path:
     """Writes one HTML file, which needs no network: a run's curves and incidents, or a comparison of runs.
 
-    A comparison groups the runs that differ only in their seed, and lists the settings that differ.
+    A comparison groups the runs that have the same settings and code, and lists what differs.
 
     Args:
         run_dir: a run folder, or a folder of seeds from `js.train_seeds`.
@@ -67,11 +68,13 @@ def write(given: Sequence[PathLike], out: PathLike | None) -> Path:
 
 def _of_one(folder: RunFolder) -> dict[str, Any]:
     rows = folder.read_rows()
+    latest = {name: value for row in rows for name, value in row.items()}
     return {
         "name": folder.path.resolve().name,
-        "settings": folder.read_settings({}),
+        "settings": folder.stored_settings(),
         "summary": folder.read_summary(),
-        "latest": {name: value for row in rows for name, value in row.items()},
+        "latest": latest,
+        "nonfinite": nonfinite_share(latest),
         "sections": charts.sections(rows, functools.partial(charts.of_one_run, rows)),
         "shares": _time_shares(rows),
         "incidents": [_incident(Incident(each)) for each in numbered(folder.incidents)],

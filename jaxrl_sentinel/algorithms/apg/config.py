@@ -43,7 +43,8 @@ class Config(AgentConfig):
     def agent(self, spec: Spec) -> Agent:
         value_sizes = self.value_hidden_sizes if self.terminal_value else None
         network = self.separate_networks(spec, "APG", value_sizes)
-        return Agent(spec, network, self.normalize_observations, self.dtype, self.action_noise)
+        normalize, clip = self.normalize_observations, self.observation_clip
+        return Agent(spec, network, normalize, self.dtype, self.action_noise, observation_clip=clip)
 
     def batch_memory(self, observation: float, environment: float) -> tuple[float, str]:
         step = observation + 4 * max(self.policy_hidden_sizes, default=0) + environment

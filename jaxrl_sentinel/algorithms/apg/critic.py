@@ -11,10 +11,12 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.apg.config import Config
+from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.shared.descent import Point, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.rl.gae import gae
+from jaxrl_sentinel.rl.spikes import tempered
 
 _LAMBDA, _MINIBATCHES = 0.95, 4
 
@@ -31,7 +33,8 @@ def fit(
     """`value(params, obs)` is what is fitted. The λ-returns bootstrap from the `target` parameters."""
     values, next_values = value(target, batch.obs), value(target, batch.next_obs)
     rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
-    targets = values + gae(rewards, values, next_values, batch.terminated, cut, config.discounting, _LAMBDA)
+    errors = gae(rewards, values, next_values, batch.terminated, cut, config.discounting, _LAMBDA)
+    targets = values + tempered(errors, batch.valid, AXIS)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (batch.obs, targets, batch.valid))
 
     def loss(params: Any, minibatch: tuple[Array, Array, Array]) -> tuple[Array, dict[str, Array]]:

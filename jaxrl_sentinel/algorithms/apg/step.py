@@ -104,8 +104,8 @@ class APG(Algorithm):
         (local, steps, losses), gradients = self.gradients(
             state.learner, state.local._replace(keys=rollout_keys)
         )
-        experience, outcome = rollout.quarantine(steps, self.envs.env.metric_names), steps.outcome
-        batch, seen = self.inspected(experience.batch)
+        experience, outcome = rollout.as_experience(steps, self.envs.env.metric_names), steps.outcome
+        batch = self.quarantined(experience, state.counters)
 
         # A quarantined environment's gradient is left out, but it is not the gradient that was at fault.
         sound = ~outcome.broken.any(0)
@@ -122,7 +122,7 @@ class APG(Algorithm):
         metrics |= growth.metrics(
             growth.profile(gradients.of_actions, remaining_horizon(outcome.ended), sound)
         )
-        seen |= found.signs | signs.of_actions(steps.sample, self.spec)
+        seen = signs.of_experience(batch) | found.signs | signs.of_actions(steps.sample, self.spec)
         fingerprints = found.fingerprints | {"normaliser": fingerprint(learner.normalizer)}
         if self.config.terminal_value:
             learner, found = self._improve_value(learner, batch, critic_keys)

@@ -26,7 +26,7 @@ class Config(ModelFreeConfig):
     clipping_epsilon_value: float | None = setting(None, "How far the value may move in one update.")
     normalize_advantage: bool = setting(True, "Standardise the advantages of each update.")
     _: dataclasses.KW_ONLY
-    normalize_rewards: bool = setting(False, "Divide rewards by the running spread of the discounted return.")
+    stray_cost: float = setting(3.0, "Pulls back a probability ratio that has halved or doubled.", zero=True)
     desired_kl: float | None = setting(None, "Adapt the learning rate to keep the KL divergence near this.")
     min_learning_rate: float = setting(1e-5, "The lowest rate to which desired_kl may lead.")
     max_learning_rate: float = setting(1e-2, "The highest rate to which desired_kl may lead.")
@@ -39,16 +39,12 @@ class Config(ModelFreeConfig):
     def descents_per_update(self) -> int:
         return self.num_updates_per_batch * self.num_minibatches
 
-    @property
-    def learns_with_acting_normalizer(self) -> bool:
-        return self.desired_kl is not None  # or the KL would count the normaliser's change too
-
     def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
-        """The options that the user turned on replace the preset's ways of doing the same."""
-        replaced: dict[str, Any] = {"reward_scaling": 1.0} if self.normalize_rewards else {}
-        replaced |= {} if self.desired_kl is None else {"decay_steps": None}
+        """`desired_kl` replaces a preset's decay."""
         fitted = super().fit(devices, fixed, on_host)
-        return dataclasses.replace(fitted, **{name: x for name, x in replaced.items() if name not in fixed})
+        if self.desired_kl is None or "decay_steps" in fixed:
+            return fitted
+        return dataclasses.replace(fitted, decay_steps=None)
 
     def make_optimizer(self, descents: int, steps: int, **adam: Any) -> optax.GradientTransformation:
         if self.desired_kl is None:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -11,6 +12,8 @@ from jaxrl_sentinel.sentinel.probe import probe
 
 _MAX_LOG_RATIO = 20.0
 """Far beyond any clip range, and far below where `exp` overflows."""
+_LOG_OF_A_STRAY_RATIO = 0.7
+"""A ratio below a half, or above two."""
 
 
 class Samples(NamedTuple):
@@ -50,7 +53,10 @@ def loss(
     v_loss = config.vf_coefficient * mean(0.5 * error)
     entropy = mean(distribution.entropy())
     entropy_loss = -config.entropy_cost * entropy
-    return probe(policy_loss + v_loss + entropy_loss, "loss"), {
+    # Once a ratio has left the clip range, nothing pulls it back. The other samples' steps can then carry a
+    # rare state's action far away, until the policy never tries the right one there again.
+    stray_loss = config.stray_cost * mean(jax.nn.relu(jnp.abs(log_ratio) - _LOG_OF_A_STRAY_RATIO))
+    return probe(policy_loss + v_loss + entropy_loss + stray_loss, "loss"), {
         "policy_loss": policy_loss,
         "v_loss": v_loss,
         "entropy_loss": entropy_loss,

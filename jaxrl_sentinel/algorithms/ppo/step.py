@@ -1,7 +1,7 @@
 """PPO's update: advantages once, then several epochs of minibatches."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
-from jaxrl_sentinel.algorithms.ppo import presets, rewards
+from jaxrl_sentinel.algorithms.ppo import presets
 from jaxrl_sentinel.algorithms.ppo.config import Config as PPOConfig
 from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
 from jaxrl_sentinel.algorithms.rollout import Batch
@@ -22,16 +22,9 @@ from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.gae import gae
+from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
-
-
-class LearnerWithReturns(NamedTuple):
-    params: Any
-    opt_state: Any
-    normalizer: Normalizer
-    returns: Normalizer
-    """The running statistics that normalise rewards."""
 
 
 class PPO(ModelFree):
@@ -69,23 +62,7 @@ class PPO(ModelFree):
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:
         return dict(presets.ON_HOST if on_host else presets.ON_ACCELERATOR if accelerator else {})
 
-    def init_learner(self, key: PRNGKeyArray) -> Any:
-        learner = super().init_learner(key)
-        return (
-            LearnerWithReturns(*learner, Normalizer.create(())) if self.config.normalize_rewards else learner
-        )
-
-    def init_buffer(self) -> Any:
-        return rewards.Returns.zero(self.batch_length) if self.config.normalize_rewards else ()
-
-    def store(self, buffer: Any, batch: Batch) -> Any:
-        return buffer.after(batch, self.config.discounting) if self.config.normalize_rewards else buffer
-
     def learn(self, learner: Any, batch: Batch, keys: PRNGKeyArray) -> tuple[Any, Diagnostics]:
-        if self.config.normalize_rewards:
-            returns = learner.returns.update(moments(batch.buffer.in_batch.T, batch.valid, AXIS))
-            learner = learner._replace(returns=returns)
-            batch = batch._replace(reward=rewards.normalized(batch.reward, returns))
         learner, found = super().learn(learner, batch, keys)
         if self.config.desired_kl is not None:
             found = found._replace(metrics=found.metrics | learner.opt_state[-1]._asdict())
@@ -147,6 +124,7 @@ class PPO(ModelFree):
         advantages = gae(
             scaled, values, next_values, batch.terminated, cut, config.discounting, config.gae_lambda
         )
+        advantages = tempered(advantages, batch.valid, AXIS)
         spread = moments(advantages, batch.valid, AXIS)
         standardized = (advantages - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8)
         total = batch.valid.size * lax.axis_size(AXIS)

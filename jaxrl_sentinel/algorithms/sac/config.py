@@ -45,7 +45,8 @@ class Config(RolloutConfig, AgentConfig):
     def agent(self, spec: Spec) -> Agent:
         if spec.discrete:
             raise UsageError("SAC needs continuous actions. For discrete ones, use PPO or V-trace.")
-        return Agent(spec, self.separate_networks(spec, "SAC", None), self.normalize_observations)
+        network = self.separate_networks(spec, "SAC", None)
+        return Agent(spec, network, self.normalize_observations, observation_clip=self.observation_clip)
 
     def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> dict[str, Any]:
         sizes = {"num_envs": self.num_envs} | super()._nearest_sizes(devices, fixed, on_host)

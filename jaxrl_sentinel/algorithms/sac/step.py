@@ -26,11 +26,14 @@ from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, LearnerWithTarge
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.rows import keep_rows
+from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 _CRITIC_AND_TEMPERATURE = ("q", "log_temperature")
 _FIRST_TEMPERATURE = 0.2
+_MOST_UNEVEN = 100
+"""Of a minibatch's errors. Most minibatches lack a rare prize, so those with it must keep their weight."""
 
 
 class SAC(Algorithm):
@@ -131,7 +134,9 @@ class SAC(Algorithm):
             steps.terminated, 0, next_value
         )
         values = q(params["q"], steps.obs, steps.action)
-        q_loss = mean(0.5 * jnp.square(values - target).sum(0))
+        before = lax.stop_gradient(values)
+        targets = before + tempered(target - before, jnp.stack([steps.valid] * 2), AXIS, _MOST_UNEVEN)
+        q_loss = mean(0.5 * jnp.square(values - targets).sum(0))
 
         action, log_prob = act(params, steps.obs, noise[0])
         policy_loss = mean(temperature * log_prob - q(fixed["q"], steps.obs, action).min(0))

@@ -11,7 +11,7 @@ from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.rl.distributions import Categorical, ClippedGaussian, Distribution, TanhGaussian
-from jaxrl_sentinel.rl.statistics import Normalizer, moments
+from jaxrl_sentinel.rl.statistics import Normalizer
 from jaxrl_sentinel.sentinel.probe import probe
 
 
@@ -41,12 +41,15 @@ class Agent:
     bfloat16: bool = False
     squash: bool = True
     """Whether tanh brings a continuous action within its bounds. If not, it is clipped."""
+    observation_clip: float | None = None
 
     def init(self, key: PRNGKeyArray) -> tuple[Any, Normalizer]:
         shape = self.spec.observation_shape
         params = self._variables(key, self.spec.unpacked(jnp.zeros((1, *shape), self.dtype)))["params"]
         params = jax.tree.map(lambda x: x.astype(self.dtype), params)
-        return params, Normalizer.create(shape if self.normalize_observations else (), self.dtype)
+        if not self.normalize_observations:
+            return params, Normalizer.create((), self.dtype)
+        return params, Normalizer.create(shape, self.dtype, with_tail=self.observation_clip is None)
 
     def initial_carry(self) -> Any:
         return ()
@@ -55,7 +58,7 @@ class Agent:
         """Adds the valid observations of all devices to the running statistics."""
         if not self.normalize_observations:
             return normalizer
-        return normalizer.update(moments(obs.astype(self.dtype), valid, AXIS))
+        return normalizer.observe(obs.astype(self.dtype), valid, AXIS)
 
     def apply(
         self, params: Any, normalizer: Normalizer, obs: Array
@@ -79,7 +82,9 @@ class Agent:
         if obs.shape != batch + shape:
             raise ValueError(f"Expected observations of shape {shape}, or a batch of them, not {obs.shape}.")
         obs = obs.astype(self.dtype)
-        if self.normalize_observations:
+        if self.normalize_observations and self.observation_clip is not None:
+            obs = jnp.clip(normalizer.standardize(obs), -self.observation_clip, self.observation_clip)
+        elif self.normalize_observations:
             obs = normalizer.normalize(obs)
         elif self.spec.observation_dtype == "uint8":
             obs *= 1 / 255

@@ -32,6 +32,7 @@ class AgentConfig(AlgorithmConfig):
         "value_hidden_sizes",
         "activation",
         "normalize_observations",
+        "observation_clip",
         "policy_obs_key",
         "value_obs_key",
     )
@@ -41,7 +42,9 @@ class AgentConfig(AlgorithmConfig):
     discounting: float = setting(0.99, "The discount, γ.", high=1, zero=True)
     reward_scaling: float = setting(1.0, "Multiplies rewards in the loss, not in reports.", high=3e38)
     max_grad_norm: float = setting(
-        1.0, "Clips the norm of the gradient. With inf, nothing does.", high=math.inf
+        1.0,
+        "Clips the gradient's norm: the policy's and the value's apart, if they share no weights.",
+        high=math.inf,
     )
     normalize_observations: bool = setting(True, "Standardise observations with running statistics.")
     policy_hidden_sizes: tuple[int, ...] = setting((64, 64), "The policy's layers, as in 64,64.")
@@ -54,6 +57,9 @@ class AgentConfig(AlgorithmConfig):
     policy_obs_key: str | None = setting(None, "The one entry of a dictionary observation for the policy.")
     value_obs_key: str | None = setting(None, "Likewise, for the value function. By default it reads all.")
     activation: Activation = setting("auto", "Of the built-in networks. auto is swish, but ReLU for images.")
+    observation_clip: float | None = setting(
+        None, "Clip normalised observations at this size. By default large ones are only compressed."
+    )
 
     @abc.abstractmethod
     def agent(self, spec: Spec) -> Agent: ...

@@ -71,7 +71,7 @@ def descend_once(
         return with_metrics(loss(params, minibatch), "loss", "the total")
 
     (value, metrics), own = jax.value_and_grad(objective, has_aux=True)(as_varying(start[0]))
-    clipped, norm = clip_by_global_norm(averaged := average(own), max_grad_norm)
+    clipped, norm = _clipped(averaged := average(own), max_grad_norm)
     end, found = apply(optimizer, start, clipped, metrics=metrics)
     return end, found._replace(
         metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
@@ -111,6 +111,19 @@ def after_normalizer(normalizer: Any, found: Diagnostics) -> Diagnostics:
         stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
         fingerprints=OrderedDict(normaliser=fingerprint(normalizer)) | found.fingerprints,
     )
+
+
+def _clipped(gradients: Any, limit: float) -> tuple[Any, Array]:
+    """The clipped gradients, and their norm before clipping.
+
+    A policy and a value function that share no weights are clipped apart. Otherwise the value's error after a
+    large reward would leave the policy no step, in the very update that it has most to learn from.
+    """
+    if not (isinstance(gradients, dict) and gradients.keys() == {"policy", "value"}):
+        return clip_by_global_norm(gradients, limit)
+    policy, policy_norm = clip_by_global_norm(gradients["policy"], limit)
+    value, value_norm = clip_by_global_norm(gradients["value"], limit)
+    return {"policy": policy, "value": value}, jnp.hypot(policy_norm, value_norm)
 
 
 def _nonfinite_sum_given(norm: Array, tree: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms import signs
+from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch, shifted
+from jaxrl_sentinel.algorithms.shared import rewards
 from jaxrl_sentinel.algorithms.shared.agent import AgentPolicy, Learner
 from jaxrl_sentinel.algorithms.shared.descent import Point, after_normalizer
 from jaxrl_sentinel.algorithms.shared.model_free_config import ModelFreeConfig
@@ -22,6 +24,14 @@ from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.statistics import Normalizer
+
+
+class LearnerWithReturns(NamedTuple):
+    params: Any
+    opt_state: Any
+    normalizer: Normalizer
+    returns: Normalizer
+    """The running statistics that normalise rewards."""
 
 
 class ModelFree(Algorithm):
@@ -38,9 +48,18 @@ class ModelFree(Algorithm):
     ) -> tuple[Point, Diagnostics]:
         """Takes the update's optimiser steps. `batch` is this device's `[T, B]` share; `keys` is `[B]`."""
 
-    def init_learner(self, key: PRNGKeyArray) -> Learner:
+    def init_learner(self, key: PRNGKeyArray) -> Any:
         params, normalizer = self.agent.init(key)
-        return Learner(params, self.optimizer.init(params), normalizer)
+        learner = Learner(params, self.optimizer.init(params), normalizer)
+        if self.config.normalize_rewards:
+            return LearnerWithReturns(*learner, Normalizer.create(()))
+        return learner
+
+    def init_buffer(self) -> Any:
+        return rewards.Returns.zero(self.batch_length) if self.config.normalize_rewards else ()
+
+    def store(self, buffer: Any, batch: Batch) -> Any:
+        return buffer.after(batch, self.config.discounting) if self.config.normalize_rewards else buffer
 
     def policy(self, learner: Learner) -> Policy:
         return AgentPolicy(self.agent, learner.params, learner.normalizer)
@@ -48,15 +67,20 @@ class ModelFree(Algorithm):
     def policy_state(self, learner: Learner) -> Learner:
         return learner._replace(opt_state=None)
 
-    def learn(self, learner: Learner, batch: Batch, keys: PRNGKeyArray) -> tuple[Learner, Diagnostics]:
+    def learn(self, learner: Any, batch: Batch, keys: PRNGKeyArray) -> tuple[Any, Diagnostics]:
         if type(policy := self.policy(learner)).act_with_log_prob is Policy.act_with_log_prob:
             raise UsageError(
                 f"{type(self).__name__} needs the log-probability of each action, so its policy "
                 f"{type(policy).__name__} must define act_with_log_prob."
             )
+        if self.config.normalize_rewards:
+            returns = learner.returns.observe(batch.buffer.in_batch.T, batch.valid, AXIS)
+            learner = learner._replace(returns=returns)
+            batch = batch._replace(reward=rewards.normalized(batch.reward, returns))
+        # The loss must see the inputs that the policy acted on, so the normaliser moves only afterwards.
+        start = learner.params, learner.opt_state
+        (params, opt_state), found = self.improve(start, learner.normalizer, batch, keys)
         normalizer = self.agent.observe(learner.normalizer, batch.obs, batch.valid)
-        used = learner.normalizer if self.config.learns_with_acting_normalizer else normalizer
-        (params, opt_state), found = self.improve((learner.params, learner.opt_state), used, batch, keys)
         actions = {} if self.spec.discrete else signs.of_actions(self.agent.action(batch.sample), self.spec)
         found = after_normalizer(normalizer, found._replace(signs=found.signs | actions))
         return learner._replace(params=params, opt_state=opt_state, normalizer=normalizer), found

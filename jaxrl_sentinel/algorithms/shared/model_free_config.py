@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from jaxrl_sentinel.algorithms.config import RolloutConfig
 from jaxrl_sentinel.algorithms.shared import own_parts
@@ -35,6 +35,7 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
         "tanh_normal", "Of continuous actions. normal is clipped, and its scale ignores the observation."
     )
     rnn_size: int = setting(64, "Units in the cell of a gru or lstm network.")
+    normalize_rewards: bool = setting(False, "Divide rewards by the running spread of the discounted return.")
 
     @property
     @abc.abstractmethod
@@ -49,10 +50,12 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
     def trajectories(self) -> int:
         return self.batch_size * self.minibatches
 
-    @property
-    def learns_with_acting_normalizer(self) -> bool:
-        """Whether a batch's observations enter the normaliser only after it has been learned from."""
-        return False
+    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
+        """`normalize_rewards` replaces a preset's scale."""
+        fitted = super().fit(devices, fixed, on_host)
+        if not self.normalize_rewards or "reward_scaling" in fixed:
+            return fitted
+        return dataclasses.replace(fitted, reward_scaling=1.0)
 
     def batch_memory(self, observation: float, environment: float) -> tuple[float, str]:
         orders = 4 * self.descents_per_update / self.minibatches  # each epoch shuffles the steps
@@ -67,7 +70,8 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
             torso, network = "own", own_parts.network(self.network, spec)
         normalize = self.normalize_observations and (torso == "mlp" or spec.observation_dtype != "uint8")
         kind = RecurrentAgent if is_recurrent(network) else Agent
-        return kind(spec, network, normalize, bfloat16=self.bfloat16, squash=self.distribution != "normal")
+        squash, clip = self.distribution != "normal", self.observation_clip
+        return kind(spec, network, normalize, bfloat16=self.bfloat16, squash=squash, observation_clip=clip)
 
     @property
     def _torso_and_cell(self) -> tuple[str, Any]:

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms import signs
-from jaxrl_sentinel.algorithms.axis import average
+from jaxrl_sentinel.algorithms.axis import AXIS, average, call_mapped
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.shared.descent import Point, descend_once
@@ -16,6 +16,7 @@ from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.algorithms.vtrace import presets
 from jaxrl_sentinel.algorithms.vtrace.config import Config as VTraceConfig
 from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer
 from jaxrl_sentinel.rl.vtrace import vtrace
 from jaxrl_sentinel.sentinel.probe import probe
@@ -90,6 +91,11 @@ def loss(
     rewards, cut = batch.reward * config.reward_scaling, batch.truncated | ~batch.valid
     steps = lax.stop_gradient((rewards, values, next_values, batch.terminated, cut, log_ratios))
     targets, advantages = vtrace(*steps, config.discounting, config.vtrace_lambda, config.max_rho)
+    before = lax.stop_gradient(values)
+    errors, advantages = call_mapped(
+        lambda: [tempered(x, batch.valid, AXIS) for x in (targets - before, advantages)]
+    )
+    targets = before + errors
     policy_loss = -mean(advantages * log_prob)
     v_loss = config.vf_coefficient * mean(0.5 * jnp.square(values - targets))
     entropy = mean(distribution.entropy())

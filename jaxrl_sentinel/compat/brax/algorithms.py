@@ -13,7 +13,7 @@ from brax.training.acme import running_statistics
 from brax.training.agents.apg.networks import make_apg_networks
 from brax.training.agents.ppo.networks import make_ppo_networks
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.apg import APG
@@ -22,13 +22,19 @@ from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.ppo import PPO
 from jaxrl_sentinel.algorithms.ppo import Config as PPOConfig
+from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.shared.agent import Agent
+from jaxrl_sentinel.algorithms.shared.descent import Point
+from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.distributions import Distribution, Gaussian, TanhGaussian
+from jaxrl_sentinel.rl.spikes import ABSURD, winsorized
 from jaxrl_sentinel.schema import part, setting
 from jaxrl_sentinel.sentinel.probe import probe
 
+_LARGEST_NORMALIZED = 1e3
 _DISTRIBUTIONS: dict[type, Any] = {
     distributions.NormalTanhDistribution: TanhGaussian,
     distributions.NormalDistribution: Gaussian,
@@ -73,7 +79,9 @@ class BraxAgent(Agent):
         return jax.tree.map(lambda x: x.astype(self.dtype), params), normalizer
 
     def observe(self, normalizer: Any, obs: Array, valid: Array) -> Any:
-        obs, valid = self.spec.unpacked(lax.collapse(obs, 0, valid.ndim).astype(self.dtype)), valid.ravel()
+        # Brax's networks compress nothing, so a large value is readable only if the statistics take it in.
+        obs = winsorized(obs.astype(self.dtype), valid, AXIS, least=ABSURD)
+        obs, valid = self.spec.unpacked(lax.collapse(obs, 0, valid.ndim)), valid.ravel()
         # Brax's "ema" mode ignores the weights, so a quarantined step is made as harmless as it can be.
         obs = jax.tree.map(lambda x, mean: jnp.where(valid, x.T, mean.T[..., None]).T, obs, normalizer.mean)
         updated = running_statistics.update(
@@ -81,6 +89,14 @@ class BraxAgent(Agent):
         )
         seen = lax.psum(valid.sum(), AXIS) > 0
         return jax.tree.map(lambda new, old: jnp.where(seen, new, old), updated, normalizer)
+
+    def can_read(self, normalizer: Any, obs: Array) -> Bool[Array, "T B"]:
+        """Whether a network's inputs are small enough for their gradient not to drown all the others."""
+        inputs, limit = self.spec.unpacked(lax.collapse(obs, 0, 2).astype(self.dtype)), ABSURD
+        if self.normalize_observations:
+            inputs, limit = running_statistics.normalize(inputs, normalizer), _LARGEST_NORMALIZED
+        within = [(jnp.abs(x) < limit).all(range(1, x.ndim)) for x in jax.tree.leaves(inputs)]
+        return jnp.stack(within).all(0).reshape(obs.shape[:2])
 
     def apply(self, params: Any, normalizer: Any, obs: Array) -> tuple[Distribution, Array]:
         shape, actions = self.spec.observation_shape, self.network.parametric_action_distribution
@@ -122,6 +138,14 @@ class BraxPPO(PPO):
             )
 
     name, title = "brax_ppo", "PPO"
+    agent: BraxAgent
+
+    def improve(
+        self, start: Point, normalizer: Any, batch: Batch, keys: PRNGKeyArray
+    ) -> tuple[Point, Diagnostics]:
+        """It leaves out the steps from or to an observation that Brax's networks cannot read."""
+        before, after = (self.agent.can_read(normalizer, obs) for obs in (batch.obs, batch.next_obs))
+        return super().improve(start, normalizer, keep_rows(before & after, batch._replace(buffer=())), keys)
 
     @classmethod
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:

@@ -1,6 +1,5 @@
 """Calls a Brax script's callbacks, when Brax would and with what Brax would."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -60,12 +59,8 @@ class Callbacks(Caller):
         if "eval/episodes" not in row:
             return
         self.metrics = {name: x for name, x in row.items() if not name.startswith("episode/")}
-        if row["eval/episodes"] + row["eval/nonfinite_episodes"]:
+        if row["eval/episodes"]:
             self._evaluation_seconds += seconds
-            self.metrics = {
-                "eval/episode_reward": math.nan,
-                "eval/episode_reward_std": math.nan,
-            } | self.metrics
             self.metrics["eval/walltime"], self.metrics["eval/epoch_eval_time"] = (
                 self._evaluation_seconds,
                 seconds,

@@ -22,7 +22,10 @@ from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
 
-_DIFFERENCES = "It computes advantages once for each update, and bootstraps them at a time limit."
+_DIFFERENCES = (
+    "It computes advantages once for each update, bootstraps them at a time limit, updates the normaliser "
+    "after it has learned from a batch, and pulls stray probability ratios back."
+)
 _SAMPLED_KL = " It estimates the KL divergence from the sampled actions, where Brax has a formula."
 
 _SAME_NAME = """episode_length action_repeat num_envs learning_rate entropy_cost discounting unroll_length

@@ -17,7 +17,7 @@ class Arrival(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     score: np.ndarray
-    """The reward that is reported, which Atari does not clip."""
+    """The reward that is reported, which Atari's `reward_clip` leaves as it is."""
     over: np.ndarray
     """The episode that is reported has ended. For the learner, Atari ends one with each life."""
 

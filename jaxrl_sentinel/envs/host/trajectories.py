@@ -88,8 +88,9 @@ class Assembler:
         ids, into = arrival.env_id, self._open
         time, real = self._cursor[ids], ~self._resetting[ids]
         broken = ~(np.isfinite(arrival.reward) & np.isfinite(nonfinite))
-        finished = arrival.over & ~broken
-        score, steps = self._score[ids] + np.where(real, arrival.score, 0), self._steps[ids] + real
+        finished = arrival.over | broken
+        earned = np.where(real & np.isfinite(arrival.reward), arrival.score, 0)
+        score, steps = self._score[ids] + earned, self._steps[ids] + real
 
         at = time, ids
         into.obs[time + 1, ids], into.obs_nonfinite[at], into.reward[at] = (
@@ -100,8 +101,7 @@ class Assembler:
         into.terminated[at], into.truncated[at], into.usable[at] = arrival.terminated, arrival.truncated, real
         into.score[at], into.length[at] = np.where(finished, score, 0), steps * finished
 
-        going = ~(arrival.over | broken)
-        self._score[ids], self._steps[ids] = np.where(going, score, 0), steps * going
+        self._score[ids], self._steps[ids] = np.where(finished, 0, score), steps * ~finished
         self._resetting[ids] = arrival.terminated | arrival.truncated | broken
         self._cursor[ids] = time + 1
         if len(full := np.sort(ids[time + 1 == self._length])):

@@ -49,7 +49,7 @@ def finished(run: Callable[[], Any], trace: Callable[[], Any]) -> Any:
     if threading.current_thread() is not threading.main_thread():
         return run()
     context, settings = contextvars.copy_context(), threads.JaxSettings.of_this_thread()
-    result, thread = threads.in_background("the function", context.run, settings.applied()(run))
+    result, thread = threads.in_background("the function", context.run, settings.applied()(run), daemon=True)
     place, still, limit, loops = None, 0.0, patience(), None
     while not futures.wait([result], _POLL).done:
         place, before = _place(thread), place

@@ -66,7 +66,7 @@ class Executables:
             with self._turns:
                 return lowered.compile(self._options or None) if asker.is_alive() else None
 
-        return in_background("the replay's compiler", compile_in_turn, daemon=False)[0]
+        return in_background("the replay's compiler", compile_in_turn)[0]
 
 
 def chunk_size(loop: Loop) -> int:

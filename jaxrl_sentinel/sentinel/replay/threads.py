@@ -41,9 +41,12 @@ class JaxSettings(NamedTuple):
 
 
 def in_background(
-    name: str, fn: Callable[..., Any], *args: Any, daemon: bool = True
+    name: str, fn: Callable[..., Any], *args: Any, daemon: bool = False
 ) -> tuple[Future[Any], threading.Thread]:
-    """Unlike an executor's, a `daemon` thread does not keep the process alive after a Ctrl-C."""
+    """Python waits for the thread before it exits, since one that left XLA any later would abort the process.
+
+    Only work that may never end should be a `daemon`.
+    """
     result: Future[Any] = Future()
 
     def run() -> None:

@@ -1,6 +1,5 @@
 """A Brax or Playground environment as a `js.Env`."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,11 +13,9 @@ from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import inherits
-from jaxrl_sentinel.suites.brax import batching, restarts
+from jaxrl_sentinel.suites.brax import batching, renames, restarts
 from jaxrl_sentinel.suites.brax.physics import Remodelled
 
-_MJX_INPUTS = """act ctrl eq_active history mocap_pos mocap_quat plugin_state qacc_warmstart qfrc_applied qpos
-    qvel time userdata xfrc_applied"""
 _TIME_OUT = (
     "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
     "--no-bootstrap-on-timeout turns that off."
@@ -64,22 +61,6 @@ class BraxEnv(CheckedEnv):
         start = restarts.with_kept_info(previous, start, self._kept, broken)
         return restarts.as_wrapped(previous, start, cached) if self._options.wrapped else start
 
-    def derived(self, state: Any) -> Any:
-        """The fields of a `Data` that `mjx.forward` computes. A subclass's own are not among them."""
-
-        def is_data(part: Any) -> bool:
-            return inherits(type(part), "mujoco.mjx", "Data") and part.impl.value == "jax"
-
-        def flags(part: Any) -> Any:
-            if not is_data(part):
-                return False
-            from mujoco import mjx
-
-            computed = {field.name for field in dataclasses.fields(mjx.Data)} - set(_MJX_INPUTS.split())
-            return jax.tree.map_with_path(lambda keys, _: keys[0].name in computed, part)
-
-        return jax.tree.map(flags, state, is_leaf=is_data)
-
     def as_source(self) -> str:
         changes = self.unwrapped.as_source() if isinstance(self.unwrapped, Remodelled) else ""
         return changes + _SOURCE.format(counters=restarts.COUNTERS_SOURCE * self._options.wrapped)
@@ -109,7 +90,7 @@ class _Translated:
     """Brax's one `State` as a state and a `TimeStep`."""
 
     def __init__(self, env: Any, counts: bool) -> None:
-        self._env, self._reset, self._counts = env, jax.jit(env.reset), counts
+        self._env, self._reset, self._counts = env, jax.jit(renames.in_place()(env.reset)), counts
         with user_code.blamed(f"{type(env).__name__}.reset"):
             self.spec = _spec(env, jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), "uint32")))
 
@@ -119,7 +100,8 @@ class _Translated:
         return _with_time_step(restarts.with_counters(state) if self._counts else state)
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
-        state = self._env.step(state, action)
+        with renames.in_place():
+            state = self._env.step(state, action)
         return _with_time_step(restarts.counted(state) if self._counts else state)
 
 

@@ -1,8 +1,10 @@
 """Makes a Brax environment, bundled or a user's own."""
 
+import contextlib
 import inspect
 import re
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -64,7 +66,7 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
     label = user_code.label(env)
     if isinstance(env, str):
         env = _registered(envs, env, backend) if named else user_code.load(env)
-    with setup.quiet(), user_code.blamed(f"Making {label}"):
+    with setup.quiet(), _naming_mujoco_4(label), user_code.blamed(f"Making {label}"):
         if not is_factory(env) and backend not in (None, getattr(env, "backend", None)):
             raise UsageError(f"{label} is already made, so its backend cannot be changed to {backend}.")
         loaded = construct(
@@ -93,6 +95,22 @@ def check_config(env: str, env_config: Table) -> None:
     envs = setup.import_envs()
     if is_factory(factory := user_code.load(env) if user_code.is_reference(env) else envs._envs.get(env)):
         arguments(factory, env_config)
+
+
+@contextlib.contextmanager
+def _naming_mujoco_4(label: str) -> Iterator[None]:
+    """MuJoCo 4 dropped fields of its model that Brax's own physics reads. MJX, and all the rest, works."""
+    try:
+        yield
+    except UsageError as error:
+        cause, mujoco = error.__cause__, sys.modules["mujoco"]
+        lacks_a_field = isinstance(cause, AttributeError) and isinstance(cause.obj, mujoco.MjModel)
+        if lacks_a_field and not setup.has_own_physics():
+            raise UsageError(
+                f"{label} uses Brax's own physics, which does not work with MuJoCo 4 ({cause}). Use the mjx "
+                "backend, or run: pip install 'mujoco<4' 'mujoco-mjx<4'"
+            ) from cause
+        raise
 
 
 def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:

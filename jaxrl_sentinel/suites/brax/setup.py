@@ -1,4 +1,4 @@
-"""Imports Brax, keeps it quiet, and mends what today's JAX has broken in it."""
+"""Imports Brax, and keeps it quiet."""
 
 import contextlib
 import importlib
@@ -7,27 +7,22 @@ import io
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from jaxrl_sentinel.errors import UsageError, missing_extra
-
-_INSTALL = "In the project's folder, run: pip install '.[brax]'"
+from jaxrl_sentinel.errors import missing_extra
 
 
 def import_envs() -> ModuleType:
     """`brax.envs`."""
     try:
-        if int(importlib.metadata.version("mujoco").split(".")[0]) >= 4:
-            raise UsageError(f"Brax does not work with MuJoCo 4. {_INSTALL}")
         with contextlib.redirect_stdout(io.StringIO()), quiet():  # MJX prints that Warp is not installed
-            envs = importlib.import_module("brax.envs")
+            return importlib.import_module("brax.envs")
     except ImportError as error:
         raise missing_extra("brax", error) from error
-    vars(importlib.import_module("brax.fluid"))["jp"] = _FluidNumpy()
-    return envs
+
+
+def has_own_physics() -> bool:
+    """Whether the spring, positional and generalized backends work with the MuJoCo that is installed."""
+    return int(importlib.metadata.version("mujoco").split(".")[0]) < 4
 
 
 @contextlib.contextmanager
@@ -47,13 +42,3 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         mujoco.set_mju_user_warning(previous)
-
-
-class _FluidNumpy:
-    """`jax.numpy` for `brax.fluid` alone, which swimmer needs. It calls `clip` by a keyword that is gone."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(jnp, name)
-
-    def clip(self, x: jax.Array, *bounds: Any, **named: Any) -> jax.Array:
-        return jnp.clip(x, *bounds, **{name.removeprefix("a_"): bound for name, bound in named.items()})

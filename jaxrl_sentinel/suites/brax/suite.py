@@ -81,7 +81,7 @@ class Brax(Suite):
         loaded = loading.configured(
             env, self.config.backend, self.config.options(request), self.config.env_config
         )
-        return loaded._replace(notes=loaded.notes + presets.notes(env, loaded.env.rules.action_repeat))
+        return loaded._replace(notes=loaded.notes + presets.notes(env, request.action_repeat))
 
     def render(self, env: BraxEnv, policy: Policy, path: Path, seed: int, steps: int) -> None:
         if not hasattr(env.unwrapped, "sys"):

@@ -20,7 +20,7 @@ from jaxrl_sentinel.tables import Table
 _THE_TRAINERS = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "gym_reset_return_info"}
 # With `episodic_life`, EnvPool resets after each lost life, and a reset presses FIRE. Without it, Breakout
 # waits for a policy that has never had to press it. So evaluation keeps it too, and plays on to `over`.
-_FOR_ATARI = {"episodic_life": True, "reward_clip": True}
+_FOR_ATARI = {"episodic_life": True}
 
 
 def library() -> ModuleType:

@@ -1,6 +1,6 @@
 """What EnvPool's tasks change in the algorithms' general presets for the host."""
 
-from jaxrl_sentinel.algorithms.config import Preset
+from jaxrl_sentinel.algorithms.config import Derived, Preset
 from jaxrl_sentinel.suites.gymnasium import presets as same_tasks
 
 # A step of CartPole is all overhead, which EnvPool pays once for the whole pool.
@@ -33,6 +33,8 @@ _ATARI: dict[str, Preset] = {
 
 _ALL_ATARI: Preset = {
     "reward_scaling": 1.0,
+    # The papers clip each reward to its sign, which makes another game of it. Unclipped ones need a scale.
+    "normalize_rewards": Derived(lambda given: not given.get("env_config", {}).get("reward_clip")),
     "entropy_cost": 0.01,
     "value_hidden_sizes": (128, 128),
     "num_eval_envs": 8,

@@ -13,8 +13,7 @@ from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
 from jaxrl_sentinel.suites import construction
 from jaxrl_sentinel.suites.base import Loaded, Request, is_factory, is_name
-from jaxrl_sentinel.suites.brax import setup
-from jaxrl_sentinel.suites.playground import renames
+from jaxrl_sentinel.suites.brax import renames, setup
 from jaxrl_sentinel.tables import Table
 
 _WARP_LIMITS = (
@@ -26,11 +25,9 @@ _WARP_LIMITS = (
 def library() -> Any:
     try:
         with contextlib.redirect_stdout(io.StringIO()), setup.quiet():
-            playground = importlib.import_module("mujoco_playground")
+            return importlib.import_module("mujoco_playground")
     except ImportError as error:
         raise missing_extra("playground", error) from error
-    renames.restore()
-    return playground
 
 
 def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
@@ -39,9 +36,10 @@ def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
     obstacle = _obstacle_to_warp(request)
     if changes.get("impl") == "warp" and obstacle:
         raise UsageError(f"impl=warp cannot be used, because {obstacle}. Leave it out, or set impl=jax.")
-    with setup.quiet(), user_code.blamed(f"Making {label}"):
+    playground = library()
+    with setup.quiet(), renames.in_place(), user_code.blamed(f"Making {label}"):
         made = _registered(env, changes) if is_name(env) else _own(env, changes)
-        if not isinstance(made, library().MjxEnv):
+        if not isinstance(made, playground.MjxEnv):
             raise UsageError(f"{label} gives a {type(made).__name__}, not a mujoco_playground.MjxEnv.")
         notes = [_WARP_LIMITS] * uses_warp(made)
         if notes and (obstacle or changes.get("impl") == "jax"):

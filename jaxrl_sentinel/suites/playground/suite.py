@@ -18,10 +18,10 @@ from jaxrl_sentinel.suites.playground import loading, presets
 
 _DIFFERENCES = (
     "Unlike Playground's own script, by default this uses impl=jax, evaluates the likeliest action, and "
-    "clips normalised observations at ±10. {} See docs/playground.md."
+    "compresses outlying observations. {} See docs/playground.md."
 )
 _OWN_WAYS = {
-    "ppo": "It computes advantages once for each update.",
+    "ppo": "It computes advantages once for each update, and pulls stray probability ratios back.",
     "sac": "It learns after every unroll_length steps. Its temperature starts at 0.2, and has the same "
     "learning rate as the networks.",
 }

@@ -5,7 +5,6 @@ selects, splits and saves states by row, so those buffers stay out of the state.
 again. An environment that reads contacts before it has stepped the physics finds none.
 """
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -30,13 +29,16 @@ class PerEnvironment:
 
     def step(self, state: Any, action: jax.Array) -> Any:
         blank = jax.tree.map(lambda x: x if np.any(x) else jnp.zeros(x.shape, x.dtype), self._blank)
-        data = state.data.replace(_impl=blank.replace(**state.data._impl))
-        return _without_shared(self._env.step(state.replace(data=data), action))
+        whole = state.data._impl.replace(**_shared(blank))
+        return _without_shared(self._env.step(state.replace(data=state.data.replace(_impl=whole)), action))
+
+
+def _shared(warp_data: Any) -> dict[str, jax.Array]:
+    arrays = {keys[0].name: x for keys, x in jax.tree.leaves_with_path(warp_data)}
+    return {name: x for name, x in arrays.items() if name in DATA_NON_VMAP}
 
 
 def _without_shared(state: Any) -> Any:
-    fields = {
-        field.name: getattr(state.data._impl, field.name) for field in dataclasses.fields(state.data._impl)
-    }
-    own = {name: x for name, x in fields.items() if name not in DATA_NON_VMAP and isinstance(x, jax.Array)}
+    """`_impl` keeps its class, by which MJX tells what physics a `Data` is for."""
+    own = state.data._impl.replace(**dict.fromkeys(_shared(state.data._impl)))
     return state.replace(data=state.data.replace(_impl=own))

@@ -104,7 +104,7 @@ def _quarantined(attempt: Attempt, number: int, counters: Counters, run: RunConf
     elif not halts:
         if int(counters.quarantined) > count:
             return None
-        message += " Such episodes are quarantined: reset, left out of training, and counted."
+        message += " Such episodes are quarantined: reset, charged for the blow-up, and counted."
     return Fault("quarantine", number, message, attempt.update.environment.report(), halts, attempt)
 
 

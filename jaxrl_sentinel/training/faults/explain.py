@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.locate import locate_progress
-from jaxrl_sentinel.training import devices, launch
+from jaxrl_sentinel.training import caller_state, devices, launch
 from jaxrl_sentinel.training.faults import divergence, nonfinite, replays, repro
 from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.faults.env_steps import Finding, StepReplay
@@ -70,6 +70,7 @@ def file_finding(job: Job, incident: Incident, finding: Finding) -> str:
     return _file(incident, replay, f"{finding.diagnosis}\n{finding.story}{script}")
 
 
+@caller_state.borrowed()
 def later(
     path: str | os.PathLike[str], env: Any, own_code: Mapping[str, Any], sink: Sink
 ) -> tuple[Incident, str]:

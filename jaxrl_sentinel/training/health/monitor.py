@@ -47,7 +47,7 @@ class Monitor:
 
     def after_evaluation(self, rows: Sequence[Row], number: int) -> None:
         is_late = number >= max(_PATIENCE, self._job.settings.total_updates / 2)
-        is_telling = "reward_spike" not in self._warned  # the reported returns still hold the spikes
+        is_telling = "reward_spike" not in self._warned  # one spike swamps a mean return
         self._examine(number, stuck=is_late and is_telling and is_stuck(rows))
 
     def finish(self) -> None:

@@ -33,10 +33,10 @@ _KL = Limit(10, 0.5)
 _SPREAD = Limit(0.002, 0.02)  # of a continuous action
 _SHARE_OF_ENTROPY = Limit(1e-4, 0.02)  # of a discrete one
 _SATURATED, _EXPLAINS_NOTHING = 0.9, 0.05
-_ABOUT_SPIKES = (
-    "Such spikes are clipped in training, so that they spoil neither the normaliser nor the value function. "
-    "Look for an unstable step in the simulator. If the value is right, pass --no-clip-spikes."
-)
+_ABOUT_SPIKES = {
+    "observation_spike": "Unless that is a true reading, look for an unstable step in the simulator.",
+    "reward_spike": "The agent learns from it as it is. Unless it is meant, look for an unstable step.",
+}
 
 
 def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
@@ -48,7 +48,7 @@ def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
 
 
 def spikes(update: Update, spec: Spec) -> Iterator[tuple[str, str]]:
-    for topic in ("observation_spike", "reward_spike"):
+    for topic, advice in _ABOUT_SPIKES.items():
         if (spike := update.signs.get(topic)) is None or not spike.entries:
             continue
         subject = (
@@ -58,7 +58,7 @@ def spikes(update: Update, spec: Spec) -> Iterator[tuple[str, str]]:
         )
         others = f" So did {spike.entries - 1:,} more of its entries." * int(spike.entries > 1)
         usual = f"nearly all of the batch was between {spike.usual.low:.3g} and {spike.usual.high:.3g}"
-        yield topic, f"{subject} spiked to {spike.value:.3g}, while {usual}.{others} {_ABOUT_SPIKES}"
+        yield topic, f"{subject} spiked to {spike.value:.3g}, while {usual}.{others} {advice}"
 
 
 def rewards(window: Window, stuck: bool) -> str | None:

@@ -43,7 +43,7 @@ class Evaluator(PoolThread):
             pool.send(ids, decision.action, restart)
             arrival, nonfinite = sanitized(self._spec, pool.receive())
             restart, by_id = (nonfinite != 0) | ~np.isfinite(arrival.reward), np.argsort(arrival.env_id)
-            total += np.where(running, arrival.score[by_id], 0)
+            total += np.where(running & np.isfinite(arrival.reward[by_id]), arrival.score[by_id], 0)
             length += running & ~resetting
             broken |= running & (unsound | restart[by_id])
             running &= ~(broken | arrival.over[by_id]) & (length < self._limit)

@@ -12,7 +12,7 @@ import jax
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import Schema, setting
-from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training import caller_state, devices
 from jaxrl_sentinel.training.processes import slurm, stopping
 from jaxrl_sentinel.training.processes.cluster import STALL_TIMEOUT, Cluster
 from jaxrl_sentinel.training.processes.single import Processes
@@ -93,9 +93,9 @@ class Membership(Schema):
         if self.coordinator and self.process_id == 0:
             _require_free(self.coordinator)
         timeout, gpus = math.ceil(stall_timeout or STALL_TIMEOUT), slurm.own_gpus()
-        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
         try:
-            with stopping.immediate():
+            # That service would take SIGTERM for itself.
+            with stopping.immediate(), caller_state.jax_options(jax_enable_preemption_service=False):
                 jax.distributed.initialize(
                     self.coordinator,
                     self.num_processes,

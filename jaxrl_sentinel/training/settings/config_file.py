@@ -2,30 +2,13 @@
 
 import codecs
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_sentinel import tables
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training.settings import schedule
-from jaxrl_sentinel.training.storage import sources
 
 _LARGEST = 2**16
-_TABLE = "env_config"
-
-
-def beneath(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The `given` settings that are not None, over those in the file that their `config` names."""
-    values = {name: value for name, value in given.items() if value is not None}
-    if "config" not in values:
-        return values
-    stored = sources.relocated((path := Path(values.pop("config")).expanduser()).parent, read(path))
-    if "steps" in values and schedule.is_default_interval(stored):
-        del stored["checkpoint_every"]
-    if _TABLE in stored and _TABLE in values:
-        values[_TABLE] = tables.parse(_TABLE, stored[_TABLE]) | tables.parse(_TABLE, values[_TABLE])
-    return stored | values
+TABLE = "env_config"
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -54,7 +37,7 @@ def read(path: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
-        if isinstance(value, dict) and name != _TABLE:
+        if isinstance(value, dict) and name != TABLE:
             raise UsageError(f"{path} has a section [{key}]. Put every setting at the top level.")
         if name in settings:
             raise UsageError(f"{path} sets {name} twice.")

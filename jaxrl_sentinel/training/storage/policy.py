@@ -5,15 +5,18 @@ from typing import Any
 
 import jax
 
+from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry
+from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
-from jaxrl_sentinel.schema import settings_of
+from jaxrl_sentinel.schema import parts_of, settings_of
 from jaxrl_sentinel.training.settings.run import RunConfig
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
+from jaxrl_sentinel.training.storage.witness import Witness
 
 
 def load_policy(
@@ -33,7 +36,8 @@ def load_policy(
         `policy.act(carry, obs)` in place of those.
 
     Raises:
-        ValueError: the folder is not a run, or has no intact checkpoint.
+        ValueError: the folder is not a run, or has no intact checkpoint; its code has changed, so that the
+            policy is not the one that was trained; or it names code that may have come with the folder.
 
     Example:
         >>> import jax.numpy as jnp
@@ -46,19 +50,27 @@ def load_policy(
     return load(folder, folder.read_settings(own_code | {"network": network, "algo": algo}), Caller())
 
 
-def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink) -> Policy:
+@user_code.importing()
+def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: Any) -> Policy:
+    """`changes` to the settings are made after the policy has been checked, since they may alter it."""
     leaves = folder.checkpoints.require_newest(sink)
-    kind = registry.find(RunConfig.pick(values).algo)
+    kind = registry.find(algo := RunConfig.pick(values).algo)
     needed = {
         name: values[name]
         for name, x in settings_of(kind.Config).items()
         if name in values and not x.training_only
     }
-    config = kind.Config.pick(needed).with_own_code()
-    with config.precision():
-        algorithm = kind(folder.read_spec(), config, values.get("episode_length", 1000))
+
+    def make(settings: Mapping[str, Any]) -> Algorithm:
+        config = kind.Config.pick(settings).with_own_code()
+        return kind(folder.read_spec(), config, values.get("episode_length", 1000))
+
+    with kind.Config.pick(needed).precision():
+        algorithm = make(needed)
         shapes = jax.eval_shape(
             lambda key: algorithm.policy_state(algorithm.init_learner(key)), jax.random.key(0)
         )
-        stored = store.rebuild(State(shapes, None, None), leaves)  # type: ignore[arg-type]
-        return algorithm.policy(jax.device_get(stored.learner))
+        learner = jax.device_get(store.rebuild(State(shapes, None, None), leaves).learner)  # type: ignore[arg-type]
+        code = [algo, *(needed.get(name) for name in parts_of(kind.Config))]
+        Witness(algorithm).require_same(learner, leaves, folder.path, code, sink)
+        return (make(needed | changes) if changes else algorithm).policy(learner)

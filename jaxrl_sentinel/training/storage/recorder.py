@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import TrainingStalled
+from jaxrl_sentinel.training import evaluation
 from jaxrl_sentinel.training.faults import incidents
 from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.faults.incidents import Incident
@@ -24,7 +25,10 @@ class Recorder:
     def checkpoint(self, status: Status, state: State, **counts: int) -> None:
         """Audit the state first. `counts` replace the state's own in the summary."""
         leaves, facts = store.flatten(state), counted(state.counters) | counts
-        facts["eval/episode_reward"] = self._history.latest("eval/episodes").get("eval/episode_reward")
+        leaves |= self._job.witness.leaves(state.learner)
+        evaluated = self._history.latest("eval/episodes")
+        facts["eval/episode_reward"] = evaluated.get("eval/episode_reward")
+        facts[evaluation.SHARE] = evaluation.nonfinite_share(evaluated)
         facts["state_digest"] = store.digest(store.flatten(state.replicated))
         if bottleneck := self._job.bottleneck():
             facts["bottleneck"] = bottleneck

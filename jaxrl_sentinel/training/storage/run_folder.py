@@ -17,11 +17,11 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.settings import config_file
 from jaxrl_sentinel.training.sinks.base import Row
-from jaxrl_sentinel.training.storage import sources, versions
+from jaxrl_sentinel.training.storage import format_1, trust, versions
 from jaxrl_sentinel.training.storage.checkpoints import Checkpoints
 from jaxrl_sentinel.training.storage.durable import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SEED = "seed-"
 
 PathLike = str | os.PathLike[str]
@@ -100,10 +100,10 @@ class RunFolder:
     def existing(cls, path: PathLike) -> Self:
         folder = cls(path)
         version = folder.read_summary().get("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise UsageError(
-                f"{folder.path} has format_version {version}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade jaxrl-sentinel."
+                f"{folder.path} has format_version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxrl-sentinel."
             )
         if not folder.config.is_file():
             hint = "".join(f" Name one of its seeds, such as {one}." for one in folder.seeds_within()[:1])
@@ -145,9 +145,17 @@ class RunFolder:
                 f"Once the folder can be written to, run: jaxrl-sentinel resume {self.path}"
             ) from error
 
+    def stored_settings(self) -> dict[str, Any]:
+        """To show or to compare. To load the code that they name, use `read_settings`."""
+        dtype = self.read_summary().get("spec", {}).get("observation_dtype")
+        return format_1.migrated(config_file.read(self.config), is_of_frames=dtype == "uint8")
+
+    def vetted(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return trust.vetted(self.path, stored, self.path.resolve().parent if self.is_one_seed else self.path)
+
     def read_settings(self, changes: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, Any]:
         """The stored settings, with the changes that are not None. A user's own code can be given again."""
-        stored = sources.relocated(self.path, config_file.read(self.config))
+        stored = self.vetted(self.stored_settings())
         made = {name: value for name, value in changes.items() if value is not None}
         allowed = [*may_change, *(name for name, value in stored.items() if user_code.names_code(value))]
         if fixed := sorted(made.keys() - allowed):

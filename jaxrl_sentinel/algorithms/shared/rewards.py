@@ -9,8 +9,6 @@ from jaxtyping import Array, Float
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.rl.statistics import Normalizer
 
-_CLIP = 10.0
-
 
 class Returns(NamedTuple):
     """The discounted sum of each episode's rewards so far."""
@@ -34,5 +32,5 @@ class Returns(NamedTuple):
 
 
 def normalized(rewards: Array, returns: Normalizer) -> Array:
-    spread = jnp.maximum(jnp.sqrt(returns.variance), jnp.finfo(rewards.dtype).tiny)
-    return jnp.clip(rewards, -_CLIP * spread, _CLIP * spread) / spread
+    """Unlike Stable-Baselines3, it clips nothing. Rewards that have never varied stay as they are."""
+    return rewards / jnp.where(returns.variance > 0, jnp.sqrt(returns.variance), 1)

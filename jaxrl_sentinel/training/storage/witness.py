@@ -1,0 +1,92 @@
+"""A few observations and the policy's answers, stored in each checkpoint.
+
+Weights are only half of a policy. The rest is code, which may have been edited since, and then the same
+weights would give another policy in silence.
+"""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_sentinel import user_files
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.policy import first_choices, plausible_observations
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import sources
+from jaxrl_sentinel.training.storage.store import Leaves
+
+_OBS, _ANSWERS = ".witness.obs", (".witness.action", ".witness.sample", ".witness.log_prob")
+_STEPS, _EPISODES = 2, 8
+_TOLERANCE, _IN_BFLOAT16 = 1e-3, 5e-2
+"""Of the largest answer. Another processor rounds differently, by far less."""
+_TIES = 1 / 8
+"""The share of discrete actions that may differ, because rounding decides between two equal logits."""
+
+
+class Witness:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm = algorithm
+        self._choices: Callable[..., Any] = jax.jit(
+            lambda learner, obs: first_choices(algorithm.policy(learner), obs)
+        )
+
+    def leaves(self, learner: Any) -> Leaves:
+        """To store beside the state's."""
+        policy = self._algorithm.policy(learner := jax.device_get(self._algorithm.policy_state(learner)))
+        obs = plausible_observations(
+            policy, self._algorithm.spec, np.random.default_rng(0), (_EPISODES, _STEPS)
+        )
+        return {_OBS: obs} | self._answers(learner, obs)
+
+    def require_same(
+        self, learner: Any, stored: Leaves, run_dir: Path, code: Iterable[Any], sink: Sink | None = None
+    ) -> None:
+        """`code` has the settings that hold the policy's. With nothing stored, `sink` hears of any edit."""
+        files = sources.digests(user_files.behind(code))
+        if _OBS not in stored:
+            if sink is not None:
+                sources.warn_of_changes(run_dir, files, sink)
+            return
+        found = self._answers(jax.device_get(self._algorithm.policy_state(learner)), stored[_OBS])
+        tolerance = _IN_BFLOAT16 if getattr(self._algorithm.config, "bfloat16", False) else _TOLERANCE
+        for name in _ANSWERS:
+            if difference := _difference(stored[name], found[name], tolerance):
+                raise UsageError(
+                    f"This is not the policy that was trained in {run_dir}: for a stored observation, its "
+                    f"{name.rpartition('.')[2]} {difference}. {_suspects(run_dir, files)} To train the new "
+                    f"code from these weights, start a run with --init-from {run_dir}."
+                )
+
+    def _answers(self, learner: Any, obs: np.ndarray) -> Leaves:
+        with jax.default_matmul_precision("highest"), jax.debug_nans(False):
+            answers = self._choices(learner, obs)
+        return {name: _as_numbers(answer) for name, answer in zip(_ANSWERS, answers, strict=True)}
+
+
+def _as_numbers(answer: Any) -> np.ndarray:
+    leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(answer)]
+    whole = all(leaf.dtype.kind in "biu" for leaf in leaves)
+    return np.concatenate([np.zeros(0), *leaves]).astype(np.int64 if whole else np.float32)
+
+
+def _difference(was: np.ndarray, now: np.ndarray, tolerance: float) -> str | None:
+    if was.shape != now.shape:
+        return "has another shape"
+    size = np.abs(was).max(where=np.isfinite(was), initial=1e-3)
+    is_discrete = was.dtype.kind == "i"
+    differs = was != now if is_discrete else ~np.isclose(was, now, 0, tolerance * size, equal_nan=True)
+    if differs.sum() <= (_TIES * differs.size if is_discrete else 0):
+        return None
+    worst = np.nan_to_num(np.abs(was - now) * differs, nan=np.inf).argmax()
+    return f"was {was[worst]:.4g}, and is now {now[worst]:.4g}"
+
+
+def _suspects(run_dir: Path, files: sources.Digests) -> str:
+    if edited := sources.changed(run_dir, files):
+        return f"Its code has changed since: restore {' and '.join(map(str, edited))}."
+    named = "".join(f"{file}, " for file in files)
+    return f"Look for a change in {named}config.toml, an object that you passed, or an upgraded library."

@@ -140,7 +140,7 @@ def damage(count: int, rng: np.random.Generator, folder: Path, unbroken: Path) -
         if number % 3 == 2:
             victim.unlink()
         sink = mock.Mock(Sink)
-        loaded = store.digest(RunFolder(copy).checkpoints.require_newest(sink))
+        loaded = store.digest(RunFolder(copy).checkpoints.require_newest(sink).leaves)
         if sink.warning.called:
             tally["passed over, with a warning"] += 1
         else:

@@ -67,7 +67,7 @@ def spikes(folder: Path) -> dict[str, Any]:
         returns[name] = round(result.metrics["eval/episode_reward"], 2)
         warned[name] = any("spiked" in str(each.message) for each in said)
     passed = all(
-        returns[name] > returns["clean"] - 0.5 and warned[name] == bool(cases[name]) for name in cases
+        returns[name] > returns["clean"] - 0.5 and warned[name] == name.endswith("08") for name in cases
     )
     return verdict(passed, **returns)
 

@@ -11,6 +11,7 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxrl-sentinel-tests"))
+os.environ["XDG_CACHE_HOME"] = str(Path(tempfile.gettempdir()) / "jaxrl-sentinel-tests-home")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     # XLA's older code generator compiles in a third of the time. Later versions have only the new one.

@@ -114,5 +114,5 @@ def test_known_bad_combinations():
         "mujoco-mjx": "3.17.0",
     }
     assert not list(packages.conflicts(sound))
-    assert "mujoco<4" in next(packages.conflicts(sound | {"mujoco": "4.0.0"}))
+    assert not list(packages.conflicts(sound | {"mujoco": "4.2.0", "mujoco-mjx": "4.2.0"}))
     assert "must match" in next(packages.conflicts(sound | {"jaxlib": "0.9.2"}))

@@ -77,8 +77,10 @@ def _judge(batch: Batch, broken: Bool[Array, "T B"], horizon: Array | float) -> 
 
     sound = batch.valid & ~lost
     count = jnp.maximum(lax.psum(sound.sum(), AXIS), 1)
-    usual_size = lax.psum((jnp.abs(batch.reward) / count).sum(where=sound), AXIS)
-    worst = lax.pmax((-batch.reward).max(where=sound, initial=0), AXIS)
+    limit = jnp.maximum(reward_range.size, ABSURD)  # so that a glitch is not multiplied
+    reward = jnp.clip(batch.reward, -limit, limit)
+    usual_size = lax.psum((jnp.abs(reward) / count).sum(where=sound), AXIS)
+    worst = lax.pmax((-reward).max(where=sound, initial=0), AXIS)
     cost = jnp.minimum(horizon * usual_size + worst, jnp.finfo(worst.dtype).max)
     return _Verdict(lost, charged, jnp.where(cost > 0, cost, 1).astype(batch.reward.dtype))
 

@@ -55,7 +55,7 @@ def usual_range(
         """Spikes of very different sizes come off one size at a time."""
         (low, high), near = before[0], rows
         held = jnp.clip(x, low, high)
-        for share in (2, _TIMES_THE_REST):  # the first middle is pulled towards the spikes
+        for share in (2, 10, _TIMES_THE_REST):  # the first middles are pulled towards the spikes
             middle = lax.psum((held / jnp.maximum(count(near), 1)).sum(0, where=near), axis_name)
             reach = jnp.maximum(high - middle, middle - low)
             near = rows & (jnp.abs(held - middle) <= reach / share)
@@ -77,7 +77,7 @@ def winsorized(
 
 
 def tempered(
-    errors: Float[Array, "*batch"], valid: Bool[Array, "*batch"], axis_name: str, most: float = 5
+    errors: Float[Array, "*batch"], valid: Bool[Array, "*batch"], axis_name: str, most: float = 100
 ) -> Float[Array, "*batch"]:
     """`errors`, scaled down until their root mean square is at `most` so many times their geometric mean.
 

@@ -13,7 +13,7 @@ from jaxrl_sentinel.rl.spikes import winsorized
 _VARIANCE_FLOOR = 1e-8
 _KNEE = 3.0
 """Standard deviations, beyond which a value is in the tail."""
-_TAIL_WIDTH = 12.0
+_TAIL_WIDTH = 10.0
 
 
 class Moments(NamedTuple):
@@ -84,21 +84,18 @@ class Normalizer(NamedTuple):
         """Standardises `x`, and compresses what is beyond three standard deviations. The order is kept.
 
         The tail has a scale of its own. So if a sensor reads noise near 1 and now and then a force of 600 to
-        3,000, a network can tell the forces apart as well as the noise; and no float32 gives more than 60.
+        3,000, a network can tell the forces apart as well as the noise; and no float32 gives more than 15.
         """
         z = self.standardize(x)
         excess = jnp.clip(jnp.abs(z) - _KNEE, 0, jnp.finfo(z.dtype).max)
         usual = jnp.zeros_like(self.mean)
         if self.tail is not None:
             usual = jnp.where(self.tail.size > 0, jnp.exp(self.tail.log_excess) / self._std, 0)
-        # The second term keeps modest values apart where the tail's own scale is that of a glitch.
-        compressed = _TAIL_WIDTH * _log_log(excess / jnp.maximum(usual, _TAIL_WIDTH)) + _log_log(excess) / 4
+        scale = jnp.maximum(usual, _TAIL_WIDTH)
+        # The first term levels off. The second keeps apart what is far above or below the tail's scale.
+        compressed = _TAIL_WIDTH * (1 - 1 / (1 + excess / scale)) + jnp.log(1 + jnp.log(1 + excess)) / 4
         return jnp.where(excess > 0, jnp.sign(z) * (_KNEE + compressed), z)
 
     @property
     def _std(self) -> Float[Array, "*features"]:
         return jnp.sqrt(self.variance + _VARIANCE_FLOOR)
-
-
-def _log_log(x: Array) -> Array:
-    return jnp.log(1 + jnp.log(1 + x))

@@ -48,7 +48,7 @@ def attach(job: Job, sink: Sink) -> None:
     """Has `job` begin from the weights that its settings name. Raises `UsageError` if they do not fit."""
     if (source := job.settings.run.init_from) is None:
         return
-    leaves = (folder := RunFolder.existing(source)).checkpoints.require_newest(sink)
+    leaves = (folder := RunFolder.existing(source)).checkpoints.require_newest(sink).leaves
     stored = {path.removeprefix(_LEARNER): x for path, x in leaves.items() if path.startswith(_LEARNER)}
     taken, fresh = _match(job.algorithm, job.template.learner, stored, source)
     if changes := _changes_of_meaning(job, folder):

@@ -142,6 +142,8 @@ class Job(abc.ABC):
     def prepare(self, state: State) -> None:
         """Does all that must come before training from `state`, and must not count as training time."""
         self.compile()
+        with blaming(type(self.algorithm)):
+            self.witness.testimony(state.learner)  # so that saving never has to compile
 
     def feed(self, state: State) -> Any:
         """The batch for the next update. Environments on the device need none."""

@@ -63,11 +63,8 @@ class Programs:
         if not (missing := [name for name in names if name not in self._compiled]):
             return
         with collector_paused():
-            started = {
-                name: in_background("the compiler", self.traced(name).lower().compile, self._options(name))[0]
-                for name in missing
-            }
             try:
+                started = {name: self._start(name) for name in missing}
                 while futures.wait(started.values(), _POLL).not_done:
                     if meanwhile is not None:
                         meanwhile()
@@ -76,5 +73,6 @@ class Programs:
                 raise
         self._compiled |= {name: future.result() for name, future in started.items()}
 
-    def _options(self, name: str) -> dict[str, Any] | None:
-        return (quick_options() or None) if name in self._run_once else None
+    def _start(self, name: str) -> futures.Future[Any]:
+        options = (quick_options() or None) if name in self._run_once else None
+        return in_background("the compiler", self.traced(name).lower().compile, options)[0]

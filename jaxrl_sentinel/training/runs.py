@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_sentinel import tables, user_code
+from jaxrl_sentinel import tables, user_code, user_files
 from jaxrl_sentinel.algorithms import privileged
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
@@ -28,6 +28,7 @@ from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunC
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import sources, store, trust, versions
+from jaxrl_sentinel.training.storage.checkpoints import Checkpoint
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
 
@@ -131,17 +132,17 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
         with processes.together():
             job = stack.enter_context(launch.create(settings, env, processes, sinks))
             settings.algorithm.require_divisible(job.mesh.size, settings.suite.on_host)
-            leaves = folder.checkpoints.newest(sinks)
-            if leaves is None and folder.read_summary().get("env_steps"):
+            checkpoint = folder.checkpoints.newest(sinks)
+            if checkpoint is None and folder.read_summary().get("env_steps"):
                 raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
-            if leaves is None:
+            if checkpoint is None:
                 init_from.attach(job, sinks)
             else:
-                _stored_learner(job, folder, leaves)
+                _stored_learner(job, checkpoint, sinks)
             sources.warn_of_changes(folder.path, job.sources, sinks)
-        loaded = {"the checkpoint": leaves and store.digest(leaves)}
+        loaded = {"the checkpoint": checkpoint and store.digest(checkpoint.leaves)}
         processes.require_same(settings.to_dict() | versions.installed() | loaded)
-        state = None if leaves is None else store.rebuild(job.template, leaves)
+        state = None if checkpoint is None else store.rebuild(job.template, checkpoint.leaves)
         if state is not None:
             if int(state.counters.updates) > settings.total_updates:
                 raise UsageError(f"steps is {settings.run.steps:,}, but the run has already taken more.")
@@ -157,16 +158,16 @@ def newest(
     folder = RunFolder.existing(run_dir)
     values = folder.read_settings(changes, may_change=FOR_EVALUATION) | {"run_evals": True}
     with launch.reopen(values, env, sink) as job:
-        state = _stored_learner(job, folder, folder.checkpoints.require_newest(sink))
+        state = _stored_learner(job, folder.checkpoints.require_newest(sink), sink)
         sources.warn_of_changes(folder.path, job.sources, sink)
         yield job, state
 
 
-def _stored_learner(job: Job, folder: RunFolder, leaves: store.Leaves) -> State:
+def _stored_learner(job: Job, checkpoint: Checkpoint, sink: Sink) -> State:
     """A checkpoint's replicated state, if today's code makes the same policy of it."""
-    state, config = store.rebuild(job.template.replicated, leaves), job.settings.algorithm
+    state, config = store.rebuild(job.template.replicated, checkpoint.leaves), job.settings.algorithm
     code = [job.settings.run.algo, *(getattr(config, name) for name in parts_of(type(config)))]
-    job.witness.require_same(state.learner, leaves, folder.path, code)
+    job.witness.require_same(state.learner, checkpoint.path, sources.digests(user_files.behind(code)), sink)
     return state
 
 
@@ -178,7 +179,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
 
     def begin() -> None:
         earlier = folder.read_summary().get("code_digests", []) if state else []
-        if state is None or int(state.counters.updates) < settings.total_updates:
+        if not earlier or state is None or int(state.counters.updates) < settings.total_updates:
             facts["code_digests"] = list(dict.fromkeys([*earlier, job.code_digest]))
         folder.begin(settings.to_dict(), facts)
         sources.record(folder.path, job.sources)

@@ -6,7 +6,7 @@ import pytest
 import rlax
 
 from jaxrl_sentinel.algorithms import ppo
-from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
+from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss, stray
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.shared import descent
 from jaxrl_sentinel.algorithms.state import AXIS
@@ -141,6 +141,27 @@ def test_the_loss_matches_rlax():
         + 0.05 * rlax.entropy_loss(logits, jnp.ones(50))
     )
     np.testing.assert_allclose(total, expected, rtol=1e-5)
+
+
+def test_only_a_ratio_that_has_halved_or_doubled_is_pulled_back():
+    ratios = np.float32([1e-30, 0.25, 0.51, 1, 1.99, 4])
+    samples = Samples(None, np.zeros(6, int), np.log(0.5 / ratios), None, None, np.ones(6))
+    slopes = jax.grad(lambda logits: stray(Categorical(logits), samples))(jnp.zeros((6, 2)))[:, 0]
+    assert np.sign(slopes).tolist() == [-1, -1, 0, 0, 0, 1] and slopes[0] > slopes[1]
+
+
+def test_a_value_functions_large_gradient_does_not_shorten_the_policys_step():
+    def descend(slopes):
+        optimizer, params = optax.sgd(1.0), {"policy": 0.0, "value": 0.0}
+
+        def loss(params, slopes):
+            return params["policy"] * slopes[0] + params["value"] * slopes[1], {}
+
+        end, found = descent.descend_once(loss, optimizer, 1.0, (params, optimizer.init(params)), slopes)
+        return end[0], found.metrics["grad_norm"]
+
+    params, norm = on_devices(descend, 1, (REPLICATED,), REPLICATED)(jnp.array([0.5, 1e4]))
+    np.testing.assert_allclose([params["policy"], params["value"], norm], [-0.5, -1, 1e4], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("terminates", "true_value"), [(True, 1), (False, 1 / (1 - 0.8))])

@@ -48,8 +48,10 @@ class RecallOnHost(gymnasium.Env):
 
 class Flaky(Point):
     def step(self, state, action):
-        state, step = super().step(state, action)
-        return state, step._replace(obs=jnp.where(action[0] > 0.9, jnp.nan, step.obs))
+        """A large action makes the state wild, and the step after that NaN."""
+        after, step = super().step(state, action)
+        x = jnp.where(state["x"] > 1e6, jnp.nan, jnp.where(action[0] > 0.8, 1e9, after["x"]))
+        return after | {"x": x}, step._replace(obs=step.obs.at[0].set(x), terminated=False)
 
 
 class Average(nn.Module):
@@ -83,7 +85,10 @@ def test_learning_sees_the_memory_that_acting_had_through_ends_and_quarantine(ne
 
     @jax.jit
     def collected():
-        batch = call_mapped(lambda: rollout.collect(ppo.envs, policy, state.local, length)[1].batch)
+        def quarantined():
+            return ppo.quarantined(rollout.collect(ppo.envs, policy, state.local, length)[1], state.counters)
+
+        batch = call_mapped(quarantined)
         distribution, *values = ppo.policy_and_values(learner.params, learner.normalizer, batch)
         return batch, distribution.log_prob(batch.sample), *values
 

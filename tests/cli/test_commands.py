@@ -74,10 +74,10 @@ def test_train_then_eval_from_another_folder(tmp_path, capsys, monkeypatch):
 def test_too_many_quarantines_exit_3_and_name_the_line(tmp_path, capsys):
     assert main(["train", "brax", f"{USER_ENVS}:Broken", *flags(out=tmp_path)]) == 3
     printed = capsys.readouterr().err
-    assert "no return: all 4 episodes went non-finite" in printed
+    assert "return 0 ± 0 over 4 episodes (100% went non-finite)" in printed
     assert printed.index("max_quarantine_rate") < printed.index("replaying") < printed.index("# the NaN")
     written = summary(tmp_path)
-    assert (written["status"], written["quarantined"], written["eval/episode_reward"]) == ("fault", 96, None)
+    assert (written["status"], written["quarantined"], written["eval/episode_reward"]) == ("fault", 96, 0)
     found = incident(tmp_path)["locate"]
     assert (found["origin"]["steps"], found["probes"]["after"]["name"]) == ([0], "simulator")
 

@@ -11,10 +11,11 @@ import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.suites.base import Request
+from jaxrl_sentinel.suites.brax import renames
 from jaxrl_sentinel.suites.playground import loading
-from jaxrl_sentinel.suites.playground.suite import Playground
+from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.settings import presets
 from tests.runs import summary
 from tests.user_algorithms import Reinforce
@@ -27,6 +28,10 @@ BRAX_NAMES = {
     "policy_hidden_layer_sizes": "policy_hidden_sizes",
     "value_hidden_layer_sizes": "value_hidden_sizes",
 }
+
+
+class Traced(Exception):
+    """Ends a run just before it would compile."""
 
 
 def published():
@@ -77,6 +82,7 @@ def test_the_interval_between_resets_follows_the_users_steps():
 
 def test_reacher_loads_although_playground_misreads_mujocos_version():
     assert loading.load("ReacherEasy", None, Request()).env.action_size == 2
+    assert not hasattr(importlib.import_module("mujoco").MjSpec, "find_body")
 
 
 def test_a_dry_run_loads_no_robot_and_follows_env_config(monkeypatch, capsys):
@@ -99,13 +105,21 @@ def test_warp_is_refused_where_it_cannot_run():
         js.train("CartpoleBalance", "apg", library="playground", env_config={"impl": "warp"})
 
 
-def test_on_warp_every_leaf_of_the_state_has_a_row_for_each_environment(monkeypatch):
+def test_a_brax_script_traces_a_whole_training_step_on_warp(monkeypatch, tmp_path):
+    from jaxrl_sentinel.compat.brax import ppo
+
     monkeypatch.setattr(loading, "_has_nvidia_gpu", lambda: True)
-    loaded = Playground(Playground.Config({"impl": "warp"})).load("CartpoleBalance", Request())
-    assert "traced only to the call of Warp" in loaded.notes[0]
-    envs, keys = EnvBatch(loaded.env, 10), jax.random.split(jax.random.key(0), 7)
-    episodes, _ = jax.eval_shape(lambda: envs.step(envs.reset(keys), np.zeros((7, 1), "float32"), keys))
-    assert {len(leaf) for leaf in jax.tree.leaves(episodes)} == {7}
+    monkeypatch.setattr(runs, "train_new", lambda folder, job, sinks: mock.Mock(side_effect=Traced(job))())
+    env = loading.library().registry.load("CartpoleBalance", config_overrides={"impl": "warp"})
+    sizes = {"num_envs": 6, "batch_size": 3, "num_minibatches": 2, "max_devices_per_host": 1}
+    with pytest.raises(Traced) as traced:
+        ppo.train(env, 100, episode_length=10, out=tmp_path, **sizes)
+    (job,) = traced.value.args
+    assert "traced only to the call of Warp" in job.loaded.notes[0] and len(job.code_digest) == 64
+    assert "ffi_call" in {eqn.primitive.name for eqn in jaxprs.equations(jaxprs.split(job.trace().jaxpr)[0])}
+    episodes = job.trace().out_info[0].local.episodes
+    assert episodes.state.data.impl.value == "warp"
+    assert {len(leaf) for leaf in jax.tree.leaves(episodes)} == {6}
 
 
 def test_overrides_of_a_class_do_not_leak_into_its_default_config():
@@ -132,4 +146,6 @@ def test_a_task_that_calls_clip_by_its_former_keyword():
     task = loading.library().manipulation.leap_cube_reorient.CubeReorient
     turned = mock.Mock(get_cube_orientation=lambda _: np.array([np.cos(0.2), np.sin(0.2), 0, 0]))
     turned.get_cube_goal_orientation = lambda _: np.array([1.0, 0, 0, 0])
-    assert task._cube_orientation_error(turned, None) == pytest.approx(0.4, abs=1e-5)
+    with renames.in_place():
+        assert task._cube_orientation_error(turned, None) == pytest.approx(0.4, abs=1e-5)
+    assert loading.library().manipulation.leap_cube_reorient.jp is jax.numpy

@@ -111,8 +111,9 @@ def test_a_golden_that_is_missing_damaged_or_newer_says_what_to_do(tmp_path):
     check("format_version 7")
 
 
-def test_a_golden_of_format_1_opens():
-    Numerics(Path(__file__).parents[1] / "fixtures", "golden-format-1", update=False).check(every_kind())
+@pytest.mark.parametrize("name", ["golden-format-1", "golden-0dae0ad"])
+def test_a_golden_of_format_1_opens(name):
+    Numerics(Path(__file__).parents[1] / "fixtures", name, update=False).check(every_kind())
 
 
 def test_the_first_step_and_leaf_to_drift_are_named(tmp_path):

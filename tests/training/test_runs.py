@@ -60,7 +60,7 @@ def test_a_run_learns_and_reports_as_brax_does(finished):
 def test_the_run_folder(finished):
     result, _ = finished
     written = summary(result.run_dir)
-    assert (written["format_version"], written["status"], written["env_steps"]) == (1, "finished", 40 * STEPS)
+    assert (written["format_version"], written["status"], written["env_steps"]) == (2, "finished", 40 * STEPS)
     assert written["eval/episode_reward"] == result.metrics["eval/episode_reward"]
     assert (written["quarantined"], written["versions"]["jax"]) == (0, jax.__version__)
     assert {path.name for path in (result.run_dir / "checkpoints").iterdir()} == {"3072", "3456", "3840"}
@@ -156,8 +156,8 @@ def test_a_run_is_never_overwritten_or_shared(copy):
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / "summary.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="format_version 2"):
+    (copy / "summary.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="format_version 3"):
         js.load_policy(copy)
 
 
@@ -171,15 +171,15 @@ def test_rare_nans_are_quarantined_and_training_goes_on(tmp_path):
         result = js.train(user_envs.Flaky, out=tmp_path, **LEARNS | {"num_eval_envs": 63})
     assert sum("went non-finite" in str(warning.message) for warning in warned) == 1
     assert (summary(tmp_path)["status"], summary(tmp_path)["skipped"]) == ("finished", 0)
-    # 0.3% of 3,840 steps is 11.5, and the normaliser saw none of those episodes' last steps.
+    # 0.3% of 3,840 steps is 11.5, and every step began in a sound state, so none is lost.
     quarantined = summary(tmp_path)["quarantined"]
     assert 4 <= quarantined <= 25
-    assert quarantined <= 40 * STEPS - int(result.state.learner.normalizer.seen) <= 6 * quarantined
+    assert int(result.state.learner.normalizer.seen) == 40 * STEPS
     first = next(row["updates"] for row in rows(tmp_path) if row["quarantined"])
     assert (incident(tmp_path)["kind"], incident(tmp_path)["update"]) == ("quarantine", first)
     assert result.metrics["eval/nonfinite_episodes"] > 0
-    assert result.metrics["eval/episodes"] + result.metrics["eval/nonfinite_episodes"] == 63
-    assert result.metrics["eval/avg_episode_length"] == 20 and result.metrics["eval/episode_reward"] > 10
+    assert result.metrics["eval/episodes"] == 63
+    assert 18 < result.metrics["eval/avg_episode_length"] < 20 and result.metrics["eval/episode_reward"] > 10
 
 
 @pytest.mark.parametrize(

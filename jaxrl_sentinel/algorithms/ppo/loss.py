@@ -1,5 +1,6 @@
 """PPO's clipped objective."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,6 @@ from jaxrl_sentinel.sentinel.probe import probe
 
 _MAX_LOG_RATIO = 20.0
 """Far beyond any clip range, and far below where `exp` overflows."""
-_LOG_OF_A_STRAY_RATIO = 0.7
-"""A ratio below a half, or above two."""
 
 
 class Samples(NamedTuple):
@@ -53,10 +52,7 @@ def loss(
     v_loss = config.vf_coefficient * mean(0.5 * error)
     entropy = mean(distribution.entropy())
     entropy_loss = -config.entropy_cost * entropy
-    # Once a ratio has left the clip range, nothing pulls it back. The other samples' steps can then carry a
-    # rare state's action far away, until the policy never tries the right one there again.
-    stray_loss = config.stray_cost * mean(jax.nn.relu(jnp.abs(log_ratio) - _LOG_OF_A_STRAY_RATIO))
-    return probe(policy_loss + v_loss + entropy_loss + stray_loss, "loss"), {
+    return probe(policy_loss + v_loss + entropy_loss, "loss"), {
         "policy_loss": policy_loss,
         "v_loss": v_loss,
         "entropy_loss": entropy_loss,
@@ -64,3 +60,14 @@ def loss(
         "kl_mean": mean(ratio - 1 - log_ratio),
         "clip_fraction": mean(ratio != clipped),
     }
+
+
+def stray(distribution: Distribution, samples: Samples) -> Float[Array, ""]:
+    """Grows once a probability ratio has halved or doubled.
+
+    The clipped objective does not pull such a ratio back. So the other samples' steps can carry the action in
+    a rare state far away, until the right one is never tried there again. The logarithm keeps one ratio that
+    is far gone from outweighing its minibatch.
+    """
+    log_ratio = distribution.log_prob(samples.sample) - samples.log_prob
+    return (samples.weight * jnp.log1p(jax.nn.relu(jnp.abs(log_ratio) - math.log(2)))).mean()

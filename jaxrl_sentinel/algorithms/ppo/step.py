@@ -13,7 +13,7 @@ from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.ppo import presets
 from jaxrl_sentinel.algorithms.ppo.config import Config as PPOConfig
-from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss
+from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss, stray
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.shared.descent import Point, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.shared.model_free import ModelFree
@@ -25,6 +25,9 @@ from jaxrl_sentinel.rl.gae import gae
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+
+_MOST_UNEVEN = 5
+"""Of a batch's errors. The limit is tight, because the value function is fitted to them for many steps."""
 
 
 class PPO(ModelFree):
@@ -84,7 +87,7 @@ class PPO(ModelFree):
         return self.agent.apply(params, normalizer, samples.obs)
 
     def loss(self, params: Any, normalizer: Normalizer, samples: Samples) -> tuple[Array, dict[str, Array]]:
-        """The loss of one minibatch on one device: the clipped objective, the value error and the entropy.
+        """One minibatch's loss on one device: the clipped objective, value error, entropy and stray cost.
 
         Args:
             params: the network's parameters, with respect to which the total is differentiated.
@@ -97,7 +100,9 @@ class PPO(ModelFree):
         Returns:
             The total, and a dictionary of metrics. Each is averaged and logged as `training/NAME`.
         """
-        return loss(self.config, *self.outputs(params, normalizer, samples), samples)
+        distribution, value = self.outputs(params, normalizer, samples)
+        total, metrics = loss(self.config, distribution, value, samples)
+        return total + self.config.stray_cost * stray(distribution, samples), metrics
 
     def improve(
         self, start: Point, normalizer: Normalizer, batch: Batch, keys: PRNGKeyArray
@@ -124,7 +129,7 @@ class PPO(ModelFree):
         advantages = gae(
             scaled, values, next_values, batch.terminated, cut, config.discounting, config.gae_lambda
         )
-        advantages = tempered(advantages, batch.valid, AXIS)
+        advantages = tempered(advantages, batch.valid, AXIS, _MOST_UNEVEN)
         spread = moments(advantages, batch.valid, AXIS)
         standardized = (advantages - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8)
         total = batch.valid.size * lax.axis_size(AXIS)

@@ -32,8 +32,6 @@ from jaxrl_sentinel.sentinel.probe import probe
 
 _CRITIC_AND_TEMPERATURE = ("q", "log_temperature")
 _FIRST_TEMPERATURE = 0.2
-_MOST_UNEVEN = 100
-"""Of a minibatch's errors. Most minibatches lack a rare prize, so those with it must keep their weight."""
 
 
 class SAC(Algorithm):
@@ -135,7 +133,7 @@ class SAC(Algorithm):
         )
         values = q(params["q"], steps.obs, steps.action)
         before = lax.stop_gradient(values)
-        targets = before + tempered(target - before, jnp.stack([steps.valid] * 2), AXIS, _MOST_UNEVEN)
+        targets = before + tempered(target - before, jnp.stack([steps.valid] * 2), AXIS)
         q_loss = mean(0.5 * jnp.square(values - targets).sum(0))
 
         action, log_prob = act(params, steps.obs, noise[0])

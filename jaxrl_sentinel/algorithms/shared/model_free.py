@@ -23,7 +23,8 @@ from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.distributions import Distribution
-from jaxrl_sentinel.rl.statistics import Normalizer
+from jaxrl_sentinel.rl.spikes import winsorized
+from jaxrl_sentinel.rl.statistics import Normalizer, moments
 
 
 class LearnerWithReturns(NamedTuple):
@@ -59,7 +60,10 @@ class ModelFree(Algorithm):
         return rewards.Returns.zero(self.batch_length) if self.config.normalize_rewards else ()
 
     def store(self, buffer: Any, batch: Batch) -> Any:
-        return buffer.after(batch, self.config.discounting) if self.config.normalize_rewards else buffer
+        if not self.config.normalize_rewards:
+            return buffer
+        for_statistics = batch._replace(reward=winsorized(batch.reward, batch.valid, AXIS))
+        return buffer.after(for_statistics, self.config.discounting)
 
     def policy(self, learner: Learner) -> Policy:
         return AgentPolicy(self.agent, learner.params, learner.normalizer)
@@ -74,7 +78,7 @@ class ModelFree(Algorithm):
                 f"{type(policy).__name__} must define act_with_log_prob."
             )
         if self.config.normalize_rewards:
-            returns = learner.returns.observe(batch.buffer.in_batch.T, batch.valid, AXIS)
+            returns = learner.returns.update(moments(batch.buffer.in_batch.T, batch.valid, AXIS))
             learner = learner._replace(returns=returns)
             batch = batch._replace(reward=rewards.normalized(batch.reward, returns))
         # The loss must see the inputs that the policy acted on, so the normaliser moves only afterwards.

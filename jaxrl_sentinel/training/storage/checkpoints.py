@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Sink
@@ -18,33 +19,39 @@ def numbered(parent: Path) -> list[Path]:
     )
 
 
+class Checkpoint(NamedTuple):
+    path: Path
+    leaves: store.Leaves
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def save(self, env_steps: int, leaves: store.Leaves) -> None:
+    def save(self, env_steps: int, leaves: store.Leaves) -> Path:
         """Earlier ones are pruned only once this one has been read back."""
         if not (target := self.folder / str(env_steps)).exists():
             store.save(target, leaves)
         for old in [*numbered(self.folder)[:-KEPT], *self.folder.glob("*.partial")]:
             shutil.rmtree(old)
+        return target
 
-    def newest(self, sink: Sink) -> store.Leaves | None:
+    def newest(self, sink: Sink) -> Checkpoint | None:
         """The newest checkpoint that is intact, or None if none was ever written."""
         paths = numbered(self.folder)
         for path in reversed(paths):
             try:
-                return store.load(path)
+                return Checkpoint(path, store.load(path))
             except store.DamagedError as error:
                 sink.warning("checkpoint", f"Checkpoint {path} is damaged ({error}), and is passed over.")
         if paths:
             raise UsageError(f"Every checkpoint in {self.folder} is damaged.")
         return None
 
-    def require_newest(self, sink: Sink) -> store.Leaves:
-        if (leaves := self.newest(sink)) is None:
+    def require_newest(self, sink: Sink) -> Checkpoint:
+        if (found := self.newest(sink)) is None:
             raise UsageError(f"There is no checkpoint in {self.folder} yet.")
-        return leaves
+        return found
 
     def set_aside_after(self, env_steps: int) -> None:
         """Renames the damaged checkpoints that a resumed run is about to write again."""

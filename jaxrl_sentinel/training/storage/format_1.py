@@ -5,18 +5,19 @@ from typing import Any
 
 REMOVED = "clip_spikes"
 
-_OF_OUR_NETWORKS = {"normalize_observations", "policy_hidden_sizes", "value_hidden_sizes", "network"}
+_OURS = ("ppo", "apg", "vtrace", "sac")
+_OF_A_SUBCLASS = {"normalize_observations", "value_hidden_sizes", "network", "optimizer", "activation"}
 
 
-def migrated(stored: Mapping[str, Any], is_of_frames: bool) -> dict[str, Any]:
-    """The settings themselves tell their format, since `summary.json` may be damaged.
-
-    Format 1 had `run_evals` only together with `clip_spikes`.
-    """
-    if "run_evals" in stored and REMOVED not in stored:
+def migrated(stored: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings of a later format are returned as they are."""
+    # For a damaged summary: format 1 had `run_evals` only together with `clip_spikes`.
+    by_settings = 2 if "run_evals" in stored and REMOVED not in stored else 1
+    if summary.get("format_version", by_settings) != 1:
         return dict(stored)
+    is_of_frames = summary.get("spec", {}).get("observation_dtype") == "uint8"
     settings = {"action_repeat": 1} | {name: value for name, value in stored.items() if name != REMOVED}
-    if stored.keys() >= _OF_OUR_NETWORKS:
+    if stored.get("algo") in _OURS or stored.keys() >= _OF_A_SUBCLASS:
         settings["observation_clip"] = 10.0
     if (
         stored.get("library") == "envpool" and is_of_frames and str(stored.get("env")).endswith("-v5")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_sentinel import user_code
+from jaxrl_sentinel import user_code, user_files
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import Policy
@@ -14,7 +14,7 @@ from jaxrl_sentinel.schema import parts_of, settings_of
 from jaxrl_sentinel.training.settings.run import RunConfig
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.sinks.caller import Caller
-from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage import sources, store
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 from jaxrl_sentinel.training.storage.witness import Witness
 
@@ -53,7 +53,7 @@ def load_policy(
 @user_code.importing()
 def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: Any) -> Policy:
     """`changes` to the settings are made after the policy has been checked, since they may alter it."""
-    leaves = folder.checkpoints.require_newest(sink)
+    checkpoint, leaves = folder.checkpoints.require_newest(sink)
     kind = registry.find(algo := RunConfig.pick(values).algo)
     needed = {
         name: values[name]
@@ -71,6 +71,7 @@ def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: An
             lambda key: algorithm.policy_state(algorithm.init_learner(key)), jax.random.key(0)
         )
         learner = jax.device_get(store.rebuild(State(shapes, None, None), leaves).learner)  # type: ignore[arg-type]
-        code = [algo, *(needed.get(name) for name in parts_of(kind.Config))]
-        Witness(algorithm).require_same(learner, leaves, folder.path, code, sink)
+        files = sources.digests(user_files.behind([algo, *map(needed.get, parts_of(kind.Config))]))
+        if not Witness(algorithm).require_same(learner, checkpoint, files, sink):
+            sources.warn_of_changes(folder.path, files, sink)
         return (make(needed | changes) if changes else algorithm).policy(learner)

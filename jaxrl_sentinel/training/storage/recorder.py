@@ -14,7 +14,7 @@ from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.metrics import History, counted
 from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.storage import durable, store
+from jaxrl_sentinel.training.storage import durable, store, witness
 from jaxrl_sentinel.training.storage.run_folder import RunFolder, Status
 
 
@@ -25,7 +25,8 @@ class Recorder:
     def checkpoint(self, status: Status, state: State, **counts: int) -> None:
         """Audit the state first. `counts` replace the state's own in the summary."""
         leaves, facts = store.flatten(state), counted(state.counters) | counts
-        leaves |= self._job.witness.leaves(state.learner)
+        # After a stall the devices may be stuck.
+        testimony = None if status == "stalled" else self._job.witness.testimony(state.learner)
         evaluated = self._history.latest("eval/episodes")
         facts["eval/episode_reward"] = evaluated.get("eval/episode_reward")
         facts[evaluation.SHARE] = evaluation.nonfinite_share(evaluated)
@@ -36,7 +37,9 @@ class Recorder:
         def write() -> None:
             if self._folder.metrics.exists():
                 durable.sync(self._folder.metrics)
-            self._folder.checkpoints.save(facts["env_steps"], leaves)
+            path = self._folder.checkpoints.save(facts["env_steps"], leaves)
+            if testimony is not None:
+                durable.write_atomically(path / witness.FILE, testimony)
             self._folder.update_summary(status, facts)
 
         self._write(write)

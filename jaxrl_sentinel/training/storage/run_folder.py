@@ -147,8 +147,7 @@ class RunFolder:
 
     def stored_settings(self) -> dict[str, Any]:
         """To show or to compare. To load the code that they name, use `read_settings`."""
-        dtype = self.read_summary().get("spec", {}).get("observation_dtype")
-        return format_1.migrated(config_file.read(self.config), is_of_frames=dtype == "uint8")
+        return format_1.migrated(config_file.read(self.config), self.read_summary())
 
     def vetted(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         return trust.vetted(self.path, stored, self.path.resolve().parent if self.is_one_seed else self.path)

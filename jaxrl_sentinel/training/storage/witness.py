@@ -4,14 +4,14 @@ Weights are only half of a policy. The rest is code, which may have been edited 
 weights would give another policy in silence.
 """
 
-from collections.abc import Callable, Iterable
+import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_sentinel import user_files
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import first_choices, plausible_observations
 from jaxrl_sentinel.errors import UsageError
@@ -19,7 +19,9 @@ from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.store import Leaves
 
-_OBS, _ANSWERS = ".witness.obs", (".witness.action", ".witness.sample", ".witness.log_prob")
+FILE = "actions.npz"
+
+_ANSWERS = ("action", "sample", "log_prob")
 _STEPS, _EPISODES = 2, 8
 _TOLERANCE, _IN_BFLOAT16 = 1e-3, 5e-2
 """Of the largest answer. Another processor rounds differently, by far less."""
@@ -34,37 +36,48 @@ class Witness:
             lambda learner, obs: first_choices(algorithm.policy(learner), obs)
         )
 
-    def leaves(self, learner: Any) -> Leaves:
-        """To store beside the state's."""
-        policy = self._algorithm.policy(learner := jax.device_get(self._algorithm.policy_state(learner)))
-        obs = plausible_observations(
-            policy, self._algorithm.spec, np.random.default_rng(0), (_EPISODES, _STEPS)
-        )
-        return {_OBS: obs} | self._answers(learner, obs)
+    def testimony(self, learner: Any) -> bytes:
+        """The contents of the checkpoint's `FILE`."""
+        learner = jax.device_get(self._algorithm.policy_state(learner))
+        policy, spec = self._algorithm.policy(learner), self._algorithm.spec
+        obs = plausible_observations(policy, spec, np.random.default_rng(0), (_EPISODES, _STEPS))
+        np.savez_compressed(file := io.BytesIO(), allow_pickle=False, obs=obs, **self._answers(learner, obs))
+        return file.getvalue()
 
-    def require_same(
-        self, learner: Any, stored: Leaves, run_dir: Path, code: Iterable[Any], sink: Sink | None = None
-    ) -> None:
-        """`code` has the settings that hold the policy's. With nothing stored, `sink` hears of any edit."""
-        files = sources.digests(user_files.behind(code))
-        if _OBS not in stored:
-            if sink is not None:
-                sources.warn_of_changes(run_dir, files, sink)
-            return
-        found = self._answers(jax.device_get(self._algorithm.policy_state(learner)), stored[_OBS])
+    def require_same(self, learner: Any, checkpoint: Path, files: sources.Digests, sink: Sink) -> bool:
+        """`files` hold the policy's code. False if the checkpoint has no answers to hold it against."""
+        if (stored := _read(checkpoint / FILE, sink)) is None:
+            return False
+        run_dir = checkpoint.parents[1]
+        found = self._answers(jax.device_get(self._algorithm.policy_state(learner)), stored["obs"])
         tolerance = _IN_BFLOAT16 if getattr(self._algorithm.config, "bfloat16", False) else _TOLERANCE
         for name in _ANSWERS:
             if difference := _difference(stored[name], found[name], tolerance):
                 raise UsageError(
                     f"This is not the policy that was trained in {run_dir}: for a stored observation, its "
-                    f"{name.rpartition('.')[2]} {difference}. {_suspects(run_dir, files)} To train the new "
+                    f"{name} {difference}. {_suspects(run_dir, files)} To train the new "
                     f"code from these weights, start a run with --init-from {run_dir}."
                 )
+        return True
 
     def _answers(self, learner: Any, obs: np.ndarray) -> Leaves:
         with jax.default_matmul_precision("highest"), jax.debug_nans(False):
             answers = self._choices(learner, obs)
         return {name: _as_numbers(answer) for name, answer in zip(_ANSWERS, answers, strict=True)}
+
+
+def _read(file: Path, sink: Sink) -> Leaves | None:
+    """None for a checkpoint from format 1, or one that was saved while the devices were stuck."""
+    if not file.exists():
+        return None
+    try:
+        with np.load(file) as arrays:
+            return {name: arrays[name] for name in ("obs", *_ANSWERS)}
+    except Exception as error:  # NumPy, zipfile and zlib each have their own
+        sink.warning(
+            "checkpoint", f"{file} is damaged ({error}), so the policy cannot be checked against it."
+        )
+        return None
 
 
 def _as_numbers(answer: Any) -> np.ndarray:

@@ -59,7 +59,7 @@ def test_a_policy_that_never_fires_plays_all_five_lives_and_starts_each_with_no_
     assert evaluated_length(task, Idle(runs=True)) == 5 * STEPS_TO_MISS_A_BALL
     drawn = list(frames.on_host(task, Idle(runs=True), 0, LIMIT))
     assert len(drawn) == 5 * (STEPS_TO_MISS_A_BALL + 1) and set(sent) == {0}
-    assert task.config["episodic_life"] and task.config["reward_clip"]
+    assert task.config["episodic_life"] and not task.config["reward_clip"]
 
 
 def test_without_episodic_life_the_game_waits_for_the_policy_to_fire():

@@ -72,8 +72,9 @@ def test_bad_actions_never_reach_native_code(name, env_id, actions, message):
             pool.send(np.array(env_id), np.array(actions), np.zeros(2, bool))
 
 
-def test_atari_learns_from_clipped_lives_and_reports_whole_unclipped_games():
-    task = EnvPoolTask("SpaceInvaders-v5", None, None)
+@pytest.mark.parametrize("env_config", [None, {"reward_clip": True}])
+def test_atari_learns_from_lives_clips_only_if_asked_and_reports_whole_games(env_config):
+    task = EnvPoolTask("SpaceInvaders-v5", None, None, env_config)
     assembler, rng = Assembler(task.spec, 1, 50, 1, max_lag=99), np.random.default_rng(0)
     batches = []
     with contextlib.closing(task.open(1, 0, training=True)) as pool:
@@ -86,7 +87,8 @@ def test_atari_learns_from_clipped_lives_and_reports_whole_unclipped_games():
     game = slice(whole["length"].argmax() + 1)
     points, hits = whole["score"].max(), whole["reward"][game].sum()
     assert whole["obs"].dtype == np.uint8 and whole["terminated"][game].sum() == 3
-    assert whole["reward"].max() == 1 and points >= 5 * hits > 0 and points % 5 == 0
+    assert points > 0 and points % 5 == 0
+    assert whole["reward"].max() == 1 and points >= 5 * hits if env_config else hits == points
 
 
 def test_pools_share_no_seeds():

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.algorithms import host_batch, ppo
+from jaxrl_sentinel.algorithms import host_batch, ppo, quarantine
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import Arrival
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
@@ -48,16 +48,19 @@ def joined(batches):
     return jax.tree.map(lambda *x: np.concatenate(x, axis=1), *batches)
 
 
+def quarantined(given):
+    experience = host_batch.as_experience(given)
+    return quarantine.apply(experience, 10, 0.0), experience.tally
+
+
 def experience_of(batch):
-    return on_devices(lambda given: host_batch.quarantine(given)[:2], 1, (BATCH,), (BATCH, REPLICATED))(batch)
+    return on_devices(quarantined, 1, (BATCH,), (BATCH, REPLICATED))(batch)
 
 
 def test_the_order_of_arrival_changes_no_trajectory_and_no_advantage():
     learner = ppo.PPO(SPEC, ppo.Config(policy_hidden_sizes=(4,), value_hidden_sizes=(4,)))
     weights = learner.agent.init(jax.random.key(0))
-    samples = on_devices(
-        lambda b: learner.samples(*weights, host_batch.quarantine(b).batch), 1, (BATCH,), REPLICATED
-    )
+    samples = on_devices(lambda b: learner.samples(*weights, quarantined(b)[0]), 1, (BATCH,), REPLICATED)
 
     def first_three_of_each(order):
         whole = joined(assemble([scripted(i) for i in range(5)], order, batch_size=3))
@@ -81,13 +84,14 @@ def test_the_step_after_an_end_is_left_out_and_a_time_limit_keeps_its_final_obse
     assert (tally.finished, tally.total_reward, tally.total_length) == (3, 3 + 9 + 6, 2 + 2 + 3)
 
 
-def test_an_episode_that_breaks_is_quarantined_from_its_start():
+def test_an_episode_that_breaks_is_charged_and_reports_what_it_earned():
     (given,) = assemble([scripted(0, spoil=5)], [[0]] * 7)
     batch, tally = experience_of(given)
     assert given.obs_nonfinite[:, 0].tolist() == [0, 0, 0, 0, np.inf, 0]
-    assert batch.valid[:, 0].tolist() == [1, 1, 0, 0, 0, 0] and batch.obs[2, 0, 1] == 2
+    assert batch.valid[:, 0].tolist() == [1, 1, 0, 1, 1, 0] and batch.obs[2, 0, 1] == 2
+    assert batch.reward[3, 0] == 4 and batch.reward[4, 0] == pytest.approx(-10 * (1 + 2 + 4) / 3)
     assert all(np.isfinite(leaf).all() for leaf in batch)
-    assert (tally.quarantined, tally.finished, tally.total_reward) == (1, 1, 3)
+    assert (tally.quarantined, tally.finished, tally.total_reward) == (1, 2, 3 + 4 + 1)
 
 
 def test_steps_from_too_old_a_policy_are_left_out():

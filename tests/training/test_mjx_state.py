@@ -1,4 +1,4 @@
-"""A training step leaves out the derived fields that nothing reads, and changes nothing else."""
+"""The state that a user is handed is true, down to the fields of MJX's `Data` that training never reads."""
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +6,10 @@ import mujoco
 import numpy as np
 import pytest
 from brax import envs
-from brax.mjx.base import State as MjxState
 from mujoco import mjx
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.envs import brax
+from jaxrl_sentinel.training.storage import store
 from tests.runs import TINY
 from tests.toys import STEPS
 
@@ -40,24 +39,10 @@ class Slider(envs.Env):
         return state.replace(pipeline_state=data, obs=data.qpos, reward=-(data.qpos[0] ** 2), info=info)
 
 
-def test_only_the_unread_fields_of_mjxs_data_stay_as_they_began(tmp_path):
-    lean, whole = (
-        js.train(Slider(), out=tmp_path / str(on), debug_nans=on, **TINY | {"steps": 3 * STEPS}).state
-        for on in (False, True)
-    )
-    pairs = zip(jax.tree.leaves_with_path(lean), jax.tree.leaves(whole), strict=True)
-    changed = [jax.tree_util.keystr(path) for (path, x), y in pairs if not (x == y).all()]
-    assert changed == [".local.episodes.state.pipeline_state.qfrc_bias"]
-    simulator = lean.local.episodes.state
-    assert not simulator.pipeline_state.qfrc_bias.any()
-    np.testing.assert_array_equal(simulator.pipeline_state.time, lean.local.episodes.length)
-
-
-def test_what_mjx_cannot_compute_again_is_never_left_out():
-    data = Slider()._data
-    state = MjxState(q=data.qpos, qd=data.qvel, x=data.xpos, xd=data.cvel, contact=None, **vars(data))
-    flags = brax.Options().adapt(Slider(), "sys").derived(state)
-    assert flags.xpos and flags.qfrc_bias and all(jax.tree.leaves(flags._impl))
-    assert not any(
-        [flags.q, flags.qd, flags.x, flags.xd, flags.userdata, flags.mocap_pos, flags.xfrc_applied]
-    )
+def test_a_field_that_nothing_reads_is_up_to_date_in_the_result_and_the_checkpoint(tmp_path):
+    episodes = js.train(Slider(), out=tmp_path, **TINY | {"steps": 3 * STEPS}).state.local.episodes
+    data, has_stepped = episodes.state.pipeline_state, episodes.length[:, None] > 0
+    assert has_stepped.any()
+    np.testing.assert_array_equal(data.qfrc_bias, np.where(has_stepped, data.qpos + 9, 0))
+    stored = store.load(tmp_path / "checkpoints" / str(3 * STEPS))
+    np.testing.assert_array_equal(stored[".local.episodes.state.pipeline_state.qfrc_bias"], data.qfrc_bias)

@@ -23,7 +23,7 @@ class MirrorPPO(js.PPO):
         policy, _ = self.agent.apply(params, normalizer, samples.obs)
         mirrored, _ = self.agent.apply(params, normalizer, -samples.obs)
         asymmetry = jnp.square(policy.mode() + mirrored.mode()).sum(-1)
-        mirror_loss = (samples.weight * asymmetry).mean()  # the weight leaves quarantined steps out
+        mirror_loss = (samples.weight * asymmetry).mean()  # the weight leaves invalid steps out
         return total + self.config.mirror_cost * mirror_loss, metrics | {"mirror_loss": mirror_loss}
 
 

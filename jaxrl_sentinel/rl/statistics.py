@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.rl.spikes import winsorized
 
-_VARIANCE_FLOOR = 1e-8
+_VARIANCE_FLOOR, _CONSTANT = 1e-8, 1e-12
 _KNEE = 3.0
 """Standard deviations, beyond which a value is in the tail."""
 _TAIL_WIDTH = 10.0
@@ -77,8 +77,9 @@ class Normalizer(NamedTuple):
         size, mean = self.tail.size + count, self.tail.log_excess
         return after._replace(tail=Tail(size, mean + (logs - count * mean) / jnp.maximum(size, 1)))
 
-    def standardize(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        return (x - self.mean) * lax.rsqrt(self.variance + _VARIANCE_FLOOR)
+    def clipped(self, x: Float[Array, "..."], limit: float) -> Float[Array, "..."]:
+        """Standardises `x`, and clips it at ±`limit`, beyond which all values look alike."""
+        return jnp.clip((x - self.mean) * lax.rsqrt(self.variance + _VARIANCE_FLOOR), -limit, limit)
 
     def normalize(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         """Standardises `x`, and compresses what is beyond three standard deviations. The order is kept.
@@ -86,7 +87,7 @@ class Normalizer(NamedTuple):
         The tail has a scale of its own. So if a sensor reads noise near 1 and now and then a force of 600 to
         3,000, a network can tell the forces apart as well as the noise; and no float32 gives more than 15.
         """
-        z = self.standardize(x)
+        z = (x - self.mean) * (1 / self._std)
         excess = jnp.clip(jnp.abs(z) - _KNEE, 0, jnp.finfo(z.dtype).max)
         usual = jnp.zeros_like(self.mean)
         if self.tail is not None:
@@ -98,4 +99,5 @@ class Normalizer(NamedTuple):
 
     @property
     def _std(self) -> Float[Array, "*features"]:
-        return jnp.sqrt(self.variance + _VARIANCE_FLOOR)
+        """A feature that has never varied keeps its own units, so that its first change is no shock."""
+        return jnp.where(self.variance < _CONSTANT, 1, jnp.sqrt(self.variance + _VARIANCE_FLOOR))

@@ -55,6 +55,11 @@ def test_a_rare_force_and_the_noise_beside_it_are_both_spread_out():
     assert (high - low > 0.3).all() and (strong - weak > 3).all() and (strong < 15).all()
 
 
+def test_a_flag_that_is_raised_for_the_first_time_reads_one():
+    seen = observed(np.zeros((*SHAPE, 3), np.float32), VALID)
+    assert normalized(seen, np.float32([0, 1, 0])).tolist() == [0, 1, 0]
+
+
 @pytest.mark.parametrize("glitch", [0, 1e8])
 def test_every_float_is_normalised_to_a_small_number_in_the_same_order(glitch):
     x = np.float32(1e-3 * np.random.default_rng(0).normal(size=(*SHAPE, 3)))

@@ -94,7 +94,7 @@ class PPO(ModelFree):
             normalizer: the running statistics of the observations, for `self.outputs`.
             samples: `N` transitions, with the fields `obs`, `sample`, `log_prob`, `advantage`,
                 `value_target` and `weight`. `sample` is the action before it was squashed into its bounds.
-                `weight` is zero for quarantined steps, so take a mean as `(samples.weight * x).mean()`.
+                `weight` is zero for steps that are left out, so take a mean as `(samples.weight * x).mean()`.
                 With a recurrent network, they are whole trajectories, and each field starts with `[T, B]`.
 
         Returns:

@@ -83,7 +83,7 @@ class Agent:
             raise ValueError(f"Expected observations of shape {shape}, or a batch of them, not {obs.shape}.")
         obs = obs.astype(self.dtype)
         if self.normalize_observations and self.observation_clip is not None:
-            obs = jnp.clip(normalizer.standardize(obs), -self.observation_clip, self.observation_clip)
+            obs = normalizer.clipped(obs, self.observation_clip)
         elif self.normalize_observations:
             obs = normalizer.normalize(obs)
         elif self.spec.observation_dtype == "uint8":

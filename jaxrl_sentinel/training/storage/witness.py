@@ -74,9 +74,7 @@ def _read(file: Path, sink: Sink) -> Leaves | None:
         with np.load(file) as arrays:
             return {name: arrays[name] for name in ("obs", *_ANSWERS)}
     except Exception as error:  # NumPy, zipfile and zlib each have their own
-        sink.warning(
-            "checkpoint", f"{file} is damaged ({error}), so the policy cannot be checked against it."
-        )
+        sink.warning("checkpoint", f"{file} is damaged ({error}), so the policy is not checked.")
         return None
 
 

@@ -14,7 +14,7 @@ import tyro
 import jaxrl_sentinel as js
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.training import devices, evaluation
+from jaxrl_sentinel.training import caller_state, evaluation
 from jaxrl_sentinel.training.settings.presets import resolve
 from jaxrl_sentinel.training.settings.run import Settings
 from speed.brax_trainer import supply_device_put_replicated
@@ -51,7 +51,6 @@ def train_brax(env: brax.BraxEnv, settings: Settings, seed: int, rate: float) ->
 
 def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e-3, 3e-3)) -> None:
     settings = resolve({"env": "reacher", "algo": "apg"})
-    devices.enable_compilation_cache()
     env = brax.load("reacher")
     envs = EnvBatch(env, settings.run.episode_length)
 
@@ -78,4 +77,5 @@ def main(seeds: tuple[int, ...] = (0, 1, 2), brax_rates: tuple[float, ...] = (1e
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    with caller_state.borrowed():
+        tyro.cli(main)

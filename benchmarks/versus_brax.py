@@ -5,10 +5,9 @@ import os
 import sys
 from typing import Any
 
-import jax
 import tyro
 
-from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training import caller_state, devices
 from speed import figures
 from speed.measures import MEASURES, QUICK
 
@@ -46,9 +45,7 @@ def _share_the_machine() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes hold the GPU at once
     if (chosen := devices.choose(None))[0].platform == "cpu":
         os.environ["JAX_NUM_CPU_DEVICES"] = str(len(chosen))
-    devices.enable_compilation_cache()
-    if cache := jax.config.values["jax_compilation_cache_dir"]:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(caller_state.cache_folder() / "benchmarks"))
 
 
 def _summary(measured: list[figures.Figure]) -> dict[str, Any]:

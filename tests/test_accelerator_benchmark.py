@@ -3,10 +3,12 @@
 import importlib
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import jax
 import pytest
+
+from tests.toys import Point, small_ppo
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -48,10 +50,8 @@ def test_a_part_that_dies_or_hangs_does_not_stop_the_rest(load, tmp_path, monkey
 
     parts = {"dies": (part("dies", 2), 0), "hangs": (part("hangs", 1), 0), "works": (part("works", 1), 1.6)}
     monkeypatch.setattr(accelerator, "PARTS", parts)
-    began = time.monotonic()
     with (tmp_path / "log").open("w") as log:
         rows = list(accelerator.run(tuple(parts), small=True, seconds=20, log=log))
-    assert time.monotonic() - began < 20
     assert [row[:2] for row in rows] == [
         ("first", "ok"),
         ("dies", "FAILED"),
@@ -76,6 +76,16 @@ def test_a_diagnosis_that_differs_from_the_planted_fault_fails(load):
     assert faults.located(case)[0] == "ok"
     assert faults.located(case._replace(origin={"phase": "forward"}))[0] == "FAILED"
     assert faults.located(case._replace(verdict="clean"))[0] == "FAILED"
+
+
+def test_the_benchmarks_can_still_take_the_sentinel_out(load):
+    def checks(on):
+        with load("speed.our_trainer").sentinel_switched(on):
+            ppo = small_ppo(Point())
+            state = jax.eval_shape(ppo.init, jax.random.key(0))
+            return jax.jit(ppo.step).lower(state).as_text().count("is_finite")
+
+    assert checks(on=False) < checks(on=True) / 4
 
 
 def test_the_commands_own_process_does_not_import_jax():

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxrl_sentinel as js
 import robots
-from jaxrl_sentinel.algorithms import audited, base, host_batch, rollout
+from jaxrl_sentinel.algorithms import audited, base
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs import batch
 from jaxrl_sentinel.envs.host import trajectories
@@ -53,17 +53,12 @@ def sentinel_switched(on: bool) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     without = [
         (base.Algorithm, "step", _unchecked_step),
-        (base.Algorithm, "inspected", lambda _, batch: (batch, {})),
+        (base.Algorithm, "quarantined", lambda _, experience, counters: experience.batch),
         (batch, "Keeper", lambda _: None),
         (monitor.Monitor, "after_update", lambda *_: None),
         (detection, "judge", lambda *_: []),
         (batch, "finite_rows", lambda x: jnp.ones(len(x), bool)),
         (trajectories, "sanitized", lambda _, arrival: (arrival, np.zeros(len(arrival.obs), np.float32))),
-        *((module, "keep_rows", lambda _, tree: tree) for module in (rollout, host_batch)),
-        *(
-            (module, "in_broken_episode", lambda broken, _: jnp.zeros_like(broken))
-            for module in (rollout, host_batch)
-        ),
     ]
     for patch in [] if on else without:
         stack.enter_context(mock.patch.object(*patch))

@@ -53,7 +53,7 @@ class Job(abc.ABC):
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
         self.watchdog = processes.watchdog(settings.run.stall_timeout, self.mesh)
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
-        self._programs = Programs(blamed, run_once=("init",))
+        self.programs = Programs(blamed, run_once=("init",))
 
     def __str__(self) -> str:
         kind, count, variant = type(self.algorithm), self.mesh.size, self.settings.suite.config.variant()
@@ -122,8 +122,8 @@ class Job(abc.ABC):
 
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""
-        self._programs.compile("step", "init")
-        init, key = self._programs["init"], _key(self.settings.run.seed, stream=0)
+        self.programs.compile("step", "init")
+        init, key = self.programs["init"], _key(self.settings.run.seed, stream=0)
         leaves = self.watchdog.watch(lambda: jax.block_until_ready(init(key)), "starting", uneven=True)
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
@@ -134,10 +134,10 @@ class Job(abc.ABC):
 
     def trace(self) -> Any:
         """The traced step. Raises `UsageError` if the algorithm cannot work with this environment."""
-        return self._programs.traced("step")
+        return self.programs.traced("step")
 
     def compile(self) -> None:
-        self._programs.compile("step")
+        self.programs.compile("step")
 
     def prepare(self, state: State) -> None:
         """Does all that must come before training from `state`, and must not count as training time."""
@@ -151,7 +151,7 @@ class Job(abc.ABC):
 
     def step(self, state: State, batch: Any) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
-        step = self._programs["step"]
+        step = self.programs["step"]
         return self.watchdog.watch(lambda: step(state, batch), "computing an update")
 
     def audit(self, state: State) -> AuditReport:
@@ -211,7 +211,7 @@ class DeviceJob(Job):
     def trace(self) -> Any:
         step = super().trace()
         if self.settings.run.run_evals:
-            self._programs.traced("play")
+            self.programs.traced("play")
         return step
 
     def compile(self) -> None:
@@ -223,13 +223,13 @@ class DeviceJob(Job):
         if (
             self.settings.run.run_evals and self.settings.run.num_evals > 1
         ):  # the first is of the untrained policy
-            self._programs.compile("step", "play", "init")
+            self.programs.compile("step", "play", "init")
         return super().begin()
 
     def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
         self._expect_endless_loops()
-        self._programs.compile("play", meanwhile=meanwhile)
-        program, keys = self._programs["play"], self._evaluation_keys
+        self.programs.compile("play", meanwhile=meanwhile)
+        program, keys = self.programs["play"], self._evaluation_keys
 
         def play() -> evaluation.Scores:
             return jax.device_get(devices.gathered(program(state.learner, keys)))
@@ -246,7 +246,7 @@ class DeviceJob(Job):
         self.watchdog.suspects = endless.describe_loops(*programs)
         if self.watchdog.suspects and self.watchdog.timeout is None:
             reset, step = (endless.allowance(program, run.num_eval_envs) for program in programs[2:])
-            update = endless.allowance(self._programs.traced("step").jaxpr)
+            update = endless.allowance(self.programs.traced("step").jaxpr)
             uneven = update + reset + self._evaluated.episode_length * step
             self.watchdog.expect(endless.patience(), update, uneven)
 
@@ -255,10 +255,11 @@ class DeviceJob(Job):
             policy, deterministic = self.algorithm.policy(learner), self.settings.run.deterministic_eval
             return evaluation.play(self._evaluated, policy, jax.random.wrap_key_data(keys), deterministic)
 
-        mapped = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
-        return super()._tracers() | {
-            "play": lambda: mapped.trace(self.template.learner, self._evaluation_keys)
-        }
+        def trace_play() -> Any:
+            mapped = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
+            return mapped.trace(self.template.learner, self._evaluation_keys)
+
+        return super()._tracers() | {"play": trace_play}
 
     @property
     def _evaluation_keys(self) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.rules import Rules
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import Loaded, Request
-from jaxrl_sentinel.training import caller_state, devices, programs
+from jaxrl_sentinel.training import caller_state, devices
 from jaxrl_sentinel.training.host.job import HostJob
 from jaxrl_sentinel.training.job import DeviceJob, Job, blaming
 from jaxrl_sentinel.training.processes import joining, watchdog
@@ -54,15 +54,17 @@ def create(settings: Settings, env: Any, processes: Processes, sink: Sink) -> It
         jax.debug_nans(False),
         jax.debug_infs(False),
     ):
-        with programs.collector_paused():
-            job = (_on_host if settings.suite.on_host else _on_device)(settings, env, processes, sink)
-            memory.require_room(job)
+        job = (_on_host if settings.suite.on_host else _on_device)(settings, env, processes, sink)
+        memory.require_room(job)
         job.sources = sources.digests(
             user_files.behind(
                 [env, getattr(job.loaded.env, "unwrapped", None), *job.loaded.code, *settings.own_code()]
             )
         )
-        yield job
+        try:
+            yield job
+        finally:
+            job.programs.release()
 
 
 def settings_again(values: Mapping[str, Any], env: Any) -> Settings:

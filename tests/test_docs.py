@@ -17,7 +17,7 @@ from jaxrl_sentinel.cli import parser
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 REFERENCE = types.SimpleNamespace(**runpy.run_path(str(PROJECT / "docs" / "generate.py")))
 PUBLIC = {name: member for group in REFERENCE.public_names().values() for name, member in group.items()}
 del PUBLIC["js.AXIS"]  # a string, which has no docstring of its own

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.algorithms import apg, ppo, vtrace
+from jaxrl_sentinel.algorithms import apg, ppo, sac, vtrace
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.testing.numerics import Numerics
 from jaxrl_sentinel.training import devices
@@ -26,6 +26,11 @@ def make_ppo(**changes):
 
 def make_apg():
     return apg.APG(Point(), apg.Config(**SHARED, horizon_length=6, terminal_value=True), 10), None
+
+
+def make_sac():
+    sizes = {"unroll_length": 2, "batch_size": 16, "grad_updates_per_step": 1, "min_replay_size": 0}
+    return sac.SAC(Point(), sac.Config(**SHARED, **sizes, max_replay_size=32), 10), None
 
 
 def make_vtrace(**changes):
@@ -53,7 +58,9 @@ def pin(numerics, algorithm, batch):
     )
 
 
-@pytest.mark.parametrize("make", [make_ppo, make_apg, make_vtrace], ids=["ppo", "apg", "vtrace"])
+@pytest.mark.parametrize(
+    "make", [make_ppo, make_apg, make_vtrace, make_sac], ids=["ppo", "apg", "vtrace", "sac"]
+)
 def test_steps(numerics, make):
     pin(numerics, *make())
 

@@ -56,15 +56,12 @@ def test_the_loss_is_the_papers_and_each_term_moves_only_its_own_part():
     assert_close(gradient(learner.params, learner, steps, noise), expected, 1e-4)
 
 
-def test_the_buffer_holds_the_newest_steps_less_the_whole_of_each_broken_episode():
+def test_the_buffer_holds_the_newest_steps_less_those_that_are_not_valid():
     rng, length, steps = np.random.default_rng(0), 12, 3
     replay, add = repeat_rows(Replay.empty(js.Spec((1,), 1), length), 8), jax.jit(Replay.add)
-    ends, broken = rng.random((2, 30, 8)) < [[[0.15]], [[0.08]]]
+    ends, lost = rng.random((2, 30, 8)) < [[[0.15]], [[0.2]]]
     for now in range(steps, 31, steps):
-        valid = np.ones((now, 8), bool)
-        for t, env in zip(*np.nonzero(broken[:now]), strict=True):
-            began = max(np.flatnonzero((ends | broken)[:t, env]), default=-1) + 1
-            valid[began : t + 1, env] = False
+        valid = ~lost[:now]
         time, new = np.tile(np.arange(now, dtype=np.float32)[:, None] + 1, 8), slice(now - steps, now)
         obs = time[new, :, None]
         replay = add(
@@ -73,9 +70,6 @@ def test_the_buffer_holds_the_newest_steps_less_the_whole_of_each_broken_episode
         for env in range(8):
             held = replay.ring.reward[env][replay.ring.valid[env]]
             assert sorted(held.tolist()) == time[-length:, env][valid[-length:, env]].tolist()
-    never = np.zeros((steps, 8), bool)
-    unrelated = replay.add(js.Batch(obs, 0 * obs, None, time[new], obs + 1, never, never, ~never), False)
-    assert not unrelated.unfinished.any()  # so on the host, a reset erases nothing
     drawn = replay.draw(jax.random.split(jax.random.key(0), 8), 200)
     assert set(drawn.reward[drawn.valid].tolist()) == set(range(19, 31))
     np.testing.assert_array_equal(drawn.next_obs[drawn.valid, 0], drawn.reward[drawn.valid] + 1)

@@ -76,6 +76,13 @@ def test_humanoidstandups_horizon_and_reward_scale_follow_the_action_repeat_whic
     assert resolve({"env": "humanoidstandup", "algo": "vtrace"}).run.action_repeat == 1
 
 
+@pytest.mark.parametrize(("length", "episodes"), [(50, 128), (200, 80), (1000, 16), (5000, 16)])
+def test_an_evaluation_plays_more_episodes_if_they_are_short(length, episodes):
+    given = {"env": "fast", "episode_length": length}
+    assert resolve(given).run.num_eval_envs == episodes
+    assert resolve(given | {"num_eval_envs": 3}).run.num_eval_envs == 3
+
+
 def test_the_accelerator_preset_for_humanoidstandup_is_braxs():
     settings = presets.apply({"env": "humanoidstandup"}, accelerator=True).to_dict()
     names = "steps num_envs unroll_length num_minibatches batch_size num_updates_per_batch".split()

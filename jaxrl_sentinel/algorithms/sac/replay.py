@@ -29,8 +29,6 @@ class Replay(NamedTuple):
     position: Int[Array, "B"]
     """Where the next trajectory goes."""
     filled: Int[Array, "B"]
-    unfinished: Int[Array, "B"]
-    """How many of the newest transitions belong to an episode that has not ended."""
 
     @classmethod
     def empty(cls, spec: Spec, length: int) -> Self:
@@ -40,19 +38,16 @@ class Replay(NamedTuple):
             jnp.zeros(length, bool),
         )
         action, reward = jnp.zeros((length, spec.action_size), jnp.float32), jnp.zeros(length, jnp.float32)
-        return cls(Transitions(obs, action, reward, obs, flags, flags), *jnp.zeros(3, jnp.int32))
+        return cls(Transitions(obs, action, reward, obs, flags, flags), *jnp.zeros(2, jnp.int32))
 
-    def add(self, batch: Batch, continues: bool = True) -> "Replay":
-        """The ring's length must be a multiple of the batch's.
-
-        `continues` says that each column goes on with the same environment as in the last batch.
-        """
+    def add(self, batch: Batch) -> "Replay":
+        """The ring's length must be a multiple of the batch's."""
         new = Transitions(
             batch.obs, jnp.tanh(batch.sample), batch.reward, batch.next_obs, batch.terminated, batch.valid
         )
         # What is not finite would stay long after the update that it spoiled.
         new = keep_rows(batch.valid & jnp.isfinite(new.action).all(-1), new)
-        return jax.vmap(Replay._add_one, in_axes=(0, 1, 1))(self, new, batch.ended | (not continues))
+        return jax.vmap(Replay._add_one, in_axes=(0, 1))(self, new)
 
     def draw(self, keys: PRNGKeyArray, count: int) -> Transitions:
         """`count` transitions from each environment, as `[B × count]`."""
@@ -63,21 +58,14 @@ class Replay(NamedTuple):
 
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), jax.vmap(from_one)(self, keys))
 
-    def _add_one(self, new: Transitions, ended: Bool[Array, "T"]) -> "Replay":
-        length, steps = len(self.ring.valid), len(ended)
-        # If the episode under way has been quarantined, so are its earlier steps, which may be huge.
-        age = (self.position - 1 - jnp.arange(length)) % length
-        ring = self.ring._replace(valid=self.ring.valid & (new.valid[0] | (age >= self.unfinished)))
+    def _add_one(self, new: Transitions) -> "Replay":
+        length, steps = len(self.ring.valid), len(new.valid)
 
         def written(old: Array, rows: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(old, rows.astype(old.dtype), self.position, 0)
 
-        unfinished = jnp.where(
-            ended.any(), ended[::-1].argmax(), jnp.minimum(self.unfinished + steps, length)
-        )
         return Replay(
-            ring=jax.tree.map(written, ring, new),
+            ring=jax.tree.map(written, self.ring, new),
             position=(self.position + steps) % length,
             filled=jnp.minimum(self.filled + steps, length),
-            unfinished=unfinished.astype(self.unfinished.dtype),
         )

@@ -85,7 +85,7 @@ class SAC(Algorithm):
         return Replay.empty(self.spec, self.config.replay_length)
 
     def store(self, buffer: Replay, batch: Batch) -> Replay:
-        return buffer.add(batch, continues=self.envs is not None)
+        return buffer.add(batch)
 
     def policy(self, learner: LearnerWithTarget) -> Policy:
         return AgentPolicy(self.agent, learner.params, learner.normalizer)

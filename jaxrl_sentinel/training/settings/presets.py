@@ -16,7 +16,13 @@ from jaxrl_sentinel.training.settings.run import Settings, algorithms_with
 from jaxrl_sentinel.training.settings.schedule import default_interval
 
 _ON_HOST: Preset = {"stall_timeout": 300, "matmul_precision": "default"}
-_ON_DEVICE: Preset = {"episode_length": 1000, "action_repeat": 1, "matmul_precision": "highest"}
+_ON_DEVICE: Preset = {
+    "episode_length": 1000,
+    "action_repeat": 1,
+    "matmul_precision": "highest",
+    # Short episodes are cheap, and the mean of a few says little if the reward comes from a rare event.
+    "num_eval_envs": Derived(lambda run: min(max(16, 16_000 // run.get("episode_length", 1000)), 128)),
+}
 _JAX_PRECISIONS = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
 
 

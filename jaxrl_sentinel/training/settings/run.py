@@ -54,7 +54,7 @@ class RunConfig(Schema):
     )
     stall_timeout: float | None = setting(None, "Stop after this many seconds without progress.")
     num_evals: int = setting(6, "Evaluations, evenly spaced from the start to the end.")
-    num_eval_envs: int = setting(16, "Episodes in an evaluation.")
+    num_eval_envs: int = setting(16, "Episodes in an evaluation. In JAX, up to 128 if they are short.")
     eval_env: object = part(None, "An environment for evaluation, from the same library.")
     deterministic_eval: bool = setting(True, "Evaluate the likeliest action, and not a sampled one.")
     run_evals: bool = setting(True, "Whether evaluations play any episodes.")

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+import pytest
 from brax.generalized import pipeline
 from brax.io import mjcf
 from mujoco import mjx
 
 from jaxrl_sentinel import locate
+from jaxrl_sentinel.suites.brax import setup
 
 BALL = """
 <mujoco>
@@ -20,6 +22,7 @@ BALL = """
 """
 
 
+@pytest.mark.skipif(not setup.has_own_physics(), reason="Brax's own physics needs MuJoCo 3")
 def test_the_zero_spin_fault_in_the_generalized_integrator():
     system = mjcf.loads(BALL)
 

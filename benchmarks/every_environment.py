@@ -17,7 +17,7 @@ import tyro
 
 import jaxrl_sentinel as js
 import robots
-from jaxrl_sentinel.envs.brax import BUNDLED
+from jaxrl_sentinel.suites.brax.loading import BUNDLED
 from jaxrl_sentinel.suites.playground.suite import Playground
 from jaxrl_sentinel.training.settings import presets
 

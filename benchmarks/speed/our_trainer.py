@@ -70,5 +70,5 @@ def _unchecked_step(algorithm: base.Algorithm, state: State, given: Any = None) 
     counters = audited.count(state.counters, algorithm.steps_per_update, jnp.bool(True), proposal.tally)
     metrics = proposal.diagnostics.metrics
     waited_for = jax.tree.leaves(metrics)[0]
-    update = Update(empty, empty, empty, None, None, metrics, proposal.tally, waited_for)
+    update = Update(empty, empty, empty, {}, None, metrics, proposal.tally, waited_for)
     return State(proposal.learner, counters, proposal.local), update

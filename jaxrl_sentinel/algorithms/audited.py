@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxrl_sentinel.algorithms.axis import AXIS, average
 from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Proposal, State, Tally, Update
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.audit.check import checks
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
@@ -18,7 +19,7 @@ from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 _RECENT_EPISODES = 100
 
 
-def learned(result: Any) -> tuple[Any, Diagnostics]:
+def learned(result: Any) -> tuple[PyTree, Diagnostics]:
     """What `Algorithm.learn` returned, with plain metrics turned into `Diagnostics`."""
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Diagnostics):
         return result
@@ -27,7 +28,7 @@ def learned(result: Any) -> tuple[Any, Diagnostics]:
     return learner, Diagnostics(average(own), nonfinite_sum(losses), OrderedDict())
 
 
-def with_metrics(result: Any, method: str, first: str) -> tuple[Any, dict[str, Array]]:
+def with_metrics(result: Any, method: str, first: str) -> tuple[PyTree, dict[str, Array]]:
     """The pair that a user's method returned, with each metric as one float: its mean."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise UsageError(f"{method} must return a pair: {first}, and a dictionary of metrics.")
@@ -37,19 +38,19 @@ def with_metrics(result: Any, method: str, first: str) -> tuple[Any, dict[str, A
 def apply_if_sound(state: State, proposal: Proposal, steps: int) -> tuple[State, Update]:
     require_same_layout("learner", state.learner, proposal.learner)
     stages = proposal.diagnostics.stages
-    before, after, environment, dropped = checks(
+    before, after, environment, *left_out = checks(
         AXIS,
         (state.replicated, None),
         (State(proposal.learner, None, None), stages),  # type: ignore[arg-type]
         (None, proposal.environment),
-        (None, proposal.dropped),
+        *((None, sums) for sums in proposal.left_out.values()),
     )
-    sums = jax.tree.leaves((stages, proposal.environment, proposal.dropped))
+    sums = jax.tree.leaves((stages, proposal.environment, proposal.left_out))
     update = Update(
         before=before,
         after=after,
         environment=environment,
-        dropped=proposal.dropped and dropped,
+        left_out=dict(zip(proposal.left_out, left_out, strict=True)),
         learner=proposal.learner,
         metrics=proposal.diagnostics.metrics,
         tally=proposal.tally,
@@ -72,18 +73,19 @@ def count(counters: Counters, steps: int, applied: Array, tally: Tally) -> Count
         skipped_in_a_row=jnp.where(applied, 0, counters.skipped_in_a_row + 1),
         quarantined=counters.quarantined.add(tally.quarantined),
         quarantine_rate=jnp.minimum(rate, 1),  # or rounding would pass a limit of 1
-        dropped=None if counters.dropped is None else counters.dropped.add(tally.dropped),  # type: ignore[arg-type]
+        left_out={kind: so_far.add(tally.left_out[kind]) for kind, so_far in counters.left_out.items()},
     )
 
 
-def require_same_layout(name: str, before: Any, after: Any) -> None:
-    def layout(tree: Any) -> set[str]:
+def require_same_layout(name: str, before: PyTree, after: PyTree) -> None:
+    def layout(tree: PyTree) -> set[str]:
         return {
             f"{name}{jax.tree_util.keystr(keys)} {jnp.result_type(x)}{list(jnp.shape(x))}"
             for keys, x in jax.tree.leaves_with_path(tree)
         }
 
-    if (old := layout(before)) != (new := layout(after)):
+    old, new = layout(before), layout(after)
+    if old != new:
         raise UsageError(
             f"An update must keep the {name}'s structure, shapes and types. It was given "
             f"{min(old - new, default='no more')}, and returned {min(new - old, default='no more')}."

@@ -9,6 +9,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PRNGKeyArray
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 
 AXIS = "devices"
@@ -30,13 +31,13 @@ def call_mapped(fn: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.map(lambda x: x[0], jax.vmap(lambda: fn(*args), axis_name=AXIS, axis_size=1)())
 
 
-def as_varying(tree: Any) -> Any:
+def as_varying(tree: PyTree) -> PyTree:
     """Where shard_map tracks replication, it would otherwise sum gradients over the devices by itself."""
     on_a_mesh = AXIS in jax.sharding.get_abstract_mesh().manual_axes
     return lax.pcast(tree, AXIS, to="varying") if on_a_mesh else tree
 
 
-def average(tree: Any) -> Any:
+def average(tree: PyTree) -> PyTree:
     """The mean over devices, as one collective."""
     flat, unravel = ravel_pytree(tree)
     return unravel(lax.pmean(flat, AXIS))
@@ -48,7 +49,7 @@ def first_devices_key(key: PRNGKeyArray) -> PRNGKeyArray:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key)) if is_key(key) else data
 
 
-def own_share(tree: Any) -> Any:
+def own_share(tree: PyTree) -> PyTree:
     """This device's rows of each leaf."""
 
     def share(x: jax.Array) -> jax.Array:

@@ -9,17 +9,19 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms import audited, axis, host_batch, quarantine, rollout, signs
+from jaxrl_sentinel.algorithms import audited, axis, quarantine, rollout, signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
 from jaxrl_sentinel.algorithms.rollout import Batch, Experience, split_each
-from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Update
+from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Tolerance, Update
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.envs.rows import repeat_rows
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
@@ -74,6 +76,8 @@ class Algorithm(abc.ABC):
     Config: ClassVar[type[Any]] = RolloutConfig
     name: ClassVar[str] = ""
     differentiates_env: ClassVar[bool] = False
+    tolerates: ClassVar[Mapping[str, Tolerance]] = {}
+    """By the name under which each is counted in the metrics."""
 
     def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
         self.config = self.Config() if config is None else config
@@ -99,7 +103,7 @@ class Algorithm(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def init_learner(self, key: PRNGKeyArray) -> Any:
+    def init_learner(self, key: PRNGKeyArray) -> PyTree:
         """Makes what is learned: the parameters, the optimiser's state and anything else.
 
         Args:
@@ -110,7 +114,7 @@ class Algorithm(abc.ABC):
         """
 
     @abc.abstractmethod
-    def policy(self, learner: Any) -> Policy:
+    def policy(self, learner: PyTree) -> Policy:
         """How to act. Training, evaluation, rendering and `js.load_policy` all use the result.
 
         Args:
@@ -120,7 +124,7 @@ class Algorithm(abc.ABC):
             A `js.Policy`.
         """
 
-    def learn(self, learner: Any, batch: Batch, keys: PRNGKeyArray) -> tuple[Any, Any]:
+    def learn(self, learner: PyTree, batch: Batch, keys: PRNGKeyArray) -> tuple[PyTree, PyTree]:
         """One update, as each device computes it from its own share of the batch.
 
         All devices must return the same learner, so average with `jax.lax.pmean(gradients, js.AXIS)`.
@@ -137,7 +141,7 @@ class Algorithm(abc.ABC):
         """
         raise UsageError(f"The algorithm {type(self).__name__} must define learn, or else propose.")
 
-    def init_buffer(self) -> Any:
+    def init_buffer(self) -> PyTree:
         """What the algorithm keeps for one environment between updates, such as its part of a replay buffer.
 
         It stays on that environment's device, and checkpoints hold it.
@@ -147,7 +151,7 @@ class Algorithm(abc.ABC):
         """
         return ()
 
-    def store(self, buffer: Any, batch: Batch) -> Any:
+    def store(self, buffer: PyTree, batch: Batch) -> PyTree:
         """Adds a batch to the buffer, just before `learn`, which finds the result in `batch.buffer`.
 
         The result is kept even if the update is rejected.
@@ -161,7 +165,7 @@ class Algorithm(abc.ABC):
         """
         return buffer
 
-    def policy_state(self, learner: Any) -> Any:
+    def policy_state(self, learner: PyTree) -> PyTree:
         """The part of the learner that `policy` reads. Only this is copied to an actor on the host.
 
         Args:
@@ -172,7 +176,7 @@ class Algorithm(abc.ABC):
         """
         return learner
 
-    def warnings(self, metrics: Mapping[str, Any]) -> dict[str, str]:
+    def warnings(self, metrics: Mapping[str, Array]) -> dict[str, str]:
         """Tells the user what an update's metrics say is going wrong. It runs on the host.
 
         Args:
@@ -201,7 +205,7 @@ class Algorithm(abc.ABC):
         state = self._whole_state(axis.first_devices_key(key))
         return state._replace(local=axis.own_share(state.local))
 
-    def step(self, state: State, batch: Any = None) -> tuple[State, Update]:
+    def step(self, state: State, batch: Trajectories | None = None) -> tuple[State, Update]:
         """One audited update. It is applied on every device or on none.
 
         It runs under plain `jax.jit`, `jax.vmap` and `jax.lax.scan`. To share one run among devices, map it
@@ -218,7 +222,7 @@ class Algorithm(abc.ABC):
         """
         return axis.call_mapped(self._mapped_step, state, batch)
 
-    def propose(self, state: State, batch: Any = None) -> Proposal:
+    def propose(self, state: State, batch: Trajectories | None = None) -> Proposal:
         """One device's part of an update, not yet checked. By default it collects a batch and calls `learn`.
 
         Override it if the algorithm steps the environments in its own way, as APG does. The types that this
@@ -234,21 +238,21 @@ class Algorithm(abc.ABC):
         keys, rollout_keys, learn_keys = split_each(state.local.keys, 3)
         local = state.local._replace(keys=rollout_keys)
         if self.envs is None:
-            experience = host_batch.as_experience(batch)
-            metrics, stages = host_batch.lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
+            assert batch is not None, "With environments on the host, step takes a batch."
+            experience = rollout.from_host(batch)
+            metrics, stages = rollout.policy_lag(batch), nonfinite_sum(OrderedDict(actions=batch.log_prob))
         else:
             metrics, stages = {}, OrderedDict()
             local, experience = rollout.collect(
                 self.envs, self.policy(state.learner), local, self.batch_length
             )
-        batch = self.quarantined(experience, state.counters)
-        local = local._replace(keys=keys, buffer=self.store(local.buffer, batch))
+        sound = self.quarantined(experience, state.counters)
+        local = local._replace(keys=keys, buffer=self.store(local.buffer, sound))
         audited.require_same_layout("buffer", state.local.buffer, local.buffer)
-        learner, found = audited.learned(
-            self.learn(state.learner, batch._replace(buffer=local.buffer), learn_keys)
-        )
-        stages |= nonfinite_sum({"batch": batch}) | found.stages
-        seen = signs.of_experience(batch) | found.signs
+        result = self.learn(state.learner, sound._replace(buffer=local.buffer), learn_keys)
+        learner, found = audited.learned(result)
+        stages |= nonfinite_sum({"batch": sound}) | found.stages
+        seen = signs.of_experience(sound) | found.signs
         diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen)
         return Proposal(learner, local, experience.tally, diagnostics, experience.nonfinite)
 
@@ -271,17 +275,17 @@ class Algorithm(abc.ABC):
     def _whole_state(self, key: PRNGKeyArray) -> State:
         learner_key, env_key = jax.random.split(key)
         learner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.init_learner(learner_key))
-        require_sound(policy := self.policy(learner), f"{type(self).__name__}.policy")
+        policy = self.policy(learner)
+        require_sound(policy, f"{type(self).__name__}.policy")
         keys, buffer = jax.random.split(env_key, self._rows), repeat_rows(self.init_buffer(), self._rows)
+        counters = Counters.zero(self.tolerates)
         if self.envs is None:
-            return State(learner, Counters.zero(), Local(None, keys, buffer=buffer))
+            return State(learner, counters, Local(None, keys, buffer=buffer))
         keys, reset_keys = split_each(keys, 2)
         episodes = self.envs.stagger(self.envs.reset(reset_keys))
-        return State(
-            learner, Counters.zero(), Local(episodes, keys, initial_carries(policy, len(keys)), buffer)
-        )
+        return State(learner, counters, Local(episodes, keys, initial_carries(policy, len(keys)), buffer))
 
-    def _mapped_step(self, state: State, batch: Any) -> tuple[State, Update]:
+    def _mapped_step(self, state: State, batch: Trajectories | None) -> tuple[State, Update]:
         devices = lax.axis_size(AXIS)
         self.config.require_divisible(devices, on_host=self.envs is None)
         if isinstance(state.local, Local) and len(state.local.keys) * devices != self._rows:

@@ -24,6 +24,14 @@ class Derived(NamedTuple):
     from_others: Callable[[Preset], Any]
 
 
+class Scaling(NamedTuple):
+    """What an algorithm does to its inputs, for a warning on their size. None where it has no setting."""
+
+    reward_scaling: float | None = None
+    normalize_rewards: bool | None = None
+    normalize_observations: bool | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class AlgorithmConfig(Schema, abc.ABC):
     """All sizes are totals over the devices."""
@@ -42,6 +50,15 @@ class AlgorithmConfig(Schema, abc.ABC):
         """With "float64", the trainer turns on `jax.enable_x64` and simulates in double precision."""
         return "float32"
 
+    @property
+    def network_dtype(self) -> str:
+        """The type in which the policy computes."""
+        return self.dtype
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling()
+
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(True) if self.dtype == "float64" else contextlib.nullcontext()
 
@@ -51,7 +68,7 @@ class AlgorithmConfig(Schema, abc.ABC):
         fitted.require_divisible(devices, on_host)
         return fitted
 
-    def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> dict[str, Any]:
+    def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> Preset:
         return {} if "num_envs" in fixed else {"num_envs": devices * max(1, round(self.num_envs / devices))}
 
     def require_divisible(self, devices: int, on_host: bool = False) -> None:

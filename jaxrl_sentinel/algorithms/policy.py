@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.rows import repeat_rows, select_rows
 from jaxrl_sentinel.errors import UsageError
@@ -37,7 +38,7 @@ class Policy(abc.ABC):
         Array([3.], dtype=float32)
     """
 
-    def initial_carry(self) -> Any:
+    def initial_carry(self) -> PyTree:
         """The carry at the start of an episode.
 
         Returns:
@@ -46,7 +47,7 @@ class Policy(abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def act(self, carry: Any, obs: Array, key: PRNGKeyArray | None = None) -> tuple[Any, Array]:
+    def act(self, carry: PyTree, obs: Array, key: PRNGKeyArray | None = None) -> tuple[PyTree, Array]:
         """Chooses an action.
 
         Args:
@@ -60,8 +61,8 @@ class Policy(abc.ABC):
         """
 
     def act_with_log_prob(
-        self, carry: Any, obs: Array, key: PRNGKeyArray | None = None
-    ) -> tuple[Any, Array, Array, Array]:
+        self, carry: PyTree, obs: Array, key: PRNGKeyArray | None = None
+    ) -> tuple[PyTree, Array, Array, Array]:
         """As `act`, with what training records of the choice. Override it if your algorithm needs that.
 
         Args:
@@ -76,7 +77,7 @@ class Policy(abc.ABC):
         carry, action = self.act(carry, obs, key)
         return carry, action, action, jnp.zeros((), jnp.float32)
 
-    def __call__(self, obs: Any, key: PRNGKeyArray | None = None) -> Array:
+    def __call__(self, obs: PyTree, key: PRNGKeyArray | None = None) -> Array:
         """`policy(obs)` is short for `act` where there is no carry to pass on.
 
         Args:
@@ -86,7 +87,8 @@ class Policy(abc.ABC):
         Returns:
             The action.
         """
-        if jax.tree.leaves(carry := self.initial_carry()):
+        carry = self.initial_carry()
+        if jax.tree.leaves(carry):
             raise TypeError(
                 "This policy has a memory. Start each episode with `carry = policy.initial_carry()`, and "
                 "then call `carry, action = policy.act(carry, obs)`."
@@ -114,7 +116,7 @@ def first_choices(
 ) -> Any:
     """The action, sample and log-probability at each step of `B` episodes that see these observations."""
 
-    def advance(carries: Any, obs: Array) -> tuple[Any, Any]:
+    def advance(carries: PyTree, obs: Array) -> tuple[PyTree, PyTree]:
         carries, *choice = jax.vmap(lambda carry, one: policy.act_with_log_prob(carry, one, key))(
             carries, obs
         )
@@ -134,10 +136,10 @@ def plausible_observations(
     return random.normal(mean, np.sqrt(variance), shape).astype(np.float32)
 
 
-def initial_carries(policy: Policy, count: int) -> Any:
+def initial_carries(policy: Policy, count: int) -> PyTree:
     return repeat_rows(policy.initial_carry(), count)
 
 
-def reset_carries(policy: Policy, carries: Any, ended: Bool[Array, "B"]) -> Any:
+def reset_carries(policy: Policy, carries: PyTree, ended: Bool[Array, "B"]) -> PyTree:
     """By selection, so that a NaN does not outlive its episode."""
     return select_rows(ended, initial_carries(policy, len(ended)), carries)

@@ -7,7 +7,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import first_choices
-from jaxrl_sentinel.envs.base import is_privileged
+from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.errors import UsageError
 
 _EPISODES, _STEPS = 32, 4

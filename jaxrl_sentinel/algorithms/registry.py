@@ -1,10 +1,10 @@
 """The algorithms that `--algo` knows by name."""
 
 import pkgutil
-from typing import Any
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError, unknown
 
 ALGORITHMS = {
@@ -20,7 +20,7 @@ def shipped() -> dict[str, type[Algorithm]]:
     return {name: pkgutil.resolve_name(reference) for name, reference in ALGORITHMS.items()}
 
 
-def find(algo: Any) -> type[Algorithm]:
+def find(algo: UserObject) -> type[Algorithm]:
     """`algo` is a name from the registry, `file.py:Name`, `module:Name`, or the class itself."""
     if isinstance(algo, str) and not user_code.names_code(algo):
         if algo not in ALGORITHMS:

@@ -1,8 +1,8 @@
-"""Collects experience from on-device environments."""
+"""Collects experience: from environments on the device, or from the trajectories of those on the host."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
 from jaxrl_sentinel.algorithms.state import Local, Tally
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
+from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
 
 
@@ -49,8 +51,8 @@ class Batch(NamedTuple):
     terminated: Bool[Array, "T B"]
     truncated: Bool[Array, "T B"]
     valid: Bool[Array, "T B"]
-    carry: Any = ()
-    buffer: Any = ()
+    carry: PyTree = ()
+    buffer: PyTree = ()
 
     @property
     def next_obs(self) -> Float[Array, "T B *observation"]:
@@ -75,7 +77,7 @@ class Experience(NamedTuple):
     broken: Bool[Array, "T B"]
     """The steps whose observation or reward was not finite."""
     tally: Tally
-    nonfinite: Any
+    nonfinite: PyTree
     """The `nonfinite_sum` of what the environments gave."""
 
 
@@ -83,9 +85,9 @@ class Steps(NamedTuple):
     """What a rollout records of each step. All but the last are as in `Batch`."""
 
     obs: Array
-    sample: Any
-    log_prob: Any
-    carry: Any
+    sample: PyTree
+    log_prob: PyTree
+    carry: PyTree
     outcome: Outcome
 
 
@@ -128,8 +130,41 @@ def _tally(outcome: Outcome, metric_names: Sequence[str]) -> Tally:
         total_reward=jnp.where(finished, earned, 0).sum(),
         total_length=jnp.where(finished, outcome.length, 0).sum(dtype=jnp.float32),
     )
-    if (sums := outcome.metric_sums) is not None:
+    sums = outcome.metric_sums
+    if sums is not None:
         counted, per_step = finished[..., None] & sums.known, jnp.array(list(map(is_per_step, metric_names)))
         values = jnp.where(counted, sums.total / jnp.where(per_step, outcome.length[..., None], 1), 0)
         tally = tally._replace(metrics=jnp.stack([values, counted.astype(values.dtype)]).sum((1, 2)))
     return lax.psum(tally, AXIS)
+
+
+def from_host(given: Trajectories) -> Experience:
+    broken = ~(jnp.isfinite(given.reward) & jnp.isfinite(given.obs_nonfinite))
+    ended = given.terminated | given.truncated | broken
+    ends = given.terminated, given.truncated
+    obs, last = given.obs[:-1], given.obs[-1:]
+    batch = Batch(obs, given.sample, given.log_prob, given.reward, last, *ends, given.usable, given.carry)
+    tally = Tally(
+        ended=ended.sum(dtype=jnp.uint32),
+        quarantined=broken.sum(dtype=jnp.uint32),
+        finished=(given.length > 0).sum(dtype=jnp.uint32),
+        total_reward=given.score.sum(),
+        total_length=given.length.sum(dtype=jnp.float32),
+    )
+    return Experience(
+        batch,
+        broken,
+        lax.psum(tally, AXIS),
+        nonfinite_sum(OrderedDict(obs=given.obs_nonfinite, reward=given.reward)),
+    )
+
+
+def policy_lag(given: Trajectories) -> dict[str, Float[Array, ""]]:
+    """Over the steps that are learned from."""
+    lags = jnp.float32(jnp.where(given.usable, given.lag, 0))
+    total, count = lax.psum(jnp.stack([lags.sum(), given.usable.sum(dtype=jnp.float32)]), AXIS)
+    return {
+        "policy_lag": total / jnp.maximum(count, 1),
+        "policy_lag_max": lax.pmax(lags.max(), AXIS),
+        "usable_share": count / (lags.size * lax.axis_size(AXIS)),
+    }

@@ -1,7 +1,7 @@
 """What a step measures beside its metrics, so that the host can tell when a finite run is sick."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_sentinel.algorithms.axis import AXIS, call_mapped
 from jaxrl_sentinel.algorithms.rollout import Batch
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.rl.spikes import ABSURD, Range, usual_range
 from jaxrl_sentinel.rl.statistics import moments
-
-_NEAR_A_BOUND = 0.99
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +35,7 @@ class Spike(NamedTuple):
     usual: Range
 
 
-def of_experience(batch: Batch) -> dict[str, Any]:
+def of_experience(batch: Batch) -> dict[str, PyTree]:
     """The usual range of the reward, of termination and of each entry of a vector observation; and spikes."""
     valid = batch.valid
     obs = jnp.zeros((*valid.shape, 0)) if batch.obs.dtype == jnp.uint8 else batch.obs
@@ -58,21 +57,19 @@ def _largest_spike(whole: Float[Array, "2 E"], usual: Float[Array, "2 E"]) -> Sp
     return Spike(beyond.any(0).sum(), entry, whole[side, entry], Range(*usual[:, entry]))
 
 
-def of_gradients(gradients: Any) -> dict[str, Any]:
+def of_gradients(gradients: PyTree) -> dict[str, PyTree]:
     """The largest entry of each leaf. All devices must hold the same gradients."""
     leaves = jax.tree.leaves_with_path(gradients)
     sizes = jnp.stack([jnp.abs(leaf).max(initial=0) for _, leaf in leaves])
     return {"gradients": ByLeaf(sizes, tuple(jax.tree_util.keystr(path) for path, _ in leaves))}
 
 
-def of_actions(actions: Float[Array, "T B ..."], spec: Spec) -> dict[str, Any]:
-    """For each entry of a continuous action, as the environment takes it, the share that is at a bound."""
-    low, high = (spec.scaled(jnp.full(spec.action_size, x)) for x in (-_NEAR_A_BOUND, _NEAR_A_BOUND))
-    share = ((actions < low) | (actions > high)).mean((0, 1), dtype=jnp.float32)
-    return {"saturated": lax.pmean(share.ravel(), AXIS)}
+def of_actions(actions: Array, spec: Spec) -> dict[str, PyTree]:
+    """For each entry of these `[T, B]` actions, as the environment takes them, the share at a bound."""
+    return {"saturated": lax.pmean(spec.actions.saturation(actions), AXIS)}
 
 
-def explained_variance(values: Any, targets: Array, valid: Array) -> Float[Array, ""]:
+def explained_variance(values: PyTree, targets: Array, valid: Array) -> Float[Array, ""]:
     """1 for a perfect value function, and 0 for a constant one. Targets that are all the same give 1."""
     both = lax.stop_gradient(jnp.stack([targets - values, targets], axis=-1))
     error, spread = call_mapped(lambda: moments(both, valid, AXIS)).variance

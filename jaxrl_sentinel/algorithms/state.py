@@ -1,12 +1,14 @@
 """What goes into a training step and what comes out, for every algorithm."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from jaxrl_sentinel.algorithms.axis import AXIS as AXIS
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.sentinel.audit.check import Check
 
@@ -20,23 +22,37 @@ class Counters(NamedTuple):
     quarantined: Counter
     quarantine_rate: Float[Array, ""]
     """The share of recent episodes that ended in quarantine."""
-    dropped: Counter | None = None
-    """Environments' gradients that were not finite, for an algorithm that has one for each."""
+    left_out: dict[str, Counter]
+    """For each kind in `Algorithm.tolerates`."""
 
     @classmethod
-    def zero(cls) -> Self:
-        return cls(Counter.of(), Counter.of(), Counter.of(), jnp.uint32(0), Counter.of(), jnp.float32(0))
+    def zero(cls, kinds: Iterable[str] = ()) -> Self:
+        none = Counter.of()
+        return cls(none, none, none, jnp.uint32(0), none, jnp.float32(0), dict.fromkeys(kinds, none))
+
+
+class Tolerance(NamedTuple):
+    """A kind of non-finite value that an algorithm leaves out of its update, so that it can go on."""
+
+    subject: Callable[[int], str]
+    """For a count, the start of a sentence that ends in "not finite"."""
+    handling: str
+    """A sentence that says what is done with them."""
+    limit: str
+    """The setting that says how many are too many."""
+    stage: str
+    """The stage at which an update with too many is rejected."""
 
 
 class Local(NamedTuple):
     """The usual form of `State.local`. Every leaf has a row for each environment."""
 
-    episodes: Any
+    episodes: PyTree
     """`Episodes`, or None if the environments run on the host."""
     keys: PRNGKeyArray
-    carry: Any = ()
+    carry: PyTree = ()
     """The policy's. On the host, the actor keeps it."""
-    buffer: Any = ()
+    buffer: PyTree = ()
     """The algorithm's, from `Algorithm.init_buffer`."""
 
 
@@ -55,9 +71,9 @@ class State(NamedTuple):
         >>> specs = State(learner=jax.P(), counters=jax.P(), local=jax.P(AXIS))  # for jax.shard_map
     """
 
-    learner: Any
+    learner: PyTree
     counters: Counters
-    local: Any
+    local: PyTree
 
     @property
     def replicated(self) -> "State":
@@ -74,7 +90,7 @@ class Tally(NamedTuple):
     """Those that ran their full course, or broke. The sums are over these."""
     total_reward: Float[Array, ""]
     total_length: Float[Array, ""]
-    dropped: UInt32[Array, ""] | None = None
+    left_out: dict[str, UInt32[Array, ""]] = {}  # noqa: RUF012
     metrics: Float[Array, "2 M"] | None = None
     """For each of the environment's own metrics: its sum over those episodes, and how many had a value."""
 
@@ -84,25 +100,25 @@ class Diagnostics(NamedTuple):
 
     metrics: dict[str, Float[Array, ""]]
     """Already averaged over the devices."""
-    stages: OrderedDict[str, Any]
+    stages: OrderedDict[str, PyTree]
     """The `nonfinite_sum` of each stage's result on this device, in order. All must be zero."""
     fingerprints: OrderedDict[str, UInt32[Array, "*repeats"]]
     """The `fingerprint` of each stage that all devices must agree on, in order. Only a replay computes it."""
-    signs: dict[str, Any] = {}  # noqa: RUF012
+    signs: dict[str, PyTree] = {}  # noqa: RUF012
     """From `algorithms.signs`, for the warnings about a sick run. They are the same on every device."""
 
 
 class Proposal(NamedTuple):
     """An update that has not been checked yet, with what is needed to check it."""
 
-    learner: Any
-    local: Any
+    learner: PyTree
+    local: PyTree
     tally: Tally
     diagnostics: Diagnostics
-    environment: Any
+    environment: PyTree
     """The `nonfinite_sum` of what the environments gave, before quarantine hid it."""
-    dropped: Any = None
-    """The `nonfinite_sum` of the environments' own gradients, before the non-finite ones were dropped."""
+    left_out: dict[str, PyTree] = {}  # noqa: RUF012
+    """For each kind in `Algorithm.tolerates`, the `nonfinite_sum` of the values that were left out."""
 
 
 class Update(NamedTuple):
@@ -113,20 +129,15 @@ class Update(NamedTuple):
     after: Check
     """Of the stages, and of the proposed learner."""
     environment: Check
-    dropped: Check | None
-    learner: Any
+    left_out: dict[str, Check]
+    learner: PyTree
     """As proposed, whether or not it was applied."""
     metrics: dict[str, Float[Array, ""]]
     tally: Tally
     nonfinite_sum: Float[Array, ""]
     """Non-finite if anything was, even a value that was quarantined. It trips `jax.debug_nans`."""
-    signs: dict[str, Any] = {}  # noqa: RUF012
+    signs: dict[str, PyTree] = {}  # noqa: RUF012
 
     @property
     def applied(self) -> Array:
         return self.before.ok & self.after.ok
-
-    @property
-    def residue(self) -> Array:
-        """Another name for `nonfinite_sum`, which released programs may use."""
-        return self.nonfinite_sum

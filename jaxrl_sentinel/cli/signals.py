@@ -58,6 +58,7 @@ def enforce() -> None:
                     leave(128 + number)
 
     os.register_at_fork(after_in_child=detach)
+    # Not a `Background`, which would import JAX before a signal could be heard.
     threading.Thread(target=watch, name="the signal watcher", daemon=True).start()
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.algorithms.state import AXIS
+from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.doctor.finding import Verdict
 from jaxrl_sentinel.training.devices import SPLIT, mapped, mesh_of
 

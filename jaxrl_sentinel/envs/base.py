@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxrl_sentinel.envs.packing import Packer
-from jaxrl_sentinel.envs.packing import is_privileged as is_privileged
+from jaxrl_sentinel.envs.actions import ActionSpace, Continuous, Discrete
+from jaxrl_sentinel.envs.packing import Packer, is_privileged
 
 
 def is_per_step(metric: str) -> bool:
@@ -52,9 +52,8 @@ class Spec(NamedTuple):
     choices: Any = None
 
     @property
-    def policy_outputs(self) -> int:
-        """A logit for each choice, or a mean and a scale for each dimension."""
-        return self.action_size * (1 if self.discrete else 2)
+    def actions(self) -> ActionSpace:
+        return (Discrete if self.discrete else Continuous)(self.action_size, self.low, self.high)
 
     def packer(self) -> Packer | None:
         """What packs observations with NumPy. None if they are arrays already."""
@@ -95,13 +94,7 @@ class Spec(NamedTuple):
 
     def scaled(self, action: Array) -> Array:
         """An action in [-1, 1], or a choice counted from 0, as the environment takes it."""
-        if self.low is None:
-            return action
-        if self.discrete:
-            return action + self.low
-        low, high = jnp.float32(self.low), jnp.float32(self.high)
-        action = action.reshape(action.shape[:-1] + low.shape)
-        return jnp.clip((low + high) / 2 + action * (high - low) / 2, low, high)
+        return self.actions.scaled(action)
 
 
 class TimeStep(NamedTuple):

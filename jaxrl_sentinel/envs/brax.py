@@ -1,6 +1,5 @@
 """`load` gives a Brax environment as a `js.Env`. The code is in `suites.brax`."""
 
-from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
-from jaxrl_sentinel.suites.brax.loading import BACKENDS, BUNDLED, load
+from jaxrl_sentinel.suites.brax.loading import load
 
-__all__ = ["BACKENDS", "BUNDLED", "BraxEnv", "Options", "load"]
+__all__ = ["load"]

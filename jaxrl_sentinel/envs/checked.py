@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
-from jaxrl_sentinel.envs.base import Env, Spec, TimeStep, is_privileged
+from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
+from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.envs.rules import Rules, repeated
 from jaxrl_sentinel.errors import UsageError
 
@@ -33,9 +34,7 @@ class CheckedEnv:
         with user_code.blamed(f"{self._name}.reset"):
             self.traced_reset = self._reset.trace(jax.eval_shape(jax.random.key, 0))
             state, _ = self.traced_reset.out_info
-        action = self.spec.scaled(
-            jnp.int32(0) if self.spec.discrete else jnp.zeros(self.spec.action_size, dtype)
-        )
+        action = self.spec.actions.idle(dtype=dtype)
         with user_code.blamed(f"{self._name}.step"):
             # A 0 from `reset` may be a float after a step. Widen the types until steps stop changing them.
             state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
@@ -135,7 +134,7 @@ def normal_form(spec: Any, name: str) -> Spec:
     if not isinstance(spec, Spec):
         raise UsageError(f"{name} needs a `spec` attribute that is a js.Spec, beside `reset` and `step`.")
     with user_code.blamed(f"Reading {name}.spec"):
-        shape, parts, low, high = spec.observation_shape, spec.parts, spec.low, spec.high
+        shape, parts = spec.observation_shape, spec.parts
         if isinstance(shape, Mapping):
             parts = {key: _shape(shape[key]) for key in sorted(shape)}
             shape = sum(map(math.prod, parts.values()))
@@ -143,24 +142,9 @@ def normal_form(spec: Any, name: str) -> Spec:
             raise UsageError(f"The policy would see nothing: all of {list(parts)} are privileged.")
         if not isinstance(spec.action_size, int | np.integer) or spec.action_size < 1:
             raise UsageError(f"{name}.spec.action_size must be a positive integer, not {spec.action_size!r}.")
-        if not spec.discrete and (low is not None or high is not None):
-            low, high = _bounds(spec, name)
+        low, high = spec.actions.plain_bounds(name)
         dtype = np.dtype(spec.observation_dtype).name
         return Spec(_shape(shape), int(spec.action_size), bool(spec.discrete), dtype, low, high, parts)
-
-
-def _bounds(spec: Spec, name: str) -> tuple[Any, Any]:
-    low, high = (
-        np.float32(-1 if spec.low is None else spec.low),
-        np.float32(1 if spec.high is None else spec.high),
-    )
-    shape = np.broadcast_shapes(low.shape, high.shape) or (spec.action_size,)
-    if math.prod(shape) != spec.action_size or not (np.isfinite(high - low) & (low <= high)).all():
-        raise UsageError(
-            f"{name}.spec must have finite bounds, with low below high, for each of its {spec.action_size} "
-            f"actions. It has {spec.low} and {spec.high}."
-        )
-    return np.broadcast_to(low, shape).tolist(), np.broadcast_to(high, shape).tolist()
 
 
 def _shape(given: Any) -> tuple[int, ...]:

@@ -11,7 +11,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxrl_sentinel.algorithms.policy import Policy
-from jaxrl_sentinel.envs.base import Spec, is_privileged
+from jaxrl_sentinel.envs.base import Spec
+from jaxrl_sentinel.envs.packing import is_privileged
 
 
 class Interface:

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_sentinel.envs.base import is_privileged
+from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.networks.mlp import MLP, Activation
 
 ObsKeys = tuple[str | None, str | None]

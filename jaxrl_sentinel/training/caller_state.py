@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxrl_sentinel import user_code
+from jaxrl_sentinel import upstream, user_code
 
 CACHE_BYTES = 2 * 2**30
 
@@ -27,8 +26,7 @@ def borrowed() -> Iterator[None]:
         with user_code.importing(), _compilation_cache():
             yield
     finally:
-        # JAX keeps the devices that it started with, and so `jax.config.update` refuses this option.
-        xla_bridge.num_cpu_devices.set_global(cpu_devices)
+        upstream.restore_cpu_devices_option(cpu_devices)
 
 
 @contextlib.contextmanager

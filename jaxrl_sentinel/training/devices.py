@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxlib import xla_client
 
 from jaxrl_sentinel.algorithms.state import AXIS, State
 from jaxrl_sentinel.errors import UsageError
@@ -114,15 +113,6 @@ def spare(mesh: jax.sharding.Mesh) -> Any:
     """A device to act on. A device runs one program at a time, so one outside the mesh is best."""
     local = jax.local_devices()
     return next((device for device in local if device not in mesh.devices), local[0])
-
-
-@functools.cache
-def with_own_threads() -> Any:
-    """A CPU device outside JAX's own, all of whose threads training keeps busy. None on an accelerator."""
-    if jax.default_backend() != "cpu":
-        return None
-    client: Any = xla_client.make_cpu_client(num_devices=1)  # whose type jaxlib's stubs leave unresolved
-    return client.devices()[0]
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

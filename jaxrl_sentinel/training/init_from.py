@@ -32,7 +32,7 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
     theirs = folder.read_settings({})
     with devices.reserved(run.devices):
         config = registry.find(algo := values.get("algo", theirs["algo"])).Config
-    known, names = settings_of(config), getattr(config, "network_settings", ())
+    known, names = settings_of(config), config.network_settings
     inherited = {name: x for name in names if (x := theirs.get(name, known[name].default)) is not None}
     for name, value in inherited.items():
         if name not in values and user_code.is_unasked(value):

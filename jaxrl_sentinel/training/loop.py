@@ -120,7 +120,7 @@ class _Loop:
     def accept(self, attempt: Attempt) -> bool:
         """False if the run was rolled back, and the update has to be made again."""
         self.health.after_update(attempt.update, self.done + 1)
-        for fault in detection.judge(attempt, self.done + 1, self.previous, self.job.settings.run):
+        for fault in detection.judge(attempt, self.done + 1, self.previous, self.job):
             if fault.halts:
                 self.state = self.recovery.roll_back_or_halt(fault)
                 return False

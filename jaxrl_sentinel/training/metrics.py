@@ -5,17 +5,19 @@ import time
 
 import numpy as np
 
+from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.state import Counters, Update
 from jaxrl_sentinel.training.sinks.base import Row
 
-SET_ASIDE = ("quarantined", "skipped", "dropped")
-"""The counts of non-finite episodes, updates and gradients."""
+_TOLERATED = [kind for algorithm in registry.shipped().values() for kind in algorithm.tolerates]
+SET_ASIDE = ("quarantined", "skipped", *_TOLERATED)
+"""The counts of non-finite episodes, of such updates, and of what else an algorithm leaves out."""
 
 
 def counted(counters: Counters) -> Row:
-    names = ("env_steps", "updates", *SET_ASIDE)
-    return {name: int(count) for name in names if (count := getattr(counters, name)) is not None}
+    usual = {name: getattr(counters, name) for name in ("env_steps", "updates", "quarantined", "skipped")}
+    return {name: int(count) for name, count in (usual | counters.left_out).items()}
 
 
 class Meter:

@@ -1,13 +1,12 @@
 """Gets programs ready to run in as little time as possible."""
 
+import functools
 from collections.abc import Callable, Mapping
-from concurrent import futures
-from typing import Any
 
+import jax
+
+from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.sentinel.replay.compiling import quick_options
-from jaxrl_sentinel.sentinel.replay.threads import in_background
-
-_POLL = 0.1
 
 
 class Programs:
@@ -16,21 +15,23 @@ class Programs:
     On a CPU, those that `run_once` are optimised less, so that they compile sooner.
     """
 
-    def __init__(self, tracers: Mapping[str, Callable[[], Any]], run_once: tuple[str, ...]) -> None:
+    def __init__(
+        self, tracers: Mapping[str, Callable[[], jax.stages.Traced]], run_once: tuple[str, ...]
+    ) -> None:
         self._tracers, self._run_once = tracers, run_once
-        self._traced: dict[str, Any] = {}
-        self._compiled: dict[str, Any] = {}
+        self._traced: dict[str, jax.stages.Traced] = {}
+        self._compiled: dict[str, jax.stages.Compiled] = {}
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> jax.stages.Compiled:
         self.compile(name)
         return self._compiled[name]
 
-    def traced(self, name: str) -> Any:
+    def traced(self, name: str) -> jax.stages.Traced:
         if name not in self._traced:
             self._traced[name] = self._tracers[name]()
         return self._traced[name]
 
-    def compile(self, *names: str, meanwhile: Callable[[], Any] | None = None) -> None:
+    def compile(self, *names: str, meanwhile: Callable[[], object] | None = None) -> None:
         """Side by side, since one compilation leaves cores idle. Name the longest first.
 
         It calls `meanwhile` now and then, which may raise to give up waiting.
@@ -39,13 +40,14 @@ class Programs:
             return
         try:
             started = {name: self._start(name) for name in missing}
-            while futures.wait(started.values(), _POLL).not_done:
-                if meanwhile is not None:
-                    meanwhile()
+            for work in started.values():
+                for _ in work.waiting():
+                    if meanwhile is not None:
+                        meanwhile()
         except KeyboardInterrupt as stop:
             stop.add_note("XLA cannot stop a compilation, so Python will wait for it before it exits.")
             raise
-        self._compiled |= {name: future.result() for name, future in started.items()}
+        self._compiled |= {name: work.result() for name, work in started.items()}
 
     def release(self) -> None:
         """Each program holds hundreds of memory mappings, and Linux allows a process 65,530.
@@ -55,6 +57,6 @@ class Programs:
         self._traced.clear()
         self._compiled.clear()
 
-    def _start(self, name: str) -> futures.Future[Any]:
+    def _start(self, name: str) -> Background[jax.stages.Compiled]:
         options = (quick_options() or None) if name in self._run_once else None
-        return in_background("the compiler", self.traced(name).lower().compile, options)[0]
+        return Background("the compiler", functools.partial(self.traced(name).lower().compile, options))

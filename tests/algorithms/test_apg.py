@@ -8,14 +8,14 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from jaxrl_sentinel.algorithms import apg
-from jaxrl_sentinel.algorithms.apg import growth
-from jaxrl_sentinel.algorithms.apg.gradient import remaining_horizon
+from jaxrl_sentinel.algorithms.apg import remaining_horizon
 from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.rl.clipping import clip_by_global_norm
+from jaxrl_sentinel.suites.brax.adapter import Options
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT, STATE, mesh_of
 from tests.toys import Constant, Point, assert_close, on_devices, train_steps
 
@@ -49,7 +49,7 @@ def with_policy(learner, params):
 @pytest.mark.long
 def test_the_gradient_matches_central_differences_on_reacher_in_float64():
     with jax.enable_x64(True):
-        env = brax.load("reacher", "spring", brax.Options(dtype="float64"))
+        env = brax.load("reacher", "spring", Options(dtype="float64"))
         algorithm = small_apg(env, episode_length=5, num_envs=2, float64=True, terminal_value=True)
         state, gradients = jax.jit(algorithm.init)(jax.random.key(0)), gradients_of(algorithm)
         flat, unravel = ravel_pytree(state.learner.params["policy"])
@@ -160,8 +160,8 @@ def test_unsound_environments_are_set_aside_and_huge_gradients_are_clipped():
 
     # A NaN derivative in environment 1, a NaN reward in 6, and in 2 a gradient whose square overflows.
     state, update = step(setting(kink=[1, 0, 1, 1, 1, 1, -1, 1], slope=[1, 1, 1e30, 1, 1, 1, 1, 1])(start))
-    assert update.applied and not update.dropped.ok
-    assert (int(state.counters.dropped), int(state.counters.quarantined)) == (1, 1)
+    assert update.applied and not update.left_out["dropped"].ok
+    assert (int(state.counters.left_out["dropped"]), int(state.counters.quarantined)) == (1, 1)
     np.testing.assert_allclose(moved(state), 1e-3 * units[[0, 2, 3, 4, 5, 7]].mean(0), atol=1e-7)
     assert update.metrics["grad_norm_max"] == pytest.approx(1e30 * np.linalg.norm(own[2]), rel=1e-4)
 
@@ -187,7 +187,7 @@ def test_the_gradient_is_logged_against_the_horizon_and_explosion_is_warned_of()
     ids=["polynomial", "delayed", "one jump", "one step"],
 )
 def test_growth_that_is_not_exponential_is_safe(sizes):
-    assert growth.metrics(jnp.float32(sizes))["safe_horizon"] == len(sizes)
+    assert apg.growth_metrics(jnp.float32(sizes))["safe_horizon"] == len(sizes)
 
 
 def test_nan_derivatives_at_random_times_are_not_taken_for_growth():
@@ -195,7 +195,7 @@ def test_nan_derivatives_at_random_times_are_not_taken_for_growth():
     gradients = np.where(np.arange(32)[:, None] < spoiled_from, np.nan, 0.5)[..., None]
 
     def profile(gradients):
-        return growth.profile(gradients, remaining_horizon(jnp.zeros((32, 16), bool)), jnp.ones(16, bool))
+        return apg.growth_profile(gradients, remaining_horizon(jnp.zeros((32, 16), bool)), jnp.ones(16, bool))
 
     np.testing.assert_allclose(on_devices(profile, 1, REPLICATED, REPLICATED)(gradients), 0.5, rtol=1e-5)
 

@@ -5,10 +5,9 @@ import optax
 import pytest
 import rlax
 
-from jaxrl_sentinel.algorithms import ppo
-from jaxrl_sentinel.algorithms.ppo.loss import Samples, loss, stray
+from jaxrl_sentinel.algorithms import descent, ppo
+from jaxrl_sentinel.algorithms.ppo import Samples, clipped_objective, stray
 from jaxrl_sentinel.algorithms.rollout import Batch
-from jaxrl_sentinel.algorithms.shared import descent
 from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.rl.distributions import Categorical
@@ -131,7 +130,7 @@ def test_the_loss_matches_rlax():
     action, (advantage, value, target) = rng.integers(3, size=50), rng.normal(size=(3, 50)).astype(np.float32)
     old = Categorical(old_logits).log_prob(action)
     config = ppo.Config(clipping_epsilon=0.2, vf_coefficient=0.7, entropy_cost=0.05)
-    total, _ = loss(
+    total, _ = clipped_objective(
         config, Categorical(logits), value, Samples(None, action, old, advantage, target, np.ones(50))
     )
     ratio = rlax.categorical_importance_sampling_ratios(logits, old_logits, action)

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel.algorithms import model_free
 from jaxrl_sentinel.algorithms.axis import AXIS, call_mapped
-from jaxrl_sentinel.algorithms.shared import rewards
 from jaxrl_sentinel.rl.adaptive_rate import scale_by_kl
 from jaxrl_sentinel.training.settings.presets import resolve
 from tests.toys import Point, assert_close, small_ppo, train_steps
@@ -32,7 +32,7 @@ def test_the_plain_gaussian_has_one_learned_scale_and_clips_only_the_action():
 def test_the_returns_that_normalise_rewards_run_on_across_batches():
     rng = np.random.default_rng(0)
     reward, ended = rng.normal(size=(12, 3)).astype(np.float32), rng.random((12, 3)) < 0.2
-    returns, found = rewards.Returns(jnp.zeros((3, 4)), jnp.zeros(3)), []
+    returns, found = model_free.Returns(jnp.zeros((3, 4)), jnp.zeros(3)), []
     for steps in np.split(np.arange(12), 3):
         never = np.zeros((4, 3), bool)
         batch = js.Batch(None, None, None, reward[steps], None, ended[steps], never, ~never)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.algorithms import host_batch, quarantine
+from jaxrl_sentinel.algorithms import quarantine, rollout
 from jaxrl_sentinel.algorithms.rollout import Experience, collect
 from jaxrl_sentinel.algorithms.state import Local, Tally
 from jaxrl_sentinel.envs.batch import EnvBatch
@@ -26,7 +26,7 @@ def _on_device(batch, broken, rate):
 
 on_device = on_devices(_on_device, 2, (BATCH, BATCH, REPLICATED), BATCH)
 on_host = on_devices(
-    lambda given: quarantine.apply(host_batch.as_experience(given), HORIZON, 0.0), 2, (BATCH,), BATCH
+    lambda given: quarantine.apply(rollout.from_host(given), HORIZON, 0.0), 2, (BATCH,), BATCH
 )
 
 

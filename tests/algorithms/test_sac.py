@@ -6,7 +6,7 @@ from scipy import stats
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms.axis import call_mapped
-from jaxrl_sentinel.algorithms.sac.replay import Replay, Transitions
+from jaxrl_sentinel.algorithms.sac import Replay, Transitions
 from jaxrl_sentinel.envs.rows import repeat_rows
 from jaxrl_sentinel.training.settings.presets import resolve
 from tests import host_envs

@@ -8,7 +8,6 @@ import rlax
 from jaxrl_sentinel.algorithms import ppo, vtrace
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
-from jaxrl_sentinel.algorithms.vtrace.step import loss
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.errors import UsageError
@@ -48,7 +47,7 @@ def test_the_gradient_of_the_loss_matches_rlax():
         return 9 * (mean + 0.7 * rlax.l2_loss(traced.errors).mean() + 0.1 * rlax.entropy_loss(logits, ones))
 
     def ours(logits, values):
-        return loss(config, Categorical(logits), values[:-1], values[1:], batch)[0]
+        return vtrace.actor_critic_loss(config, Categorical(logits), values[:-1], values[1:], batch)[0]
 
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(logits, values) for f in (ours, theirs)), 1e-5)
 

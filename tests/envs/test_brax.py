@@ -9,13 +9,14 @@ from brax import envs as brax_envs
 
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.brax.loading import BUNDLED
 from tests import user_envs
 
 FILE = user_envs.__file__
 
 
 def test_the_list_of_bundled_environments_is_braxs():
-    assert set(brax.BUNDLED) == set(brax_envs._envs)
+    assert set(BUNDLED) == set(brax_envs._envs)
 
 
 def test_the_adapter_steps_as_brax_does():

@@ -9,14 +9,16 @@ from jax import lax
 
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.suites.base import Request
+from jaxrl_sentinel.suites.brax.adapter import Options
 from jaxrl_sentinel.suites.brax.batching import MJX_MODELS
+from jaxrl_sentinel.suites.brax.loading import BUNDLED
 from jaxrl_sentinel.suites.playground import loading
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 ENVS, STEPS = 3, 20
 BRAX_MODELS = [
-    *((name, each) for name, has in brax.BUNDLED.items() for each in ("positional", "spring") if each in has),
+    *((name, each) for name, has in BUNDLED.items() for each in ("positional", "spring") if each in has),
     *((name, "generalized") for name in ("inverted_pendulum", "reacher")),
 ]
 
@@ -36,7 +38,7 @@ def playground(monkeypatch):
     def load(task, solver_iterations=None):
         with robots.offline():
             env = loading.load(task, None, Request()).env
-        return brax.Options(solver_iterations, dtype="float64").adapt(env, "_mjx_model")
+        return Options(solver_iterations, dtype="float64").adapt(env, "_mjx_model")
 
     return load
 
@@ -79,7 +81,7 @@ def forward(step, state, action):
 
 @pytest.mark.parametrize(("name", "backend"), BRAX_MODELS)
 def test_braxs_physics_is_unchanged(name, backend):
-    assert_unchanged(brax.load(name, backend, brax.Options(dtype="float64")), backward)
+    assert_unchanged(brax.load(name, backend, Options(dtype="float64")), backward)
 
 
 @pytest.mark.parametrize("task", MJX_MODELS.values())

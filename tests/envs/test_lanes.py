@@ -14,6 +14,7 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.envs.lanes import rules
 from jaxrl_sentinel.suites.brax import batching
+from jaxrl_sentinel.suites.brax.adapter import Options
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -246,7 +247,7 @@ def test_locate_blames_no_lane_for_a_branch_that_it_did_not_take():
 def test_the_physics_is_unchanged():
     """`test_lane_models.py` has every model, and takes much longer."""
     with jax.enable_x64(True):
-        env = brax.load("ant", "spring", brax.Options(dtype="float64"))
+        env = brax.load("ant", "spring", Options(dtype="float64"))
         keys = jax.random.split(jax.random.key(0), 3)
         actions = jax.random.uniform(jax.random.key(1), (20, 3, env.spec.action_size), minval=-1)
 
@@ -261,7 +262,7 @@ def test_the_physics_is_unchanged():
 @pytest.mark.long
 def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
     with jax.enable_x64(True):
-        env = brax.load("inverted_pendulum", "generalized", brax.Options(dtype="float64"))
+        env = brax.load("inverted_pendulum", "generalized", Options(dtype="float64"))
         start = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 3))[0]
         pushes = np.full((25, 3, 1), [[0.0], [0.3], [-0.5]])
 

@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.algorithms import ppo, rollout
-from jaxrl_sentinel.algorithms.ppo import step as ppo_step
-from jaxrl_sentinel.algorithms.shared import descent
+from jaxrl_sentinel.algorithms import descent, ppo, rollout
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.job import DeviceJob
@@ -104,7 +102,7 @@ def infinite_update(patch, number):
 
 
 def nan_gradient(patch, number):
-    loss = ppo_step.loss
+    loss = ppo.clipped_objective
 
     def kinked(config, distribution, value, samples):
         total, metrics = loss(config, distribution, value, samples)
@@ -112,7 +110,7 @@ def nan_gradient(patch, number):
         root = jnp.sqrt(gap + 0 * value.sum())
         return total + (root - gap), metrics
 
-    patch.setattr(ppo_step, "loss", kinked)
+    patch.setattr(ppo, "clipped_objective", kinked)
 
 
 def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):

@@ -13,6 +13,7 @@ from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import Request
+from jaxrl_sentinel.suites.brax.adapter import Options
 from jaxrl_sentinel.suites.playground.suite import Playground
 from tests import user_envs
 from tests.runs import TINY, USER_ENVS, summary
@@ -96,9 +97,7 @@ def test_an_own_policy_may_not_read_what_is_privileged():
 
 def test_a_randomiser_that_would_change_nothing_is_refused():
     with pytest.raises(UsageError, match="fields are 0"):
-        brax.load(
-            "inverted_pendulum", "spring", brax.Options(randomization_fn=lambda model, keys: (model, 0))
-        )
+        brax.load("inverted_pendulum", "spring", Options(randomization_fn=lambda model, keys: (model, 0)))
 
 
 def stronger_motors(field):
@@ -120,7 +119,7 @@ def mjx_gear(model):
 
 @pytest.mark.parametrize("field", [brax_gear, mjx_gear], ids=["brax", "playground"])
 def test_each_episode_runs_on_its_own_random_model(field):
-    options = brax.Options(randomization_fn=stronger_motors(field))
+    options = Options(randomization_fn=stronger_motors(field))
     if field is brax_gear:
         env, speed = brax.load("inverted_pendulum", "generalized", options), 2
     else:
@@ -156,7 +155,7 @@ def test_a_randomiser_may_go_by_the_row_and_change_what_does_not_vary():
         def reset(self, rng):
             return super().reset(rng).replace(obs=self.sys.actuator.gear + self.sys.gravity[2])
 
-    env = brax.load(Meter, options=brax.Options(randomization_fn=randomize, num_envs=3))
+    env = brax.load(Meter, options=Options(randomization_fn=randomize, num_envs=3))
     assert set(
         jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 30))[1].obs.ravel().tolist()
     ) == {1, 2, 3}

@@ -16,16 +16,17 @@ from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms.agent import Agent
 from jaxrl_sentinel.algorithms.apg import APG
 from jaxrl_sentinel.algorithms.apg import Config as APGConfig
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import Preset
+from jaxrl_sentinel.algorithms.descent import Point
 from jaxrl_sentinel.algorithms.ppo import PPO
 from jaxrl_sentinel.algorithms.ppo import Config as PPOConfig
 from jaxrl_sentinel.algorithms.rollout import Batch
-from jaxrl_sentinel.algorithms.shared.agent import Agent
-from jaxrl_sentinel.algorithms.shared.descent import Point
 from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.errors import UsageError
@@ -54,7 +55,7 @@ class BraxAgent(Agent):
 
     @staticmethod
     def networks(factory: Any, observation_size: Any, spec: Spec, normalize: bool) -> Any:
-        if spec.discrete:
+        if not isinstance(spec.actions, Continuous):
             raise UsageError("Brax's networks have continuous actions. For discrete ones, use js.train.")
         preprocess = running_statistics.normalize if normalize else lambda obs, _: obs
         with user_code.blamed("network_factory"):

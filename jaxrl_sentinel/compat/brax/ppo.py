@@ -11,7 +11,7 @@ from brax.training.acme import specs
 from brax.training.agents.ppo import checkpoint, networks
 
 from jaxrl_sentinel import user_code
-from jaxrl_sentinel.algorithms.shared.agent import Learner
+from jaxrl_sentinel.algorithms.agent import Learner
 from jaxrl_sentinel.compat.brax import arguments
 from jaxrl_sentinel.compat.brax.algorithms import BraxPPO
 from jaxrl_sentinel.compat.brax.callbacks import Callbacks

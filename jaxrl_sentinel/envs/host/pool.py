@@ -68,7 +68,7 @@ class ActionCheck:
 
     def __init__(self, spec: Spec, size: int) -> None:
         self._low, self._high = (np.asarray(bound, np.float32) for bound in (spec.low, spec.high))
-        self._kinds, self._size = "iu" if spec.discrete else "f", size
+        self._kinds, self._size = spec.actions.dtype_kinds, size
 
     def __call__(self, env_id: np.ndarray, actions: np.ndarray) -> None:
         if actions.shape != (shape := (len(env_id), *self._low.shape)):

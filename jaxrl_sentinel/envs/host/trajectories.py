@@ -42,7 +42,7 @@ class Trajectories(NamedTuple):
 
         return cls(
             obs=np.zeros((length + 1, count, *spec.observation_shape), spec.observation_dtype),
-            sample=steps(np.int32) if spec.discrete else steps(np.float32, spec.action_size),
+            sample=steps(spec.actions.dtype, *spec.actions.sample_shape),
             **{name: steps(np.float32) for name in ("obs_nonfinite", "log_prob", "reward", "score")},
             **{name: steps(bool) for name in ("terminated", "truncated", "usable")},
             **{name: steps(np.int32) for name in ("lag", "length")},

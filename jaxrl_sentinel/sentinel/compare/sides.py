@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Bind, bind_op, stage
 
-Against = Literal["float64", "eager", "highest"] | jax.Device  # type: ignore[valid-type, unused-ignore]
+Against: TypeAlias = Literal["float64", "eager", "highest"] | jax.Device  # type: ignore[valid-type, unused-ignore]
 _NAMES = ("float64", "eager", "highest")
 _NUDGES = 3
 

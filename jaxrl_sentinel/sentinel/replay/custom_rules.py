@@ -6,19 +6,13 @@ turned off, gives the same program with the rule's own lines.
 
 import contextlib
 import dataclasses
-import sys
-import traceback
 from collections.abc import Iterator
-from unittest import mock
 
 import jax
-from jax._src import source_info_util
 
+from jaxrl_sentinel import upstream
 from jaxrl_sentinel.sentinel.replay.program import Block
 from jaxrl_sentinel.sentinel.replay.source import Site
-
-_RULES = ("_flatten_bwd", "_flatten_fwd", "_flatten_jvp")
-_INTERPRETERS = ("eval_jaxpr", "backward_pass")
 
 _again = jax.make_user_context(default_value=False)  # which keeps `jit` from reusing an earlier trace
 
@@ -34,17 +28,7 @@ def hides_a_rule(site: Site) -> bool:
 @contextlib.contextmanager
 def recorded() -> Iterator[None]:
     """What is traced within this context has the lines of its rules."""
-    current = source_info_util.current
-
-    def within_rules() -> source_info_util.SourceInfo:
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_code.co_name.startswith(_INTERPRETERS):
-                break
-            if frame.f_code.co_name in _RULES:
-                return current().replace(traceback=source_info_util.Traceback.get_traceback())
-        return current()
-
-    with _again(True), mock.patch.object(source_info_util, "current", within_rules):
+    with _again(True), upstream.lines_of_custom_rules():
         yield
 
 

@@ -3,23 +3,22 @@
 Nothing can stop a compiled loop, and the thread that runs it hears no Ctrl-C. So it gets a thread of its own.
 """
 
-import contextvars
 import math
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from typing import Any
 
+from jaxrl_sentinel import upstream
+from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.replay import jaxprs, threads
+from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 from jaxrl_sentinel.sentinel.replay.source import Site
 
 PATIENCE = "JAXRL_SENTINEL_PATIENCE"
 """The environment variable with the seconds that any program with a `while` loop gets."""
-_ROUNDS, _POLL = 100, 0.2
+_ROUNDS = 100
 _SECONDS_AN_OPERATION, _SECONDS_A_NUMBER, _SECONDS_A_PRODUCT = 1e-5, 2e-8, 1e-9
 """About ten times what one CPU core takes."""
 
@@ -48,21 +47,24 @@ def finished(run: Callable[[], Any], trace: Callable[[], Any]) -> Any:
     """`run()`, unless it stands in one call for far longer than the program from `trace()` should take."""
     if threading.current_thread() is not threading.main_thread():
         return run()
-    context, settings = contextvars.copy_context(), threads.JaxSettings.of_this_thread()
-    result, thread = threads.in_background("the function", context.run, settings.applied()(run), daemon=True)
-    place, still, limit, loops = None, 0.0, patience(), None
-    while not futures.wait([result], _POLL).done:
-        place, before = _place(thread), place
-        still = still + _POLL if place is not None and place == before else 0.0
-        if still > limit and loops is None:
-            loops, more = _suspects(trace)
-            limit += more
-        if still > limit:
-            raise TimeoutError(
-                f"{tool_name()} has stalled: the function has run for {still:.0f} s, and goes on until this "
-                f"process ends. If it is only slow, set {PATIENCE} to more seconds. {loops}"
-            )
-    return result.result()
+    with upstream.compiling_threads() as compiling:
+        work = Background("the function", run, daemon=True)
+
+        def instruction() -> object:
+            frame = work.frame()
+            return object() if frame is None or work.thread.ident in compiling else (frame, frame.f_lasti)
+
+        limit, loops = patience(), None
+        for still in work.waiting(progress=instruction):
+            if still > limit and loops is None:
+                loops, more = _suspects(trace)
+                limit += more
+            if still > limit:
+                raise TimeoutError(
+                    f"{tool_name()} has stalled: the function has run for {still:.0f} s, and goes on until "
+                    f"this process ends. If it is only slow, set {PATIENCE} to more seconds. {loops}"
+                )
+    return work.result()
 
 
 def _suspects(trace: Callable[[], Any]) -> tuple[str, float]:
@@ -72,12 +74,6 @@ def _suspects(trace: Callable[[], Any]) -> tuple[str, float]:
         return "", math.inf
     loops = describe_loops(program)
     return loops, allowance(program) if loops else math.inf
-
-
-def _place(thread: threading.Thread) -> tuple[Any, int] | None:
-    """The instruction that the thread is at, or None while it compiles."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    return None if frame is None or "compil" in frame.f_code.co_name else (frame, frame.f_lasti)
 
 
 def _loops(closed: Any, parent: Site | None) -> Iterator[Site]:

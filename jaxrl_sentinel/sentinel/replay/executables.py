@@ -5,17 +5,16 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Var
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Stager
-from jaxrl_sentinel.sentinel.replay.threads import in_background
 
 # A loop runs in chunks of at most this many iterations and about this many bytes.
 CHUNK_STEPS, CHUNK_BYTES = 1024, 16 << 20
@@ -40,25 +39,25 @@ class Executables:
                     if executable is None:
                         self.start_on(piece)
 
-    def _pieces(self, block: Block) -> list[tuple[Block, Future[Any] | None]]:
+    def _pieces(self, block: Block) -> list[tuple[Block, Background[Any] | None]]:
         """Cuts `block` at each large loop or cond. Those get no executable, and the parts between do."""
         large = [i for i, op in enumerate(block.ops) if op.is_large]
         cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
         pieces = [(start, block.section(start, stop)) for start, stop in itertools.pairwise(cuts)]
         return [(piece, None if start in large else self._whole(piece)) for start, piece in pieces]
 
-    def _whole(self, piece: Block) -> Future[Any]:
+    def _whole(self, piece: Block) -> Background[Any]:
         if piece.is_large:
             report_progress(f"compiling {piece.size:,} operations")
         return self._compiled(lambda ins: self._stager(piece, ins), _shapes(piece.ins))
 
-    def _chunk(self, loop: Loop) -> Future[Any]:
+    def _chunk(self, loop: Loop) -> Background[Any]:
         """What `Runner.iterate` does, for a loop that is not large."""
         (consts, carries, xs), size = loop.split(loop.body.ins), chunk_size(loop)
         shapes = _shapes(consts), _shapes(carries, size), _shapes(xs, size)
         return self._compiled(functools.partial(_iterate, self._stager, loop), *shapes, 0, False)
 
-    def _compiled(self, function: Callable[..., Any], *shapes: Any) -> Future[Any]:
+    def _compiled(self, function: Callable[..., Any], *shapes: Any) -> Background[Any]:
         """Python's exit waits only for the compilations under way. On a daemon, those would abort it."""
         lowered, asker = jax.jit(function).lower(*shapes), threading.current_thread()
 
@@ -66,7 +65,7 @@ class Executables:
             with self._turns:
                 return lowered.compile(self._options or None) if asker.is_alive() else None
 
-        return in_background("the replay's compiler", compile_in_turn)[0]
+        return Background("the replay's compiler", compile_in_turn)
 
 
 def chunk_size(loop: Loop) -> int:

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
+from jaxrl_sentinel import background
+
 _callback: contextvars.ContextVar[Callable[[str], object] | None] = contextvars.ContextVar(
     "replay_progress", default=None
 )
@@ -20,5 +22,7 @@ def progress_to(callback: Callable[[str], object]) -> Iterator[None]:
 
 
 def report_progress(message: str) -> None:
-    if (callback := _callback.get()) is not None:
+    background.doing(message)
+    callback = _callback.get()
+    if callback is not None:
         callback(message)

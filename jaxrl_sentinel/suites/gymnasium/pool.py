@@ -41,8 +41,7 @@ class GymnasiumTask:
 
     def _try_a_step(self) -> None:
         """In a process of its own if the others will be, since it may crash."""
-        middle = np.add(self.spec.low, self.spec.high) / 2
-        action = np.asarray([middle], int if self.spec.discrete else np.float32)
+        action = np.array(self.spec.actions.idle((1,)))
         with contextlib.closing(self._pool([functools.partial(self._make, checked=True)], seed=0)) as pool:
             pool.send(pool.receive().env_id, action, np.zeros(1, bool))
             pool.receive()

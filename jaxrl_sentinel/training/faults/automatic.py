@@ -7,16 +7,15 @@ fault needs the whole update and all the devices, so it waits until training has
 import collections
 import contextlib
 import dataclasses
+import functools
 import time
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from jaxrl_sentinel.sentinel.locate import locate_progress
+from jaxrl_sentinel import upstream
+from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.sentinel.replay.source import Frame
-from jaxrl_sentinel.sentinel.replay.threads import JaxSettings
-from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.faults import env_steps, explain
 from jaxrl_sentinel.training.faults.detection import Attempt, Fault
 from jaxrl_sentinel.training.faults.env_steps import Break, Finding, StepReplay
@@ -28,6 +27,7 @@ from jaxrl_sentinel.training.storage.run_folder import RunFolder
 # After the first, quarantined episodes are replayed for this long, and then for this share of the run's time.
 _SECONDS, _SHARE = 5.0, 0.02
 _MOST_WAITING = 64
+_Replaying = Background[Finding | None]
 
 
 class Diagnoses:
@@ -36,15 +36,13 @@ class Diagnoses:
     def __init__(self, job: Job, folder: RunFolder, sink: Sink) -> None:
         self._job, self._folder, self._sink = job, folder, sink
         self._wanted = job.settings.run.diagnose
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="the diagnosis")
         self._replay: StepReplay | None = None
-        self._waiting: collections.deque[tuple[Future[Finding | None], Incident | None]] = collections.deque()
+        self._waiting: collections.deque[tuple[_Replaying, Incident | None]] = collections.deque()
         self._first: dict[str, tuple[Fault, Incident]] = {}
         self._lines = {_key(line): line for line in folder.read_summary().get("fault_lines", [])}
-        self._began, self._closed = time.monotonic(), False
+        self._began = time.monotonic()
         self._shown: set[str] = set()
         self._spent: float | None = None
-        self._jax_settings = JaxSettings.of_this_thread()
 
     def take_up(self, fault: Fault, incident: Incident) -> bool:
         """Whether the incident will be diagnosed, as the first of each kind is."""
@@ -75,7 +73,7 @@ class Diagnoses:
             ):
                 if not (counted and broke.environment == counted.environment):
                     self._submit(broke, None)
-        while self._waiting and self._waiting[0][0].done():
+        while self._waiting and self._waiting[0][0].has_ended():
             self._report(*self._waiting.popleft())
 
     def finish(self) -> None:
@@ -83,6 +81,7 @@ class Diagnoses:
         if self._waiting:
             self._sink.phase("replaying")
         while self._waiting:
+            self._waiting[0][0].result()  # it stays in the queue, so that Ctrl-C here cancels it
             self._report(*self._waiting.popleft())
         for fault, incident in [self._first.pop(kind) for kind in list(self._first)]:
             if self._job.processes.on_first(lambda incident=incident: _is_open(incident)):  # type: ignore[misc]
@@ -95,8 +94,8 @@ class Diagnoses:
 
     def close(self) -> None:
         """A replay that is under way stops at its next stage."""
-        self._closed = True
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for replay, _ in self._waiting:
+            replay.cancel()
         if self._job.processes.is_first:
             self._save_lines()
             for _, incident in self._first.values():  # if the run was stopped before they were replayed
@@ -114,7 +113,9 @@ class Diagnoses:
 
     def _submit(self, broke: Break | None, incident: Incident | None) -> None:
         if broke is not None:
-            self._waiting.append((self._thread.submit(self._explain, broke, incident is not None), incident))
+            work = functools.partial(self._explain, broke, required=incident is not None)
+            last = self._waiting[-1][0] if self._waiting else None
+            self._waiting.append((Background("the diagnosis", work, after=last), incident))
 
     def _explain(self, broke: Break, required: bool) -> Finding | None:
         if not (required or self._has_time):
@@ -122,22 +123,14 @@ class Diagnoses:
         began = time.monotonic()
         self._replay = self._replay or StepReplay(self._job)
         try:
-            with (
-                self._jax_settings.applied(),
-                jax.default_device(devices.with_own_threads()),
-                locate_progress(self._stop_if_closed),
-            ):
+            with jax.default_device(upstream.device_with_own_threads()):
                 return self._replay.explain(broke)
         except Exception:  # the replay of the whole update, at the end, reports what goes wrong
             return None
         finally:  # the first replay pays for compiling, and is not charged
             self._spent = 0.0 if self._spent is None else self._spent + time.monotonic() - began
 
-    def _stop_if_closed(self, _: str) -> None:
-        if self._closed:
-            raise CancelledError
-
-    def _report(self, replay: Future[Finding | None], incident: Incident | None) -> None:
+    def _report(self, replay: _Replaying, incident: Incident | None) -> None:
         if (finding := replay.result()) is None:
             return
         is_new = _key(line := _line_of(finding)) not in self._lines

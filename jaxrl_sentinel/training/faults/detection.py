@@ -1,14 +1,13 @@
 """Reads the checks that a step made on the devices, and decides what they mean for the run."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from jaxrl_sentinel.algorithms.state import Counters, State, Update
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
+from jaxrl_sentinel.training.job import Job
 from jaxrl_sentinel.training.settings.run import RunConfig
-
-Kind = Literal["nonfinite", "diverged", "quarantine", "dropped", "debug_nans"]
 
 
 class Attempt(NamedTuple):
@@ -26,7 +25,8 @@ class Attempt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    kind: Kind
+    kind: str
+    """One of "nonfinite", "diverged", "quarantine", "debug_nans", or a kind in `Algorithm.tolerates`."""
     update: int
     """Counted from 1."""
     message: str
@@ -40,9 +40,9 @@ class Fault:
     def __str__(self) -> str:
         if self.kind == "quarantine":  # environments are not replicas, so there is no comparison to report
             return "\n  ".join([self.message, *map(str, self.report.leaves)])
-        if self.kind == "dropped":
-            return self.message
-        return f"{self.message}\n{self.report}"
+        if self.kind in ("nonfinite", "diverged", "debug_nans"):
+            return f"{self.message}\n{self.report}"
+        return self.message
 
 
 def corrupted(report: AuditReport, state: State, number: int, previous: Attempt | None) -> Fault:
@@ -54,31 +54,37 @@ def corrupted(report: AuditReport, state: State, number: int, previous: Attempt 
     )
 
 
-def judge(attempt: Attempt, number: int, previous: Attempt | None, run: RunConfig) -> list[Fault]:
+def judge(attempt: Attempt, number: int, previous: Attempt | None, job: Job) -> list[Fault]:
     """The faults of update `number` that are the first of their kind, then those that stop the run."""
-    update, counters = attempt.update, attempt.result.counters
+    update, counters, run = attempt.update, attempt.result.counters, job.settings.run
     if not update.before.ok:
         exact = audit(attempt.state.replicated, stacked=False)
         return [corrupted(_with_details(update.before.report(), exact), attempt.state, number, previous)]
-    rejected = None if update.after.ok else _rejected(attempt, number, counters, run)
-    quarantined = None if update.environment.ok else _quarantined(attempt, number, counters, run)
-    dropped = _dropped(attempt, number, counters, run) if update.after.ok else None
-    faults = sorted(filter(None, [rejected, quarantined, dropped]), key=lambda fault: fault.halts)
+    found = [
+        None if update.after.ok else _rejected(attempt, number, counters, job),
+        None if update.environment.ok else _quarantined(attempt, number, counters, run),
+    ]
+    if update.after.ok:
+        found += [_left_out(kind, attempt, number, job) for kind in job.algorithm.tolerates]
+    faults = sorted(filter(None, found), key=lambda fault: fault.halts)
     if attempt.tripped and not faults:
         message = f"jax.debug_nans found a NaN in the environments' state after update {number}."
         return [Fault("debug_nans", number, message, audit(attempt.result, stacked=False), True, attempt)]
     return faults
 
 
-def _rejected(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:
+def _rejected(attempt: Attempt, number: int, counters: Counters, job: Job) -> Fault | None:
+    run = job.settings.run
     proposed = attempt.state._replace(learner=attempt.update.learner).replicated
     report = _with_details(attempt.update.after.report(), audit(proposed, stacked=False))
     if report.verdict == "diverged":
         message = f"Replicas diverged in update {number}. It was not applied."
         return Fault("diverged", number, message, report, True, attempt, proposed)
     message = f"Update {number} was not finite, first in {report.leaves[0].path}. It was not applied."
-    if report.leaves[0].path.startswith("['gradients']") and (dropped := attempt.update.tally.dropped):
-        message += f" {_gradients(dropped)} not finite, which is more than max_dropped_share allows."
+    for kind, tolerance in job.algorithm.tolerates.items():
+        count = int(attempt.update.tally.left_out[kind])
+        if count and report.leaves[0].path.startswith(f"[{tolerance.stage!r}]"):
+            message += f" {tolerance.subject(count)} not finite, which is more than {tolerance.limit} allows."
     if report.leaves[0].path == "['actions']":
         message += " The policy gave an action that was not finite. The environment never received it."
     if run.on_fault == "halt" or run.debug_nans:
@@ -108,21 +114,17 @@ def _quarantined(attempt: Attempt, number: int, counters: Counters, run: RunConf
     return Fault("quarantine", number, message, attempt.update.environment.report(), halts, attempt)
 
 
-def _dropped(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:
-    update = attempt.update
-    if update.dropped is None or update.dropped.ok:
+def _left_out(kind: str, attempt: Attempt, number: int, job: Job) -> Fault | None:
+    check, count = attempt.update.left_out[kind], int(attempt.update.tally.left_out[kind])
+    if check.ok:
         return None
-    assert counters.dropped is not None and update.tally.dropped is not None
-    message = f"{_gradients(update.tally.dropped)} not finite in update {number}."
-    if not run.debug_nans:
-        if int(counters.dropped) > update.tally.dropped:
+    tolerance, halts = job.algorithm.tolerates[kind], job.settings.run.debug_nans
+    message = f"{tolerance.subject(count)} not finite in update {number}."
+    if not halts:
+        if int(attempt.result.counters.left_out[kind]) > count:
             return None
-        message += " Such gradients are dropped: left out of the average, and counted."
-    return Fault("dropped", number, message, update.dropped.report(), run.debug_nans, attempt)
-
-
-def _gradients(count: Any) -> str:
-    return "One environment's gradient was" if count == 1 else f"{count:,} environments' gradients were"
+        message += f" {tolerance.handling}"
+    return Fault(kind, number, message, check.report(), halts, attempt)
 
 
 def _with_details(coarse: AuditReport, exact: AuditReport) -> AuditReport:

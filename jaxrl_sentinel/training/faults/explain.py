@@ -174,7 +174,7 @@ def _locate(job: Job, incident: Incident, state: Any, batch: Any, replay: Replay
     def write_script() -> None:
         in_simulator = job.algorithm.differentiates_env and diagnosis.origin and not diagnosis.growth
         if not (in_simulator and repro.of_gradient(job, incident, diagnosis, state)):
-            repro.of_update(job, incident, nonfinite.SUSPECTS[kind], state, batch)
+            repro.of_update(job, incident, functools.partial(nonfinite.suspects, kind), state, batch)
 
     return _file(
         incident, replay, f"{text}\n{replay}{_scripted(write_script, incident) if replay.recurs else ''}"

@@ -1,6 +1,6 @@
 """Follows a non-finite value in an update back to the line that made it."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -14,14 +14,6 @@ from jaxrl_sentinel.sentinel.locate.verdict import diagnose_without_running
 from jaxrl_sentinel.training.faults.replays import RUNS, Replay
 from jaxrl_sentinel.training.job import Job
 
-SUSPECTS: dict[str, Callable[[Proposal], Any]] = {
-    "nonfinite": lambda proposal: proposal.diagnostics.stages | {"learner": nonfinite_sum(proposal.learner)},
-    "quarantine": lambda proposal: proposal.environment,
-    "dropped": lambda proposal: proposal.dropped,
-    "debug_nans": lambda proposal: nonfinite_sum(proposal.local),
-}
-"""What to follow back for each kind of incident. A quarantined NaN is not the cause of a rejected update."""
-
 _FINITE = "The replay from the same state stayed finite"
 _FROM_HOST = (
     "The environment itself gave {value} in {what}, at step {step} of trajectory {trajectory}, so the line "
@@ -34,8 +26,17 @@ _ONLY_IN_THE_STEP = (
 _UNSTEADY = "Since the update does not repeat, the fault may come and go by chance, and not by compiling."
 
 
+def suspects(kind: str, proposal: Proposal) -> Any:
+    """What to follow back for a kind of incident. A quarantined NaN is not the cause of a rejected update."""
+    if kind == "nonfinite":
+        return proposal.diagnostics.stages | {"learner": nonfinite_sum(proposal.learner)}
+    if kind == "debug_nans":
+        return nonfinite_sum(proposal.local)
+    return proposal.environment if kind == "quarantine" else proposal.left_out[kind]
+
+
 def search(job: Job, state: State, batch: Any, kind: str, replay: Replay) -> Diagnosis:
-    suspect = job.inspector(SUSPECTS[kind])
+    suspect = job.inspector(functools.partial(suspects, kind))
     find = diagnose_without_running if replay.recurs else locate  # which would compile the update again
     for _ in range(1 if replay.repeats else RUNS):  # a fault that comes and goes gets more chances
         if (diagnosis := find(suspect, state, batch)).verdict in ("located", "input"):

@@ -106,8 +106,8 @@ def _has_fault(kind: str, job: Job, result: State, update: Update) -> bool:
         return "diverged" in (update.after.report().verdict, job.audit(result).verdict)
     if kind == "debug_nans":
         return any(job.processes.share(_holds_nan(result.local)))
-    check = {"nonfinite": update.after, "quarantine": update.environment, "dropped": update.dropped}[kind]
-    return check is not None and check.report().verdict != "healthy"
+    checks = {"nonfinite": update.after, "quarantine": update.environment} | update.left_out
+    return checks[kind].report().verdict != "healthy"
 
 
 def _holds_nan(tree: Any) -> bool:

@@ -46,7 +46,7 @@ def of_gradient(job: Job, incident: Incident, diagnosis: Diagnosis, state: State
     env.step = watched = Watched(env.step, warns=False)
     job.algorithm = copy.copy(job.algorithm)
     job.algorithm.envs = EnvBatch(env, envs.episode_length)
-    jax.block_until_ready(job.inspector(lambda proposal: proposal.dropped)(state, None))
+    jax.block_until_ready(job.inspector(lambda proposal: proposal.left_out)(state, None))
     if (
         caught := next((each for each in watched.caught() if each.is_backward and not each.levels), None)
     ) is None:

@@ -1,11 +1,13 @@
 """Follows a run's updates and evaluations, and gives each warning once."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from jaxrl_sentinel.algorithms.state import Update
+from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.training.health import simulator, symptoms
 from jaxrl_sentinel.training.health.window import Window
 from jaxrl_sentinel.training.job import Job
@@ -23,7 +25,7 @@ class Monitor:
         """`earlier` has the topics that the run warned about before it was resumed."""
         self._job, self._sink, self._warned = job, sink, set(earlier)
         self._updates: list[Update] = []
-        self._simulator: simulator.InBackground | None = None
+        self._simulator: Background[str | None] | None = None
 
     def check_simulator(self) -> None:
         job, run = self._job, self._job.settings.run
@@ -33,7 +35,8 @@ class Monitor:
             and job.processes.is_first
             and not job.is_repeat
         ):
-            self._simulator = simulator.InBackground(job.algorithm.envs.env, run.seed)
+            check = functools.partial(simulator.warning, job.algorithm.envs.env, run.seed)
+            self._simulator = Background("the gradient check", check)  # so training need not wait for it
 
     def after_update(self, update: Update, number: int) -> None:
         self._warn(self._job.algorithm.warnings(update.metrics).items(), f"In update {number}: ")
@@ -42,7 +45,7 @@ class Monitor:
             self._updates = [*self._updates[1 - _WINDOW :], update._replace(learner=None)]
         if number % _WINDOW == 0:
             self._examine(number, stuck=False)
-        if self._simulator and self._simulator.is_done:
+        if self._simulator and self._simulator.has_ended():
             self._report_simulator()
 
     def after_evaluation(self, rows: Sequence[Row], number: int) -> None:
@@ -66,7 +69,7 @@ class Monitor:
 
     def _report_simulator(self) -> None:
         assert self._simulator is not None
-        message, self._simulator = self._simulator.warning(), None
+        message, self._simulator = self._simulator.result(), None
         self._warn([("simulator", message)] if message else [], "")
 
     def _warn(self, warnings: Iterable[tuple[str, str]], when: str) -> None:

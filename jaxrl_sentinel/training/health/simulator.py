@@ -1,8 +1,6 @@
 """Checks the gradient of an environment's first few steps with respect to the actions."""
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
@@ -19,8 +17,6 @@ from jaxrl_sentinel.sentinel.gradient.verdict import Check, cut_report
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union
-from jaxrl_sentinel.sentinel.replay.progress import progress_to
-from jaxrl_sentinel.sentinel.replay.threads import JaxSettings, in_background
 from jaxrl_sentinel.sentinel.report import Place
 
 STATES, STEPS = 4, 3
@@ -85,37 +81,12 @@ class _Wiring:
         return sources if grown == sources else self._spread(grown, marks)
 
 
-class InBackground:
-    """Runs the check in a thread, so that training need not wait for it to compile."""
-
-    def __init__(self, env: CheckedEnv, seed: int) -> None:
-        self._cancelled = threading.Event()
-        self._result, _ = in_background(
-            "the gradient check", self._run, env, seed, JaxSettings.of_this_thread()
-        )
-
-    @property
-    def is_done(self) -> bool:
-        return self._result.done()
-
-    def warning(self) -> str | None:
-        """Waits for the check."""
-        try:
-            report = self._result.result()
-        except Exception as error:
-            return f"The simulator's gradient could not be checked ({type(error).__name__}: {error})."
-        if report.verdict == "agrees":
-            return None
-        return f"The simulator's gradient has a fault. APG relies on it, and PPO does not.\n{report}"
-
-    def cancel(self) -> None:
-        """The check stops at its next stage."""
-        self._cancelled.set()
-
-    def _run(self, env: CheckedEnv, seed: int, settings: JaxSettings) -> GradientReport:
-        with settings.applied(), progress_to(self._stop_if_cancelled):
-            return check(env, seed)
-
-    def _stop_if_cancelled(self, _: str) -> None:
-        if self._cancelled.is_set():
-            raise CancelledError
+def warning(env: CheckedEnv, seed: int) -> str | None:
+    """What a run should say about `check`, if anything."""
+    try:
+        report = check(env, seed)
+    except Exception as error:
+        return f"The simulator's gradient could not be checked ({type(error).__name__}: {error})."
+    if report.verdict == "agrees":
+        return None
+    return f"The simulator's gradient has a fault. APG relies on it, and PPO does not.\n{report}"

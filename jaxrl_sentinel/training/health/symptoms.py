@@ -62,8 +62,7 @@ def spikes(update: Update, spec: Spec) -> Iterator[tuple[str, str]]:
 
 
 def rewards(window: Window, stuck: bool) -> str | None:
-    reward, scaling = window.reward, getattr(window.algorithm.config, "reward_scaling", None)
-    is_normalized = getattr(window.algorithm.config, "normalize_rewards", False)
+    reward, (scaling, is_normalized, _) = window.reward, window.algorithm.config.scaling
     size = 1.0 if is_normalized else float(reward.size) * (scaling or 1)
     if size > _HUGE_REWARD.given(stuck) or 0 < size < _TINY_REWARD.given(stuck):
         term = window.largest_reward_term() if reward.size > _HUGE_REWARD.if_stuck else None
@@ -85,7 +84,7 @@ def rewards(window: Window, stuck: bool) -> str | None:
 
 
 def observations(window: Window, stuck: bool) -> str | None:
-    obs, normalized = window.observations, getattr(window.algorithm.config, "normalize_observations", None)
+    obs, normalized = window.observations, window.algorithm.config.scaling.normalize_observations
     varies = obs.width > 0
     tiny, huge = varies & (obs.size < _TINY_OBSERVATION), obs.size > _HUGE_OBSERVATION.given(stuck)
     if tiny.any() and (stuck or np.array_equal(tiny, varies)):
@@ -163,10 +162,7 @@ def actions(window: Window, stuck: bool) -> str | None:
 
 def entropy(window: Window, stuck: bool) -> str | None:
     spec, nats = window.algorithm.spec, window.typical("entropy")
-    if spec.discrete:
-        least = _SHARE_OF_ENTROPY.given(stuck) * math.log(spec.action_size)
-    else:
-        least = spec.action_size * math.log(_SPREAD.given(stuck) * math.sqrt(2 * math.pi * math.e))
+    least = spec.actions.least_entropy(_SPREAD.given(stuck), _SHARE_OF_ENTROPY.given(stuck))
     # Actions at a bound have little entropy too, and `actions` speaks of those.
     if not nats < least or (window.typical("saturated", np.zeros(0)) > (_SATURATED if stuck else 0.5)).any():
         return None

@@ -10,12 +10,11 @@ from jaxrl_sentinel.envs.host.pool import Pool
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
 from jaxrl_sentinel.training.host.inference import Carries, Inference
 from jaxrl_sentinel.training.host.pool_thread import INFERRING, STEPPING, PoolThread
-from jaxrl_sentinel.training.processes.watchdog import Worker
 
 TRANSFERRING = "moving a batch to the devices"
 
 
-class Actor(PoolThread):
+class Actor(PoolThread[tuple[Trajectories, dict[str, float]]]):
     """Runs at most `ahead` batches ahead of the learner. At 0 it waits for each update, and is on-policy."""
 
     def __init__(
@@ -41,30 +40,28 @@ class Actor(PoolThread):
         return self.take(timeout, meanwhile)
 
     def close(self) -> None:
-        self.closing.set()
+        self._work.cancel()
         self._permits.release()
         super().close()
 
-    def play(self, pool: Pool, worker: Worker) -> Iterator[tuple[Trajectories, dict[str, float]]]:
+    def play(self, pool: Pool) -> Iterator[tuple[Trajectories, dict[str, float]]]:
         assembler, count = self._assembler, np.uint32(self._assembler.num_envs)
         tickets, carries = np.arange(count, dtype=np.uint32), Carries(self._infer, assembler.num_envs)
         arrival = pool.receive()
         obs, broken = assembler.arrived(arrival)
-        while not self.closing.is_set():
-            worker.doing("waiting for the learner")
+        while True:
+            self.doing("waiting for the learner")
             self._permits.acquire()
             while not assembler.ready:
-                if self.closing.is_set():
-                    return
-                worker.doing(INFERRING)
+                self.doing(INFERRING)
                 (number, weights), ids = self._policy, arrival.env_id
                 decision = carries.decide(weights, ids, obs, tickets[ids])
                 carries.forget(ids[arrival.terminated | arrival.truncated | broken])
-                worker.doing(STEPPING)
+                self.doing(STEPPING)
                 pool.send(ids, decision.action, broken)
                 assembler.acted(ids, decision.sample, decision.log_prob, number, decision.carry)
                 tickets[ids] += count
                 arrival = pool.receive()
                 obs, broken = assembler.arrived(arrival)
-            worker.doing(TRANSFERRING)
-            yield self._place(assembler.take()), worker.spent()
+            self.doing(TRANSFERRING)
+            yield self._place(assembler.take()), self.spent()

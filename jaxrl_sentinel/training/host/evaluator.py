@@ -11,13 +11,12 @@ from jaxrl_sentinel.envs.host.trajectories import sanitized
 from jaxrl_sentinel.training.evaluation import Scores
 from jaxrl_sentinel.training.host.inference import Carries, Inference
 from jaxrl_sentinel.training.host.pool_thread import INFERRING, STEPPING, PoolThread
-from jaxrl_sentinel.training.processes.watchdog import Worker
 
 ENDLESS = 30_000
 """Where an episode is cut if no time limit was given. Atari's own limit is 27,000 steps."""
 
 
-class Evaluator(PoolThread):
+class Evaluator(PoolThread[Scores]):
     def __init__(
         self, open_pool: Callable[[], Pool], spec: Spec, infer: Inference, learner: Any, limit: int | None
     ) -> None:
@@ -25,21 +24,21 @@ class Evaluator(PoolThread):
         self._limit = limit or ENDLESS
         super().__init__("the evaluator", open_pool)
 
-    def play(self, pool: Pool, worker: Worker) -> Iterator[Scores]:
+    def play(self, pool: Pool) -> Iterator[Scores]:
         """An Atari game goes on after a lost life. As in training, the next step only starts the next."""
         arrival, nonfinite = sanitized(self._spec, pool.receive())
         count, restart = len(nonfinite), nonfinite != 0
         broken, tickets = restart[np.argsort(arrival.env_id)], np.zeros(count, np.uint32)
         total, length, running = np.zeros(count), np.zeros(count, int), ~broken
         carries = Carries(self._infer, count)
-        while running.any() and not self.closing.is_set():
-            worker.doing(INFERRING)
+        while running.any():
+            self.doing(INFERRING)
             ids, (unsound, resetting) = arrival.env_id, np.zeros((2, count), bool)
             decision = carries.decide(self._weights, ids, arrival.obs, tickets)
             resetting[ids] = arrival.terminated | arrival.truncated
             unsound[ids] = ~np.isfinite(decision.log_prob)
             carries.forget(np.flatnonzero(resetting))
-            worker.doing(STEPPING)
+            self.doing(STEPPING)
             pool.send(ids, decision.action, restart)
             arrival, nonfinite = sanitized(self._spec, pool.receive())
             restart, by_id = (nonfinite != 0) | ~np.isfinite(arrival.reward), np.argsort(arrival.env_id)

@@ -87,9 +87,7 @@ class Inference:
         keys = None if key is None else jax.vmap(lambda ticket: jax.random.fold_in(key, ticket))(tickets)
         carry = reset_carries(policy, carry, fresh)
         next_carry, action, sample, log_prob = jax.vmap(policy.act_with_log_prob)(carry, obs, keys)
-        stand_in = spec.scaled(
-            jnp.zeros(len(obs), int) if spec.discrete else jnp.zeros((len(obs), spec.action_size))
-        )
+        stand_in = spec.actions.idle((len(obs),))
         if action.shape != stand_in.shape:
             raise UsageError(
                 f"The policy must give an action of shape {stand_in.shape[1:]}, not {action.shape[1:]}."

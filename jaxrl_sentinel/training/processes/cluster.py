@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_sentinel.background import Result
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.sentinel.processes import number, renumber, share
 from jaxrl_sentinel.training import devices
@@ -111,11 +112,11 @@ class _ClusterWatchdog(Watchdog):
 
     def watch(
         self,
-        action: Callable[[], Any],
+        action: Callable[[], Result],
         activity: str,
-        meanwhile: Callable[[], Any] | None = None,
+        meanwhile: Callable[[], object] | None = None,
         uneven: bool = False,
-    ) -> Any:
+    ) -> Result:
         def act() -> Any:
             return jax.block_until_ready(action()) if self._in_turn else action()
 
@@ -124,7 +125,7 @@ class _ClusterWatchdog(Watchdog):
             act, timeout, "the learner", f"{activity} with the other processes", meanwhile
         )
 
-    def with_others(self, action: Callable[[], Any], activity: str) -> Any:
+    def with_others(self, action: Callable[[], Result], activity: str) -> Result:
         return self.watch(action, activity, uneven=True)
 
 

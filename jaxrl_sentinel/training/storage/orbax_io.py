@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from absl import logging as absl_logging
 
+from jaxrl_sentinel import upstream
+
 
 @contextlib.contextmanager
 def checkpointer(saving: bool = False) -> Iterator[Any]:
@@ -19,33 +21,13 @@ def checkpointer(saving: bool = False) -> Iterator[Any]:
         # The arrays are whole and on the host by now, so the other processes need not take part.
         me = jax.process_index()
         if saving and jax.process_count() > 1 and (me != 0 or not jax.distributed.is_initialized()):
-            stack.enter_context(_orbax_as_only_process())
+            stack.enter_context(upstream.orbax_as_only_process())
             me = 0
         alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
         # Zarr 2 keeps its metadata in dot files, which many ways of copying a folder leave out.
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, multiprocessing_options=alone)
         yield ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-@contextlib.contextmanager
-def _orbax_as_only_process() -> Iterator[None]:
-    """For a TPU pod, where Orbax's options for saving alone are not enough.
-
-    It writes NumPy arrays only in the process with JAX's index 0, which need not be ours. And its threads
-    signal to each other through `jax.distributed`, which a pod can do without.
-    """
-    from unittest import mock
-
-    from orbax.checkpoint._src.futures import signaling_client
-    from orbax.checkpoint._src.multihost import multihost
-
-    signals = signaling_client.ThreadSafeKeyValueSignalingClient()
-    with (
-        mock.patch.object(multihost, "process_index", lambda: 0),
-        mock.patch.object(signaling_client, "get_signaling_client", lambda: signals),
-    ):
-        yield
 
 
 @contextlib.contextmanager

@@ -28,8 +28,12 @@ Leaves = dict[str, np.ndarray]
 
 _MANIFEST, _ARRAYS = "manifest.json", "arrays"
 _ZARR_2 = {"zarr_format": 2, "compressor": {"id": "zstd"}, "order": "C", "fill_value": None, "filters": None}
-_RENAMED = {".obs_residue": ".obs_nonfinite"}
-"""Paths in a stored batch that earlier releases wrote under another name."""
+_FORMERLY = {
+    ".obs_nonfinite": ".obs_residue",
+    ".counters.left_out['dropped'].low": ".counters.dropped.low",
+    ".counters.left_out['dropped'].high": ".counters.dropped.high",
+}
+"""The leaves that format 1 may hold under another path."""
 _ADDED = tuple(f".local.episodes.{name}" for name in ("metric_sums.", "start_key", "kept_steps."))
 """Format 1 may lack these leaves. As zeros, they say that nothing is known of the episodes under way."""
 
@@ -90,7 +94,7 @@ def load(folder: Path) -> Leaves:
             values = np.zeros(entry["shape"], entry["dtype"]) if empty else np.asarray(arrays[str(i)])
             if digest({entry["path"]: values}) != entry["sha256"]:
                 raise DamagedError(f"{entry['path']} does not match its digest")
-            leaves[_RENAMED.get(entry["path"], entry["path"])] = values
+            leaves[entry["path"]] = values
     except Exception as error:  # Orbax raises a bare Exception for a truncated file
         raise DamagedError(str(error).partition("\n")[0][:200] or type(error).__name__) from error
     return leaves
@@ -103,7 +107,9 @@ def rebuild(template: Any, leaves: Leaves) -> Any:
         path = jax.tree_util.keystr(keys)
         typed_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
         raw = jax.eval_shape(jax.random.key_data, wanted) if typed_key else wanted
-        values = leaves.get(path, np.zeros(raw.shape, raw.dtype) if path.startswith(_ADDED) else None)
+        values = leaves.get(path, leaves.get(_FORMERLY.get(path, path)))
+        if values is None and path.startswith(_ADDED):
+            values = np.zeros(raw.shape, raw.dtype)
         if values is None or (values.shape, values.dtype) != (raw.shape, raw.dtype):
             stored = "nothing" if values is None else f"{values.dtype}{list(values.shape)}"
             raise UsageError(

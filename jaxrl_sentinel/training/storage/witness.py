@@ -50,7 +50,7 @@ class Witness:
             return False
         run_dir = checkpoint.parents[1]
         found = self._answers(jax.device_get(self._algorithm.policy_state(learner)), stored["obs"])
-        tolerance = _IN_BFLOAT16 if getattr(self._algorithm.config, "bfloat16", False) else _TOLERANCE
+        tolerance = _IN_BFLOAT16 if self._algorithm.config.network_dtype == "bfloat16" else _TOLERANCE
         for name in _ANSWERS:
             if difference := _difference(stored[name], found[name], tolerance):
                 raise UsageError(

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.algorithms import host_batch, ppo, quarantine
+from jaxrl_sentinel.algorithms import ppo, quarantine, rollout
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import Arrival
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
@@ -49,7 +49,7 @@ def joined(batches):
 
 
 def quarantined(given):
-    experience = host_batch.as_experience(given)
+    experience = rollout.from_host(given)
     return quarantine.apply(experience, 10, 0.0), experience.tally
 
 

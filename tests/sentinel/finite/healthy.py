@@ -10,7 +10,7 @@ import optax
 from jax import lax
 from jax.experimental.ode import odeint
 
-from jaxrl_sentinel.algorithms.ppo import config, loss
+from jaxrl_sentinel.algorithms.ppo import Config, Samples, clipped_objective
 from jaxrl_sentinel.networks.actor_critic import ActorCritic
 from jaxrl_sentinel.networks.convolution import convolution
 from jaxrl_sentinel.rl import clipping, distributions, gae, statistics, vtrace
@@ -171,9 +171,9 @@ def ppo():
 
     def error(params, obs):
         outputs, value = model.apply(params, obs)
-        samples = loss.Samples(obs, TARGET[:, :2], TARGET[:, 2] - 1, TARGET[:, 3], TARGET[:, 0], np.ones(8))
+        samples = Samples(obs, TARGET[:, :2], TARGET[:, 2] - 1, TARGET[:, 3], TARGET[:, 0], np.ones(8))
         policy = distributions.TanhGaussian.from_outputs(outputs)
-        return loss.loss(config.Config(), policy, value, samples)[0]
+        return clipped_objective(Config(), policy, value, samples)[0]
 
     return error, jax.jit(model.init)(jax.random.key(0), normal(8, 5)), normal(8, 5)
 

@@ -1,6 +1,6 @@
-"""V-trace's update: one step of the optimiser for each batch."""
+"""IMPALA's V-trace actor-critic (Espeholt et al., 2018): one step of the optimiser for each batch."""
 
-from typing import Any
+import dataclasses
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,18 +8,63 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.axis import AXIS, average, call_mapped
-from jaxrl_sentinel.algorithms.config import Preset
+from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+from jaxrl_sentinel.algorithms.descent import Point, descend_once
+from jaxrl_sentinel.algorithms.model_free import ModelFree, ModelFreeConfig
 from jaxrl_sentinel.algorithms.rollout import Batch
-from jaxrl_sentinel.algorithms.shared.descent import Point, descend_once
-from jaxrl_sentinel.algorithms.shared.model_free import ModelFree
 from jaxrl_sentinel.algorithms.state import Diagnostics
-from jaxrl_sentinel.algorithms.vtrace import presets
-from jaxrl_sentinel.algorithms.vtrace.config import Config as VTraceConfig
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer
 from jaxrl_sentinel.rl.vtrace import vtrace
+from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.sentinel.probe import probe
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(ModelFreeConfig):
+    """An update collects `batch_size × unroll_length` steps."""
+
+    batch_size: int = 64
+    max_grad_norm: float = 40.0
+    vtrace_lambda: float = setting(1.0, "The λ that shortens V-trace's traces.", high=1, zero=True)
+    max_rho: float = setting(1.0, "Clips the importance ratio ρ.", low=1)
+    queue_size: int = setting(1, "Batches that the actor may run ahead of the learner.", high=1024)
+
+    @property
+    def minibatches(self) -> int:
+        return 1
+
+    @property
+    def batches_ahead(self) -> int:
+        return self.queue_size
+
+    def speed_advice(self) -> dict[str, str]:
+        return {
+            "learning": "Raise --batch-size; on accelerators, try --bfloat16 or more --devices.",
+            "transfer": "Raise --batch-size.",
+        }
+
+
+# Each step is learned from once, so a run on the device is twice as long as PPO's.
+_ON_CPU: Preset = {"steps": 1_000_000, "decay_steps": WHOLE_RUN, "discounting": 0.97}
+
+_ON_ACCELERATOR: Preset = _ON_CPU | {
+    "steps": 100_000_000,
+    "num_evals": 11,
+    "num_eval_envs": 128,
+    "num_envs": 2048,
+    "batch_size": 2048,
+}
+
+_ON_HOST: Preset = {
+    "steps": 1_998_848,
+    "decay_steps": WHOLE_RUN,
+    "learning_rate": 2e-3,
+    "reward_scaling": 0.1,
+    "value_hidden_sizes": (64, 64),
+}
 
 
 class VTrace(ModelFree):
@@ -40,15 +85,17 @@ class VTrace(ModelFree):
         1280
     """
 
-    Config = VTraceConfig
+    config: Config
+    Config = Config
     name, title = "vtrace", "V-trace"
-    config: VTraceConfig
 
     @classmethod
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:
-        return dict(presets.ON_HOST if on_host else presets.ON_ACCELERATOR if accelerator else presets.ON_CPU)
+        if on_host:
+            return dict(_ON_HOST)
+        return dict(_ON_ACCELERATOR if accelerator else _ON_CPU)
 
-    def loss(self, params: Any, normalizer: Normalizer, batch: Batch) -> tuple[Array, dict[str, Array]]:
+    def loss(self, params: PyTree, normalizer: Normalizer, batch: Batch) -> tuple[Array, dict[str, Array]]:
         """The loss of one device's batch. As in IMPALA, it has the scale of a sum over the batch's steps.
 
         Args:
@@ -59,12 +106,12 @@ class VTrace(ModelFree):
         Returns:
             The total, and a dictionary of metrics. Each is averaged and logged as `training/NAME`.
         """
-        return loss(self.config, *self.policy_and_values(params, normalizer, batch), batch)
+        return actor_critic_loss(self.config, *self.policy_and_values(params, normalizer, batch), batch)
 
     def improve(
         self, start: Point, normalizer: Normalizer, batch: Batch, keys: PRNGKeyArray
     ) -> tuple[Point, Diagnostics]:
-        def objective(params: Any, batch: Batch) -> tuple[Array, dict[str, Array]]:
+        def objective(params: PyTree, batch: Batch) -> tuple[Array, dict[str, Array]]:
             return self.loss(params, normalizer, batch)
 
         end, found = descend_once(objective, self.optimizer, self.config.max_grad_norm, start, batch)
@@ -74,8 +121,8 @@ class VTrace(ModelFree):
         return end, found._replace(metrics=metrics, signs=found.signs | explained)
 
 
-def loss(
-    config: VTraceConfig,
+def actor_critic_loss(
+    config: Config,
     distribution: Distribution,
     values: Float[Array, "T B"],
     next_values: Float[Array, "T B"],

@@ -16,14 +16,15 @@ from jaxrl_sentinel.algorithms.audited import with_metrics
 from jaxrl_sentinel.algorithms.axis import AXIS, as_varying, average
 from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.rl.clipping import clip_by_global_norm
 from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
-Loss = Callable[[Any, Any], tuple[Array, dict[str, Array]]]
+Loss = Callable[[PyTree, PyTree], tuple[Array, dict[str, Array]]]
 """`loss(params, minibatch)` gives this device's mean loss, and metrics."""
 
-Point = tuple[Any, optax.OptState]
+Point = tuple[PyTree, optax.OptState]
 """Parameters, and their optimiser's state."""
 
 
@@ -46,7 +47,7 @@ def shuffled_epochs(keys: PRNGKeyArray, length: int, count: int, epochs: int) ->
 
 
 def apply(
-    optimizer: optax.GradientTransformation, start: Point, gradients: Any, **extra: Any
+    optimizer: optax.GradientTransformation, start: Point, gradients: PyTree, **extra: Any
 ) -> tuple[Point, Diagnostics]:
     """Gives the optimiser gradients that every device agrees on, and `extra` arguments if it takes any."""
     (params, opt_state), optimizer = start, optax.with_extra_args_support(optimizer)
@@ -63,15 +64,16 @@ def apply(
 
 
 def descend_once(
-    loss: Loss, optimizer: optax.GradientTransformation, max_grad_norm: float, start: Point, minibatch: Any
+    loss: Loss, optimizer: optax.GradientTransformation, max_grad_norm: float, start: Point, minibatch: PyTree
 ) -> tuple[Point, Diagnostics]:
     """Averages the gradients, clips them, and takes one step. The metrics are still this device's own."""
 
-    def objective(params: Any) -> tuple[Array, dict[str, Array]]:
+    def objective(params: PyTree) -> tuple[Array, dict[str, Array]]:
         return with_metrics(loss(params, minibatch), "loss", "the total")
 
     (value, metrics), own = jax.value_and_grad(objective, has_aux=True)(as_varying(start[0]))
-    clipped, norm = _clipped(averaged := average(own), max_grad_norm)
+    averaged = average(own)
+    clipped, norm = _clipped(averaged, max_grad_norm)
     end, found = apply(optimizer, start, clipped, metrics=metrics)
     return end, found._replace(
         metrics={"total_loss": value, "grad_norm": norm} | found.metrics | metrics,
@@ -86,7 +88,7 @@ def descend(
     optimizer: optax.GradientTransformation,
     max_grad_norm: float,
     start: Point,
-    samples: Any,
+    samples: PyTree,
     indices: Int[Array, "minibatches size"],
 ) -> tuple[Point, Diagnostics]:
     """Takes an optimiser step for each row of `indices`."""
@@ -105,7 +107,7 @@ def combined(found: Diagnostics) -> Diagnostics:
     return Diagnostics(metrics, _first_fault(found.stages), found.fingerprints, sizes)
 
 
-def after_normalizer(normalizer: Any, found: Diagnostics) -> Diagnostics:
+def after_normalizer(normalizer: PyTree, found: Diagnostics) -> Diagnostics:
     """With the normaliser's update as the first stage."""
     return found._replace(
         stages=nonfinite_sum(OrderedDict(normalizer=normalizer)) | found.stages,
@@ -113,7 +115,7 @@ def after_normalizer(normalizer: Any, found: Diagnostics) -> Diagnostics:
     )
 
 
-def _clipped(gradients: Any, limit: float) -> tuple[Any, Array]:
+def _clipped(gradients: PyTree, limit: float) -> tuple[PyTree, Array]:
     """The clipped gradients, and their norm before clipping.
 
     A policy and a value function that share no weights are clipped apart. Otherwise the value's error after a
@@ -126,7 +128,7 @@ def _clipped(gradients: Any, limit: float) -> tuple[Any, Array]:
     return {"policy": policy, "value": value}, jnp.hypot(policy_norm, value_norm)
 
 
-def _nonfinite_sum_given(norm: Array, tree: Any) -> Any:
+def _nonfinite_sum_given(norm: Array, tree: PyTree) -> PyTree:
     """`nonfinite_sum(tree)`, for a tree that must be finite if `norm` is. A CPU then skips reading it.
 
     A GPU would stall on the branch.
@@ -134,13 +136,13 @@ def _nonfinite_sum_given(norm: Array, tree: Any) -> Any:
     if jax.default_backend() != "cpu":
         return nonfinite_sum(tree)
 
-    def zeros(tree: Any) -> Any:
+    def zeros(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32, shape=()), tree)
 
     return lax.cond(jnp.isfinite(norm), zeros, nonfinite_sum, tree)
 
 
-def _first_fault(stages: OrderedDict[str, Any]) -> OrderedDict[str, Any]:
+def _first_fault(stages: OrderedDict[str, PyTree]) -> OrderedDict[str, PyTree]:
     """Keeps the first bad minibatch. By the next one the NaN is everywhere, which hides who made it."""
     bad = (jnp.stack(jax.tree.leaves(stages)) != 0).sum(0)
     first = jnp.argmax(lax.psum(bad, AXIS) > 0)

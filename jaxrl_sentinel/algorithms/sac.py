@@ -1,0 +1,347 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature.
+
+An update stores its batch, and then takes many steps of the optimiser on draws from the replay buffer. The
+settings have the names and meanings of Brax's.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrl_sentinel.algorithms import descent, signs
+from jaxrl_sentinel.algorithms.agent import Agent, AgentPolicy, LearnerWithTarget
+from jaxrl_sentinel.algorithms.agent_config import AgentConfig
+from jaxrl_sentinel.algorithms.axis import AXIS
+from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.config import Derived, Preset, RolloutConfig
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.algorithms.rollout import Batch, split_each
+from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.envs.actions import Continuous
+from jaxrl_sentinel.envs.base import Env, Spec
+from jaxrl_sentinel.envs.rows import keep_rows
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.networks.actor_critic import ObsKeys, inputs
+from jaxrl_sentinel.networks.mlp import MLP, Activation
+from jaxrl_sentinel.rl.spikes import tempered
+from jaxrl_sentinel.schema import setting
+from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+from jaxrl_sentinel.sentinel.probe import probe
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(RolloutConfig, AgentConfig):
+    """An update takes `unroll_length` steps in each environment, and then learns from the replay buffer."""
+
+    network_settings = (*AgentConfig.network_settings, "q_network_layer_norm")
+
+    num_envs: int = 16
+    max_grad_norm: float = math.inf
+    activation: Activation = "relu"
+    batch_size: int = setting(128, "Transitions in one step of the optimiser.")
+    grad_updates_per_step: int = setting(4, "Steps of the optimiser each time that all environments step.")
+    min_replay_size: int = setting(2048, "Steps to collect before learning begins.", zero=True)
+    max_replay_size: int = setting(1_000_000, "Transitions that the replay buffer holds.")
+    tau: float = setting(0.005, "How far the target critics move in a step of the optimiser.", high=1)
+    q_network_layer_norm: bool = setting(True, "Normalise the critics' hidden layers.")
+    entropy_per_action: float = setting(
+        -1.0, "The entropy to aim at, for each entry of the action.", high=math.log(2), low=-100
+    )
+
+    @property
+    def descents_per_update(self) -> int:
+        return self.unroll_length * self.grad_updates_per_step
+
+    @property
+    def replay_length(self) -> int:
+        """Of each environment's part of the buffer. It holds a whole number of trajectories."""
+        return math.ceil(self.max_replay_size / self.steps_per_update) * self.unroll_length
+
+    def agent(self, spec: Spec) -> Agent:
+        if not isinstance(spec.actions, Continuous):
+            raise UsageError("SAC needs continuous actions. For discrete ones, use PPO or V-trace.")
+        network = self.separate_networks(spec, "SAC", None)
+        return Agent(spec, network, self.normalize_observations, observation_clip=self.observation_clip)
+
+    def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> Preset:
+        sizes = {"num_envs": self.num_envs} | super()._nearest_sizes(devices, fixed, on_host)
+        if "batch_size" not in fixed:
+            sizes["batch_size"] = sizes["num_envs"] * max(1, round(self.batch_size / sizes["num_envs"]))
+        elif "num_envs" not in fixed:
+            options = (n for n in range(devices, sizes["num_envs"] + 1, devices) if self.batch_size % n == 0)
+            sizes["num_envs"] = max(options, default=sizes["num_envs"])
+        return sizes
+
+    def require_divisible(self, devices: int, on_host: bool = False) -> None:
+        super().require_divisible(devices)
+        if self.min_replay_size > self.max_replay_size:
+            raise UsageError(
+                f"min_replay_size ({self.min_replay_size}) is above max_replay_size ({self.max_replay_size})."
+            )
+        if self.batch_size % self.num_envs:
+            raise UsageError(
+                f"batch_size ({self.batch_size}) must be divisible by num_envs ({self.num_envs}), since each "
+                "environment's part of the replay buffer gives the same share of a minibatch."
+            )
+
+    def speed_advice(self) -> dict[str, str]:
+        return {"learning": "Lower --grad-updates-per-step, --batch-size or --value-hidden-sizes."}
+
+
+# Every update and checkpoint copies the buffer, so a short run gets a smaller one.
+_BUFFER: Preset = {
+    "max_replay_size": Derived(lambda settings: sorted([100_000, settings["steps"], 1_000_000])[1])
+}
+
+_ON_CPU: Preset = _BUFFER | {"steps": 100_000}
+
+# Brax's network sizes, and Playground's batch shape.
+_ON_ACCELERATOR: Preset = _BUFFER | {
+    "steps": 5_000_000,
+    "num_evals": 11,
+    "num_eval_envs": 128,
+    "num_envs": 128,
+    "batch_size": 512,
+    "grad_updates_per_step": 8,
+    "min_replay_size": 8192,
+    "policy_hidden_sizes": (256, 256),
+    "value_hidden_sizes": (256, 256),
+}
+
+
+class TwinQ(nn.Module):
+    hidden_sizes: tuple[int, ...]
+    obs_keys: ObsKeys
+    activation: Activation
+    layer_norm: bool
+
+    @nn.compact
+    def __call__(self, obs: PyTree, action: Float[Array, "N A"]) -> Float[Array, "2 N"]:
+        x = jnp.hstack([inputs(obs, self.obs_keys)[1], action])
+        critics = (
+            MLP(self.hidden_sizes, 1, activation=self.activation, layer_norm=self.layer_norm, name=name)
+            for name in ("first", "second")
+        )
+        return jnp.stack([critic(x)[:, 0] for critic in critics])
+
+
+class Transitions(NamedTuple):
+    obs: Float[Array, "*N observation"]
+    action: Float[Array, "*N A"]
+    """In [-1, 1]."""
+    reward: Float[Array, "*N"]
+    next_obs: Float[Array, "*N observation"]
+    terminated: Bool[Array, "*N"]
+    valid: Bool[Array, "*N"]
+
+
+class Replay(NamedTuple):
+    """Every leaf has a row for each of `B` environments."""
+
+    ring: Transitions
+    position: Int[Array, "B"]
+    """Where the next trajectory goes."""
+    filled: Int[Array, "B"]
+
+    @classmethod
+    def empty(cls, spec: Spec, length: int) -> Self:
+        """One environment's."""
+        obs, flags = (
+            jnp.zeros((length, *spec.observation_shape), spec.observation_dtype),
+            jnp.zeros(length, bool),
+        )
+        action, reward = jnp.zeros((length, spec.action_size), jnp.float32), jnp.zeros(length, jnp.float32)
+        return cls(Transitions(obs, action, reward, obs, flags, flags), *jnp.zeros(2, jnp.int32))
+
+    def add(self, batch: Batch) -> "Replay":
+        """The ring's length must be a multiple of the batch's."""
+        new = Transitions(
+            batch.obs, jnp.tanh(batch.sample), batch.reward, batch.next_obs, batch.terminated, batch.valid
+        )
+        # What is not finite would stay long after the update that it spoiled.
+        new = keep_rows(batch.valid & jnp.isfinite(new.action).all(-1), new)
+        return jax.vmap(Replay._add_one, in_axes=(0, 1))(self, new)
+
+    def draw(self, keys: PRNGKeyArray, count: int) -> Transitions:
+        """`count` transitions from each environment, as `[B × count]`."""
+
+        def from_one(replay: Replay, key: PRNGKeyArray) -> Transitions:
+            rows = jax.random.randint(key, (count,), 0, replay.filled)
+            return jax.tree.map(lambda x: x[rows], replay.ring)
+
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), jax.vmap(from_one)(self, keys))
+
+    def _add_one(self, new: Transitions) -> "Replay":
+        length, steps = len(self.ring.valid), len(new.valid)
+
+        def written(old: Array, rows: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(old, rows.astype(old.dtype), self.position, 0)
+
+        return Replay(
+            ring=jax.tree.map(written, self.ring, new),
+            position=(self.position + steps) % length,
+            filled=jnp.minimum(self.filled + steps, length),
+        )
+
+
+_CRITIC_AND_TEMPERATURE = ("q", "log_temperature")
+_FIRST_TEMPERATURE = 0.2
+
+
+class SAC(Algorithm):
+    """Soft actor-critic (Haarnoja et al., 2018), for continuous actions.
+
+    Its learner's `params` hold the policy's network, the two critics as "q", and the "log_temperature". The
+    replay buffer is in the per-device state, so checkpoints hold it too. To change the objective, override
+    `loss`.
+
+    Args:
+        env: a `js.Env`, or only a `js.Spec` if the environments run on the host.
+        config: a `js.SAC.Config`. By default, one with every default.
+        episode_length: the time limit of an episode.
+
+    Example:
+        >>> import jaxrl_sentinel as js
+        >>> from jaxrl_sentinel.envs import brax
+        >>> js.SAC(brax.load("fast"), js.SAC.Config(num_envs=4, unroll_length=8)).steps_per_update
+        32
+    """
+
+    config: Config
+    Config = Config
+    name = "sac"
+
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+        super().__init__(env, config, episode_length)
+        config = self.config
+        self.agent = config.agent(self.spec)
+        self.critics = TwinQ(
+            config.value_hidden_sizes,
+            config.obs_keys(self.spec),
+            config.activation,
+            config.q_network_layer_norm,
+        )
+        self.optimizer = config.make_optimizer(config.descents_per_update, self.steps_per_update)
+
+    @classmethod
+    def preset(cls, accelerator: bool, on_host: bool) -> Preset:
+        return dict(_ON_ACCELERATOR if accelerator else _ON_CPU)
+
+    def init_learner(self, key: PRNGKeyArray) -> LearnerWithTarget:
+        policy_key, q_key = jax.random.split(key)
+        (params, normalizer), spec = self.agent.init(policy_key), self.spec
+        obs, action = spec.unpacked(jnp.zeros((1, *spec.observation_shape))), jnp.zeros((1, spec.action_size))
+        q = self.critics.init(q_key, obs, action)["params"]
+        params = params | {"q": q, "log_temperature": jnp.float32(math.log(_FIRST_TEMPERATURE))}
+        return LearnerWithTarget(params, self.optimizer.init(params), normalizer, target=q)
+
+    def init_buffer(self) -> Replay:
+        return Replay.empty(self.spec, self.config.replay_length)
+
+    def store(self, buffer: Replay, batch: Batch) -> Replay:
+        return buffer.add(batch)
+
+    def policy(self, learner: LearnerWithTarget) -> Policy:
+        return AgentPolicy(self.agent, learner.params, learner.normalizer)
+
+    def policy_state(self, learner: LearnerWithTarget) -> LearnerWithTarget:
+        params = {name: x for name, x in learner.params.items() if name not in _CRITIC_AND_TEMPERATURE}
+        return LearnerWithTarget(params, None, learner.normalizer, None)
+
+    def loss(
+        self, params: PyTree, learner: LearnerWithTarget, steps: Transitions, noise: Float[Array, "2 N A"]
+    ) -> tuple[Array, dict[str, Array]]:
+        """The sum of the critics', the policy's and the temperature's losses, on one device.
+
+        Args:
+            params: with respect to which the total is differentiated.
+            learner: for its `normalizer`, and the `target` critics' parameters.
+            steps: `N` transitions, with the fields `obs`, `action`, `reward`, `next_obs`, `terminated` and
+                `valid`. Actions are in [-1, 1].
+            noise: standard normal draws, for an action in `obs` and one in `next_obs`.
+
+        Returns:
+            The total, and a dictionary of metrics. Each is averaged and logged as `training/NAME`.
+        """
+        config, fixed = self.config, lax.stop_gradient(params)
+        temperature = jnp.exp(fixed["log_temperature"])
+        weight = steps.valid / jnp.maximum(lax.pmean(steps.valid.mean(), AXIS), 1 / config.batch_size)
+
+        def mean(x: Array) -> Array:
+            return (weight * x).mean()
+
+        def q(params: PyTree, obs: Array, action: Array) -> Any:
+            return self.critics.apply(
+                {"params": params}, self.agent.inputs(learner.normalizer, obs)[1], action
+            )
+
+        def act(params: PyTree, obs: Array, noise: Array) -> tuple[Array, Array]:
+            distribution: Any = self.agent.apply(params, learner.normalizer, obs)[0]
+            sample = distribution.loc + distribution.scale * noise
+            return distribution.action(sample), distribution.log_prob(sample)
+
+        next_action, next_log_prob = act(fixed, steps.next_obs, noise[1])
+        next_value = q(learner.target, steps.next_obs, next_action).min(0) - temperature * next_log_prob
+        target = steps.reward * config.reward_scaling + config.discounting * jnp.where(
+            steps.terminated, 0, next_value
+        )
+        values = q(params["q"], steps.obs, steps.action)
+        before = lax.stop_gradient(values)
+        targets = before + tempered(target - before, jnp.stack([steps.valid] * 2), AXIS)
+        q_loss = mean(0.5 * jnp.square(values - targets).sum(0))
+
+        action, log_prob = act(params, steps.obs, noise[0])
+        policy_loss = mean(temperature * log_prob - q(fixed["q"], steps.obs, action).min(0))
+        excess = lax.stop_gradient(mean(-log_prob - config.entropy_per_action * self.spec.action_size))
+        return probe(q_loss + policy_loss + params["log_temperature"] * excess, "loss"), {
+            "q_loss": q_loss,
+            "policy_loss": policy_loss,
+            "entropy": mean(-log_prob),
+            "temperature": temperature,
+            "q_mean": mean(values.mean(0)),
+        }
+
+    def learn(
+        self, learner: LearnerWithTarget, batch: Batch, keys: PRNGKeyArray
+    ) -> tuple[LearnerWithTarget, Diagnostics]:
+        config, replay = self.config, batch.buffer
+        start = learner._replace(normalizer=self.agent.observe(learner.normalizer, batch.obs, batch.valid))
+        descend = functools.partial(self._descend_once, replay)
+        end, found = lax.scan(descend, start, split_each(keys, config.descents_per_update))
+        is_ready = replay.filled[0] >= math.ceil(config.min_replay_size / config.num_envs)
+        end, found = jax.tree.map(functools.partial(jnp.where, is_ready), end, start), descent.combined(found)
+        actions = signs.of_actions(self.agent.action(batch.sample), self.spec)
+        return end, descent.after_normalizer(start.normalizer, found._replace(signs=found.signs | actions))
+
+    def _descend_once(
+        self, replay: Replay, learner: LearnerWithTarget, keys: PRNGKeyArray
+    ) -> tuple[LearnerWithTarget, Diagnostics]:
+        config, (draw_keys, noise_keys) = self.config, split_each(keys, 2)
+        count = config.batch_size // config.num_envs
+        steps = replay.draw(draw_keys, count)
+        steps = keep_rows(steps.valid, steps)
+        noise = jax.vmap(lambda key: jax.random.normal(key, (2, count, self.spec.action_size)), out_axes=1)(
+            noise_keys
+        )
+
+        def objective(params: PyTree, steps: Transitions) -> tuple[Array, dict[str, Array]]:
+            return self.loss(params, learner, steps, lax.collapse(noise, 1, 3))
+
+        start = learner.params, learner.opt_state
+        (params, opt_state), found = descent.descend_once(
+            objective, self.optimizer, config.max_grad_norm, start, steps
+        )
+        target = optax.incremental_update(params["q"], learner.target, config.tau)
+        stages = nonfinite_sum(OrderedDict(replay=steps)) | found.stages
+        return LearnerWithTarget(params, opt_state, learner.normalizer, target), found._replace(stages=stages)

@@ -17,8 +17,8 @@ import tyro
 
 import jaxrl_sentinel as js
 import robots
-from jaxrl_sentinel.suites.brax.loading import BUNDLED
-from jaxrl_sentinel.suites.playground.suite import Playground
+from jaxrl_sentinel.suites.brax.suite import BUNDLED
+from jaxrl_sentinel.suites.playground import Playground
 from jaxrl_sentinel.training.settings import presets
 
 SMALL = {"num_envs": 4, "unroll_length": 4, "batch_size": 2, "num_minibatches": 2, "devices": 1}

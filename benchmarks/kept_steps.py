@@ -9,7 +9,7 @@ import tyro
 
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.checked import Rules
 
 ENVS, STEPS = 64, 4
 

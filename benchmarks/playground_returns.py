@@ -14,7 +14,7 @@ import numpy as np
 import tyro
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.training.settings import presets
 from speed.brax_trainer import supply_device_put_replicated
 
@@ -29,7 +29,7 @@ def ours(settings: dict[str, Any]) -> float:
 
 
 def braxs(settings: dict[str, Any]) -> float:
-    library = loading.library()
+    library = playground.library()
     from brax.training.agents.ppo import networks, train
 
     supply_device_put_replicated()

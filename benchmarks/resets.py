@@ -13,8 +13,7 @@ import numpy as np
 import tyro
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 
 SIZE, SUBSTEPS = 32, 16
 

@@ -10,13 +10,13 @@ from unittest import mock
 
 from etils import epath
 
-from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.suites import playground
 
 
 @contextlib.contextmanager
 def offline() -> Iterator[None]:
     """If Playground has downloaded its own, those are used."""
-    module = sys.modules[loading.library().MjxEnv.__module__]
+    module = sys.modules[playground.library().MjxEnv.__module__]
     models = Path(sysconfig.get_path("purelib")).glob(
         "envpool_assets*/mujoco/playground/*/mujoco_menagerie/*"
     )

@@ -9,7 +9,7 @@ from unittest import mock
 import tyro
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.suites import playground
 
 SMALL = {"num_envs": 4, "unroll_length": 8, "batch_size": 2, "num_minibatches": 2, "devices": 1}
 BRIEF = {"steps": 96, "episode_length": 10, "num_evals": 1, "num_eval_envs": 4}
@@ -19,7 +19,7 @@ def main(task: str = "CartpoleBalance") -> None:
     for impl in ("warp", "jax"):
         with (
             tempfile.TemporaryDirectory() as out,
-            mock.patch.object(loading, "_has_nvidia_gpu", lambda: True),
+            mock.patch.object(playground, "_has_nvidia_gpu", lambda: True),
         ):
             js.train(task, library="playground", env_config={"impl": impl}, out=out, **SMALL, **BRIEF)
             row = js.resume(out, steps=2 * BRIEF["steps"]).metrics

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.envs.base import Spec as Spec
     from jaxrl_sentinel.envs.base import TimeStep as TimeStep
     from jaxrl_sentinel.errors import TrainingStalled as TrainingStalled
-    from jaxrl_sentinel.exporting.api import export as export
+    from jaxrl_sentinel.exporting import export as export
     from jaxrl_sentinel.schema import setting as setting
     from jaxrl_sentinel.sentinel.audit import DivergedError as DivergedError
     from jaxrl_sentinel.sentinel.audit import NonFiniteError as NonFiniteError
@@ -67,7 +67,7 @@ _MODULES = {
     "check_gradient": "sentinel.gradient",
     "compare": "sentinel.compare",
     "debug_nans": "sentinel.debug_nans",
-    "export": "exporting.api",
+    "export": "exporting",
     "load_policy": "training.storage.policy",
     "locate": "sentinel.locate",
     "locate_divergence": "sentinel.divergence",

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl_sentinel import doctor, installation
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.doctor import arithmetic, links, packages, simulators
 from tests.runs import strict
 from tests.toys import on_replica
 
@@ -19,7 +19,7 @@ def examine(capsys):
 
 
 def test_a_sound_machine_passes(capsys, monkeypatch):
-    monkeypatch.setattr(simulators, "_SECONDS", 600)
+    monkeypatch.setattr(installation, "_SECONDS", 600)
     status, checks = examine(capsys)
     assert status == 0, checks
     passed = ("matmul", "scatter", "collectives", "envpool", "gymnasium")
@@ -37,11 +37,11 @@ def wrong_product(a, b):
     return jnp.matmul(a, b).at[7, 7].add(0.01)
 
 
-def nan_convolution(x, kernel, convolve=arithmetic.convolve):
+def nan_convolution(x, kernel, convolve=doctor.convolve):
     return convolve(x, kernel).at[1, 2, 3, 4].set(jnp.nan)
 
 
-def wrong_sum(row, exchange=links.exchange):
+def wrong_sum(row, exchange=doctor.exchange):
     return exchange(row) | {"psum": exchange(row)["psum"] + on_replica(2)}
 
 
@@ -52,15 +52,15 @@ def wrong_copy(array, device):
 @pytest.mark.parametrize(
     ("module", "name", "fault", "check", "detail"),
     [
-        (arithmetic, "multiply", wrong_product, "matmul", "is off by 0.0004"),
-        (arithmetic, "convolve", nan_convolution, "convolution", "is off by nan"),
-        (links, "exchange", wrong_sum, "collectives", "psum is wrong on {devices[2]}"),
-        (links, "send", wrong_copy, "copies", "{devices[0]} to {devices[3]}"),
-        (links, "send", None, "copies", "TypeError"),
+        (doctor, "multiply", wrong_product, "matmul", "is off by 0.0004"),
+        (doctor, "convolve", nan_convolution, "convolution", "is off by nan"),
+        (doctor, "exchange", wrong_sum, "collectives", "psum is wrong on {devices[2]}"),
+        (doctor, "send", wrong_copy, "copies", "{devices[0]} to {devices[3]}"),
+        (doctor, "send", None, "copies", "TypeError"),
     ],
 )
 def test_a_planted_wrong_result_fails_with_a_remedy(monkeypatch, capsys, module, name, fault, check, detail):
-    monkeypatch.setattr(simulators, "_LIBRARIES", ())
+    monkeypatch.setattr(installation, "_LIBRARIES", ())
     monkeypatch.setattr(module, name, fault)
     status, checks = examine(capsys)
     assert status == 3 and [name for name in checks if checks[name]["status"] == "fail"] == [check]
@@ -83,23 +83,23 @@ def add_in_any_order(values, slots, seeds=itertools.count()):  # noqa: B008
     [(False, "warn", "XLA_FLAGS=--xla_gpu_deterministic_ops=true"), (True, "fail", "Do not train")],
 )
 def test_a_scatter_that_varies_fails_only_where_it_must_not(monkeypatch, promised, status, remedy):
-    monkeypatch.setattr(arithmetic, "add_at", add_in_any_order)
-    monkeypatch.setattr(arithmetic, "is_deterministic", lambda _: promised)
-    verdict = arithmetic.scatter(jax.devices()[:1])
+    monkeypatch.setattr(doctor, "add_at", add_in_any_order)
+    monkeypatch.setattr(doctor, "is_deterministic", lambda _: promised)
+    verdict = doctor.scatter(jax.devices()[:1])
     assert verdict[:2] == (status, f"the same scatter-add varies between repeats on {jax.devices()[0]}")
     assert remedy in verdict[2]
 
 
 def test_a_scatter_that_loses_values_fails_even_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(arithmetic, "add_at", lambda values, slots: jnp.zeros(256).at[slots].set(values))
-    monkeypatch.setattr(arithmetic, "is_deterministic", lambda _: False)
-    status, detail, _ = arithmetic.scatter(jax.devices()[:1])
+    monkeypatch.setattr(doctor, "add_at", lambda values, slots: jnp.zeros(256).at[slots].set(values))
+    monkeypatch.setattr(doctor, "is_deterministic", lambda _: False)
+    status, detail, _ = doctor.scatter(jax.devices()[:1])
     assert status == "fail" and "is off by" in detail
 
 
 def test_reduced_matmul_precision_is_measured(monkeypatch):
     monkeypatch.setattr(jnp, "matmul", lambda a, b: jax.lax.reduce_precision(a, 8, 10) @ b)
-    assert arithmetic.precision(jax.devices())[:2] == (
+    assert doctor.precision(jax.devices())[:2] == (
         "warn",
         "a default matmul keeps 10 of float32's 23 bits (TF32)",
     )
@@ -113,6 +113,6 @@ def test_known_bad_combinations():
         "mujoco": "3.17.0",
         "mujoco-mjx": "3.17.0",
     }
-    assert not list(packages.conflicts(sound))
-    assert not list(packages.conflicts(sound | {"mujoco": "4.2.0", "mujoco-mjx": "4.2.0"}))
-    assert "must match" in next(packages.conflicts(sound | {"jaxlib": "0.9.2"}))
+    assert not list(installation.conflicts(sound))
+    assert not list(installation.conflicts(sound | {"mujoco": "4.2.0", "mujoco-mjx": "4.2.0"}))
+    assert "must match" in next(installation.conflicts(sound | {"jaxlib": "0.9.2"}))

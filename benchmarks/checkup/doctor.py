@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from checkup.rows import Status
-from jaxrl_sentinel.doctor.checks import examine
+from jaxrl_sentinel.doctor import examine
 from jaxrl_sentinel.training import devices
 from speed import figures
 

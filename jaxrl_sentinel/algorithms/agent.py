@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxrl_sentinel import networks
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch
@@ -16,7 +17,6 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.rows import select_rows
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.networks import recurrent
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.statistics import Normalizer
 from jaxrl_sentinel.sentinel.probe import probe
@@ -144,7 +144,7 @@ def restarts(batch: Batch) -> Bool[Array, "T B"]:
 
 @dataclasses.dataclass(frozen=True)
 class RecurrentAgent(Agent):
-    """Its `network` follows `networks.recurrent`."""
+    """Its `network` is recurrent, as `networks.py` describes."""
 
     def initial_carry(self) -> PyTree:
         return self.network.apply({}, method="initial_carry")
@@ -165,7 +165,7 @@ class RecurrentAgent(Agent):
             return jnp.broadcast_to(x, batch + jnp.shape(one)).reshape(-1, *jnp.shape(one))
 
         carry = jax.tree.map(flattened, carry, self.initial_carry())
-        carry, heads = self.network.apply({"params": params}, carry, inputs, method=recurrent.one_step)
+        carry, heads = self.network.apply({"params": params}, carry, inputs, method=networks.one_step)
         return _reshaped(carry, 1, batch), *self._outputs(heads, batch)
 
     def unroll(
@@ -191,7 +191,7 @@ class RecurrentAgent(Agent):
         return carries, *self._outputs(heads, batch)
 
     def _variables(self, key: PRNGKeyArray, inputs: PyTree) -> PyTree:
-        return self.network.init(key, inputs, method=recurrent.two_steps)
+        return self.network.init(key, inputs, method=networks.two_steps)
 
 
 def _reshaped(tree: PyTree, axes: int, batch: tuple[int, ...]) -> PyTree:

@@ -13,19 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl_sentinel import user_code
+from jaxrl_sentinel import networks, user_code
 from jaxrl_sentinel.algorithms.agent import Agent
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig, Scaling
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.errors import UsageError, unknown
-from jaxrl_sentinel.networks import recurrent
-from jaxrl_sentinel.networks.actor_critic import ActorCritic
-from jaxrl_sentinel.networks.mlp import Activation
+from jaxrl_sentinel.networks import Activation, ActorCritic
 from jaxrl_sentinel.schema import part, setting
 
-_MEMORIES = (f"{torso}{cell}" for torso in ("", "mlp-", "nature-", "impala-") for cell in recurrent.CELLS)
+_MEMORIES = (f"{torso}{cell}" for torso in ("", "mlp-", "nature-", "impala-") for cell in networks.CELLS)
 NETWORKS = ("auto", "mlp", "nature", "impala", *_MEMORIES)
 
 
@@ -85,7 +83,7 @@ class AgentConfig(AlgorithmConfig):
             sizes, keys = (self.policy_hidden_sizes, value_sizes), self.obs_keys(spec)
             return ActorCritic(spec.actions.policy_outputs, *sizes, self.dtype, keys, self.activation)
         own = None if self.network in NETWORKS else own_network(self.network, spec)
-        if own is None or recurrent.is_recurrent(own):
+        if own is None or networks.is_recurrent(own):
             raise UsageError(
                 f"{algorithm} cannot use the {user_code.label(self.network)} network: its policy can have no "
                 "memory, and share no torso with the value function. Use PPO or V-trace."
@@ -123,7 +121,7 @@ def own_network(given: UserObject, spec: Spec) -> nn.Module:
         module = made if isinstance(made, nn.Module) else made(spec.actions.policy_outputs)
         if not isinstance(module, nn.Module):
             raise UsageError(f"The network must be a flax.linen.Module, not a {type(module).__name__}.")
-        method = recurrent.two_steps if recurrent.is_recurrent(module) else None
+        method = networks.two_steps if networks.is_recurrent(module) else None
         obs = spec.unpacked(jnp.zeros((2, *spec.observation_shape)))
         variables = jax.eval_shape(functools.partial(module.init, method=method), jax.random.key(0), obs)
         if set(variables) != {"params"}:

@@ -37,8 +37,8 @@ from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.envs.rows import finite_rows, keep_rows
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.rl.clipping import clip_by_global_norm
-from jaxrl_sentinel.rl.gae import gae
+from jaxrl_sentinel.rl.gradients import clip_by_global_norm
+from jaxrl_sentinel.rl.returns import gae
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum

@@ -27,9 +27,16 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.networks.actor_critic import ActorCritic
-from jaxrl_sentinel.networks.images import TORSOS, NatureCNN, SharedTorso, shortest_side
-from jaxrl_sentinel.networks.recurrent import CELLS, Recurrent, is_recurrent
+from jaxrl_sentinel.networks import (
+    CELLS,
+    TORSOS,
+    ActorCritic,
+    NatureCNN,
+    Recurrent,
+    SharedTorso,
+    is_recurrent,
+    shortest_side,
+)
 from jaxrl_sentinel.rl.distributions import Distribution
 from jaxrl_sentinel.rl.spikes import winsorized
 from jaxrl_sentinel.rl.statistics import Normalizer, moments

@@ -23,9 +23,9 @@ from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.rl.adaptive_rate import scale_by_kl
 from jaxrl_sentinel.rl.distributions import Distribution
-from jaxrl_sentinel.rl.gae import gae
+from jaxrl_sentinel.rl.gradients import scale_by_kl
+from jaxrl_sentinel.rl.returns import gae
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.schema import setting

@@ -32,8 +32,7 @@ from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.networks.actor_critic import ObsKeys, inputs
-from jaxrl_sentinel.networks.mlp import MLP, Activation
+from jaxrl_sentinel.networks import MLP, Activation, ObsKeys, inputs
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from jaxrl_sentinel.algorithms.axis import AXIS as AXIS
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.rl.counter import Counter
+from jaxrl_sentinel.rl.statistics import Counter
 from jaxrl_sentinel.sentinel.audit.check import Check
 
 

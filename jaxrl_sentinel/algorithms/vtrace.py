@@ -15,9 +15,9 @@ from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.rl.distributions import Distribution
+from jaxrl_sentinel.rl.returns import vtrace
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer
-from jaxrl_sentinel.rl.vtrace import vtrace
 from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.sentinel.probe import probe
 

@@ -10,13 +10,11 @@ import tomli_w
 from rich.console import Console
 from rich.table import Table
 
-from jaxrl_sentinel import tables
+from jaxrl_sentinel import doctor, exporting, tables
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.cli.streams import print_result
-from jaxrl_sentinel.doctor import environment
-from jaxrl_sentinel.doctor.checks import examine
+from jaxrl_sentinel.doctor import examine
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.exporting import api as exporting
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.training import rendering, runs, seeds
 from jaxrl_sentinel.training.faults import explain
@@ -141,7 +139,7 @@ def run_doctor(library: str, env: str, json: bool, **settings: Any) -> bool:
     if not env and (library or given):
         raise UsageError("To check an environment, name its library and then it: doctor brax ant.")
     findings = []
-    for finding in [environment.gradient(env, given | {"library": library}, Display())] if env else examine():
+    for finding in [doctor.gradient(env, given | {"library": library}, Display())] if env else examine():
         findings.append(finding)
         if not json:
             print(finding, flush=True)

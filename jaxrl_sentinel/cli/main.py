@@ -49,9 +49,9 @@ def _run(words: Sequence[str], owns_process: bool) -> int:
     except Exception as error:
         if "doctor" not in words[:1] or isinstance(error, UsageError):
             raise
-        from jaxrl_sentinel.doctor import packages
+        from jaxrl_sentinel import installation
 
-        print(packages.versions(), packages.unimportable(error), sep="\n")
+        print(installation.versions(), installation.unimportable(error), sep="\n")
         return FAULT
     is_for_a_program = options["json"] or options.get("dry_run")
     with streams.only_results(owns_process) if is_for_a_program else contextlib.nullcontext():

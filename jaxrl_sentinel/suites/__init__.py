@@ -1,1 +1,1 @@
-"""Libraries of environments: a folder each, with its loader, presets and rendering. See `base.Suite`."""
+"""Libraries of environments: each with its loader, presets and rendering. See `base.Suite`."""

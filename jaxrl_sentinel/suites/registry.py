@@ -13,10 +13,10 @@ from jaxrl_sentinel.suites.base import Suite, is_name
 # An object belongs to the first suite that recognizes it, so the most general comes last.
 SUITES = {
     "brax": "jaxrl_sentinel.suites.brax.suite:Brax",
-    "playground": "jaxrl_sentinel.suites.playground.suite:Playground",
-    "envpool": "jaxrl_sentinel.suites.envpool.suite:EnvPool",
+    "playground": "jaxrl_sentinel.suites.playground:Playground",
+    "envpool": "jaxrl_sentinel.suites.envpool:EnvPool",
     "gymnasium": "jaxrl_sentinel.suites.gymnasium.suite:Gymnasium",
-    "jax": "jaxrl_sentinel.suites.jax.suite:PureJax",
+    "jax": "jaxrl_sentinel.suites.jax:PureJax",
 }
 DEFAULT = "brax"
 ENTRY_POINTS = "jaxrl_sentinel.suites"

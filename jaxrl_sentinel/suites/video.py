@@ -1,12 +1,18 @@
-"""Encodes frames as a GIF or an MP4. A subprocess imports this, so it does not import JAX."""
+"""Writes a GIF or an MP4, from frames or from poses. A subprocess runs this, so it does not import JAX."""
 
 import itertools
-from collections.abc import Iterable
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from jaxrl_sentinel.errors import UsageError
 
 SUFFIXES = (".gif", ".mp4")
 
@@ -35,3 +41,65 @@ def _save_mp4(frames: Iterable[Any], path: Path, rate: float) -> None:
         for image in itertools.chain([first], images):
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
+
+
+_WIDTH, _HEIGHT, _FRAMES_A_SECOND = 480, 360, 25
+_ADVICE = "It needs EGL (apt install libegl1), or another MUJOCO_GL. A .html file needs neither."
+
+
+def film(model: Any, timestep: float, poses: list[Any], path: Path) -> None:
+    """Films the poses of a MuJoCo model's bodies, with no display.
+
+    MuJoCo chooses its OpenGL when it is imported, and a bad driver ends the process. So this runs in a new
+    one. The film plays in real time, so steps are left out where they are short.
+    """
+    stride = max(round(1 / (_FRAMES_A_SECOND * timestep)), 1)
+    places = [(np.asarray(pose.pos, float), np.asarray(pose.rot, float)) for pose in poses[::stride]]
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=pickle.dumps((model, places, path, 1 / (stride * timestep))),
+        env=({"MUJOCO_GL": "egl"} if sys.platform == "linux" else {})
+        | os.environ
+        | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+    )
+    if done.returncode:
+        said = done.stdout.decode(errors="replace").strip() or f"status {done.returncode}"
+        raise UsageError(f"MuJoCo could not draw the episode ({said}). {_ADVICE}")
+
+
+def _frames(model: Any, places: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
+    """The bodies are put where the simulator had them, even if that pulls a joint apart."""
+    import mujoco
+
+    data, size = mujoco.MjData(model), model.vis.global_
+    size.offwidth, size.offheight = _WIDTH, _HEIGHT
+    model.vis.quality.shadowsize, model.vis.quality.offsamples = 1024, 0  # these take most of a CPU's time
+    model.geom_size[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, :2] = 0  # endless, as for the physics
+    mujoco.mj_forward(model, data)
+    attached = [
+        (data.xipos, data.ximat, model.body_ipos, model.body_iquat, range(model.nbody)),
+        (data.geom_xpos, data.geom_xmat, model.geom_pos, model.geom_quat, model.geom_bodyid),
+        (data.site_xpos, data.site_xmat, model.site_pos, model.site_quat, model.site_bodyid),
+    ]
+    with mujoco.Renderer(model, _HEIGHT, _WIDTH) as renderer:
+        renderer.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        for data.xpos[1:], data.xquat[1:] in places:
+            for matrix, quaternion in zip(data.xmat, data.xquat, strict=True):
+                mujoco.mju_quat2Mat(matrix, quaternion)
+            for arrays in attached:
+                for item in zip(*arrays, strict=True):
+                    mujoco.mj_local2Global(data, *item, 0)
+            for update in (mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_tendon):
+                update(model, data)
+            renderer.update_scene(data, camera=0 if model.ncam else -1)
+            yield renderer.render()
+
+
+if __name__ == "__main__":
+    try:
+        model, places, path, rate = pickle.load(sys.stdin.buffer)
+        save(_frames(model, places), path, rate)
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}")
+        sys.exit(1)

@@ -11,8 +11,7 @@ from jaxrl_sentinel import user_code, user_files
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import RolloutConfig
 from jaxrl_sentinel.envs import lanes
-from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import Loaded, Request
 from jaxrl_sentinel.training import caller_state, devices

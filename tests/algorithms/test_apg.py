@@ -14,7 +14,7 @@ from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.rl.clipping import clip_by_global_norm
+from jaxrl_sentinel.rl.gradients import clip_by_global_norm
 from jaxrl_sentinel.suites.brax.adapter import Options
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT, STATE, mesh_of
 from tests.toys import Constant, Point, assert_close, on_devices, train_steps

@@ -9,8 +9,8 @@ from jaxrl_sentinel.algorithms import descent, ppo
 from jaxrl_sentinel.algorithms.ppo import Samples, clipped_objective, stray
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import AXIS
-from jaxrl_sentinel.rl.counter import Counter
 from jaxrl_sentinel.rl.distributions import Categorical
+from jaxrl_sentinel.rl.statistics import Counter
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE, mesh_of
 from tests.toys import SMALL, STEPS, Constant, Point, assert_close, on_devices, small_ppo, train_steps
 

@@ -8,7 +8,7 @@ from scipy import stats
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import model_free
 from jaxrl_sentinel.algorithms.axis import AXIS, call_mapped
-from jaxrl_sentinel.rl.adaptive_rate import scale_by_kl
+from jaxrl_sentinel.rl.gradients import scale_by_kl
 from jaxrl_sentinel.training.settings.presets import resolve
 from tests.toys import Point, assert_close, small_ppo, train_steps
 

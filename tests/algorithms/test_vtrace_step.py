@@ -11,7 +11,7 @@ from jaxrl_sentinel.algorithms.state import AXIS
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.networks.images import ImpalaResNet, NatureCNN
+from jaxrl_sentinel.networks import ImpalaResNet, NatureCNN
 from jaxrl_sentinel.rl.distributions import Categorical
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, STATE
 from tests.toys import Point, assert_close, on_devices, train_steps

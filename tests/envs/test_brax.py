@@ -9,7 +9,7 @@ from brax import envs as brax_envs
 
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.suites.brax.loading import BUNDLED
+from jaxrl_sentinel.suites.brax.suite import BUNDLED
 from tests import user_envs
 
 FILE = user_envs.__file__

@@ -8,11 +8,10 @@ import pytest
 from jax import lax
 
 from jaxrl_sentinel.envs import brax, lanes
+from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.suites.base import Request
-from jaxrl_sentinel.suites.brax.adapter import Options
-from jaxrl_sentinel.suites.brax.batching import MJX_MODELS
-from jaxrl_sentinel.suites.brax.loading import BUNDLED
-from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.suites.brax.adapter import MJX_MODELS, Options
+from jaxrl_sentinel.suites.brax.suite import BUNDLED
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
@@ -31,13 +30,13 @@ def float64():
 
 
 @pytest.fixture
-def playground(monkeypatch):
+def load_task(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import robots
 
     def load(task, solver_iterations=None):
         with robots.offline():
-            env = loading.load(task, None, Request()).env
+            env = playground.load(task, None, Request()).env
         return Options(solver_iterations, dtype="float64").adapt(env, "_mjx_model")
 
     return load
@@ -85,8 +84,8 @@ def test_braxs_physics_is_unchanged(name, backend):
 
 
 @pytest.mark.parametrize("task", MJX_MODELS.values())
-def test_mjx_is_unchanged(task, playground):
-    if (env := playground(task)).unwrapped.mj_model.opt.iterations > 1:
+def test_mjx_is_unchanged(task, load_task):
+    if (env := load_task(task)).unwrapped.mj_model.opt.iterations > 1:
         assert_unchanged(env, forward)
-        env = playground(task, solver_iterations=1)
+        env = load_task(task, solver_iterations=1)
     assert_unchanged(env, backward)

@@ -13,7 +13,7 @@ from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 import jaxrl_sentinel as js
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.envs.lanes import rules
-from jaxrl_sentinel.suites.brax import batching
+from jaxrl_sentinel.suites.brax import adapter
 from jaxrl_sentinel.suites.brax.adapter import Options
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -284,7 +284,7 @@ def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
 )
 def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations, expected):
     model = types.SimpleNamespace(solver_iterations=iterations, qd_size=lambda: freedoms)
-    assert batching.gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected
+    assert adapter.gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected
 
 
 @pytest.mark.parametrize(
@@ -299,4 +299,4 @@ def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations,
 def test_of_mjxs_models_only_those_that_were_compared_with_vmap_take_lanes(path, impl, expected):
     env = mock.Mock(["xml_path", "mjx_model"], xml_path=path)
     env.mjx_model.impl.value = impl
-    assert batching.gains_from_lanes(env) is expected
+    assert adapter.gains_from_lanes(env) is expected

@@ -8,8 +8,7 @@ from jax import lax
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 from jaxrl_sentinel.envs.starts import reset_rows
 from tests.runs import rows, summary
 from tests.user_algorithms import Reinforce

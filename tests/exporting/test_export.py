@@ -9,10 +9,10 @@ import onnxruntime
 import pytest
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel import to_onnx
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.exporting import operators
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
@@ -121,7 +121,7 @@ def test_a_network_that_cannot_be_exported_is_refused_by_name(tmp_path):
 def test_a_model_that_differs_from_its_policy_is_not_written(tmp_path, monkeypatch):
     stored(tmp_path, ARM)
     monkeypatch.setitem(
-        operators.RULES,
+        to_onnx.RULES,
         "tanh",
         lambda graph, eqn, x: graph.add("Mul", graph.add("Tanh", x), np.float32(0.9999)),
     )

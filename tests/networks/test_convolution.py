@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxrl_sentinel.networks.convolution import convolution
 from tests.toys import assert_close
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_sentinel.networks import matmul
+from jaxrl_sentinel import networks
 
 AXES = (((1,), (0,)), ((), ()))
 
@@ -24,5 +24,5 @@ def test_both_modes_and_a_gradient_for_each_example_are_jaxs(inputs, outputs):
         each = jax.vmap(jax.grad(loss, (0, 1)), (0, None))(x, weights)
         return *each, jax.jvp(loss, (x[0], weights), (x[1], weights))[1], jax.hessian(loss, 1)(x[0], weights)
 
-    for ours, theirs in zip(derivatives(matmul.dot_general), derivatives(jax.lax.dot_general), strict=True):
+    for ours, theirs in zip(derivatives(networks.dot_general), derivatives(jax.lax.dot_general), strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True)

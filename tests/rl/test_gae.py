@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import rlax
 
-from jaxrl_sentinel.rl.gae import gae
+from jaxrl_sentinel.rl.returns import gae
 
 
 def random_rollout(seed, length=12):

@@ -4,9 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from jaxrl_sentinel.rl.clipping import clip_by_global_norm
-from jaxrl_sentinel.rl.counter import Counter
-from jaxrl_sentinel.rl.statistics import Normalizer, moments
+from jaxrl_sentinel.rl.gradients import clip_by_global_norm
+from jaxrl_sentinel.rl.statistics import Counter, Normalizer, moments
 
 observe = jax.pmap(
     lambda n, x, valid: n.update(moments(x, valid, "i")), "i", in_axes=(None, 0, 0), out_axes=None

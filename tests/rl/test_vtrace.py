@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import rlax
 
-from jaxrl_sentinel.rl.vtrace import vtrace
+from jaxrl_sentinel.rl.returns import vtrace
 
 LENGTH, DISCOUNT = 12, 0.9
 

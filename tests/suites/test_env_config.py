@@ -9,7 +9,8 @@ from brax import envs as brax_envs
 import jaxrl_sentinel as js
 from jaxrl_sentinel import tables
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.suites.brax.loading import Options, configured
+from jaxrl_sentinel.suites.brax.adapter import Options
+from jaxrl_sentinel.suites.brax.suite import configured
 from jaxrl_sentinel.suites.construction import arguments
 from tests import user_algorithms
 from tests.runs import USER_ENVS, strict, summary

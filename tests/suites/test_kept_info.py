@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.checked import Rules
 from jaxrl_sentinel.suites.brax.adapter import Options
 from tests.user_envs import Levels
 

@@ -12,9 +12,9 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.suites.base import Request
-from jaxrl_sentinel.suites.brax import renames
-from jaxrl_sentinel.suites.playground import loading
+from jaxrl_sentinel.suites.brax import setup
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.settings import presets
 from tests.runs import summary
@@ -36,7 +36,7 @@ class Traced(Exception):
 
 def published():
     """For each task, what Brax's trainer and network factory would end up with."""
-    library = loading.library()
+    library = playground.library()
     from brax.training.agents.ppo import networks, train
 
     def defaults(function, names):
@@ -81,12 +81,12 @@ def test_the_interval_between_resets_follows_the_users_steps():
 
 
 def test_reacher_loads_although_playground_misreads_mujocos_version():
-    assert loading.load("ReacherEasy", None, Request()).env.action_size == 2
+    assert playground.load("ReacherEasy", None, Request()).env.action_size == 2
     assert not hasattr(importlib.import_module("mujoco").MjSpec, "find_body")
 
 
 def test_a_dry_run_loads_no_robot_and_follows_env_config(monkeypatch, capsys):
-    monkeypatch.setattr(loading.library().registry, "load", None)
+    monkeypatch.setattr(playground.library().registry, "load", None)
     command = ["train", "playground", "Go1JoystickFlatTerrain", "--preset=accelerator", "--dry-run"]
     assert main([*command, "--env-config", "episode_length=500"]) == 0
     settings = tomllib.loads(capsys.readouterr().out)
@@ -108,9 +108,9 @@ def test_warp_is_refused_where_it_cannot_run():
 def test_a_brax_script_traces_a_whole_training_step_on_warp(monkeypatch, tmp_path):
     from jaxrl_sentinel.compat.brax import ppo
 
-    monkeypatch.setattr(loading, "_has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(playground, "_has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(runs, "train_new", lambda folder, job, sinks: mock.Mock(side_effect=Traced(job))())
-    env = loading.library().registry.load("CartpoleBalance", config_overrides={"impl": "warp"})
+    env = playground.library().registry.load("CartpoleBalance", config_overrides={"impl": "warp"})
     sizes = {"num_envs": 6, "batch_size": 3, "num_minibatches": 2, "max_devices_per_host": 1}
     with pytest.raises(Traced) as traced:
         ppo.train(env, 100, episode_length=10, out=tmp_path, **sizes)
@@ -123,8 +123,8 @@ def test_a_brax_script_traces_a_whole_training_step_on_warp(monkeypatch, tmp_pat
 
 
 def test_overrides_of_a_class_do_not_leak_into_its_default_config():
-    kind = loading.library().dm_control_suite.pendulum.SwingUp
-    changed, plain = (loading.load(kind, changes, Request()) for changes in ({"episode_length": 7}, None))
+    kind = playground.library().dm_control_suite.pendulum.SwingUp
+    changed, plain = (playground.load(kind, changes, Request()) for changes in ({"episode_length": 7}, None))
     assert (changed.settings["episode_length"], plain.settings["episode_length"]) == (7, 1000)
     assert changed.config["impl"] == "jax" and not changed.notes
 
@@ -133,7 +133,7 @@ def test_overrides_of_a_class_do_not_leak_into_its_default_config():
 def test_an_own_factory_on_the_default_impl_trains_with_its_own_config(tmp_path, capsys):
     def make():
         changes = {"episode_length": 6, "action_repeat": 2}
-        return loading.library().registry.load("PendulumSwingup", config_overrides=changes)
+        return playground.library().registry.load("PendulumSwingup", config_overrides=changes)
 
     last = js.train(make, algo=Reinforce, out=tmp_path, devices=2, steps=2048, num_evals=1).metrics
     assert (last["eval/avg_episode_length"], last["env_steps"], last["updates"]) == (6, 2048, 1)
@@ -143,9 +143,9 @@ def test_an_own_factory_on_the_default_impl_trains_with_its_own_config(tmp_path,
 
 
 def test_a_task_that_calls_clip_by_its_former_keyword():
-    task = loading.library().manipulation.leap_cube_reorient.CubeReorient
+    task = playground.library().manipulation.leap_cube_reorient.CubeReorient
     turned = mock.Mock(get_cube_orientation=lambda _: np.array([np.cos(0.2), np.sin(0.2), 0, 0]))
     turned.get_cube_goal_orientation = lambda _: np.array([1.0, 0, 0, 0])
-    with renames.in_place():
+    with setup.old_names():
         assert task._cube_orientation_error(turned, None) == pytest.approx(0.4, abs=1e-5)
-    assert loading.library().manipulation.leap_cube_reorient.jp is jax.numpy
+    assert playground.library().manipulation.leap_cube_reorient.jp is jax.numpy

@@ -15,8 +15,7 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms.state import Local, State
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.envs.rules import Rules
+from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 from jaxrl_sentinel.training.faults import env_steps
 from tests.runs import USER_ENVS, incident, summary
 from tests.user_algorithms import Reinforce

@@ -14,7 +14,7 @@ from jaxrl_sentinel.envs import brax
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.base import Request
 from jaxrl_sentinel.suites.brax.adapter import Options
-from jaxrl_sentinel.suites.playground.suite import Playground
+from jaxrl_sentinel.suites.playground import Playground
 from tests import user_envs
 from tests.runs import TINY, USER_ENVS, summary
 from tests.toys import STEPS

@@ -7,7 +7,7 @@ import pytest
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.brax import presets as brax_presets
-from jaxrl_sentinel.suites.brax.loading import BUNDLED
+from jaxrl_sentinel.suites.brax.suite import BUNDLED
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings import config_file, presets
 from jaxrl_sentinel.training.settings.presets import resolve

@@ -14,7 +14,7 @@ from scipy import stats
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.suites.brax import film
+from jaxrl_sentinel.suites import video
 from jaxrl_sentinel.training import rendering
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from jaxrl_sentinel.viewing import comparison
@@ -102,12 +102,12 @@ def test_a_brax_system_is_filmed_with_no_display_where_its_bodies_are(tmp_path, 
     )
     turns = [[1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 1]]
     poses = [types.SimpleNamespace(pos=np.zeros((1, 3)), rot=[turn]) for turn in turns]
-    film.save(model, 0.02, poses, tmp_path / "ball.mp4")
+    video.film(model, 0.02, poses, tmp_path / "ball.mp4")
     right, left = (np.nonzero(frame[..., 0] > 50)[1].mean() for frame in decoded(tmp_path / "ball.mp4"))
     assert left < 200 < 280 < right
     monkeypatch.setenv("MUJOCO_GL", "crayon")
     with pytest.raises(ValueError, match=r"could not draw .*crayon.* needs EGL"):
-        film.save(model, 0.02, poses, tmp_path / "ball.mp4")
+        video.film(model, 0.02, poses, tmp_path / "ball.mp4")
 
 
 @pytest.mark.parametrize(("length", "repeat", "actions"), [(1000, 8, 125), (10, 4, 3), (5000, None, 1000)])

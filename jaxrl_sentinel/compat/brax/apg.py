@@ -10,7 +10,7 @@ from brax.training.agents.apg import networks
 
 from jaxrl_sentinel.compat.brax import arguments
 from jaxrl_sentinel.compat.brax.algorithms import BraxAPG
-from jaxrl_sentinel.compat.brax.callbacks import Callbacks
+from jaxrl_sentinel.compat.brax.arguments import Callbacks
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
 

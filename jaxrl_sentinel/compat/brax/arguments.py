@@ -1,7 +1,11 @@
-"""Turns the arguments that Brax's two trainers share into our settings, or refuses them by name."""
+"""The arguments that Brax's two trainers share. Each becomes a setting, or is refused by name.
+
+A script's callbacks are called when Brax would call them, and with what Brax would pass.
+"""
 
 import functools
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +13,10 @@ import jax
 from brax import envs
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.sinks.base import Row, RunInfo
+from jaxrl_sentinel.training.sinks.caller import Caller, ProgressFn
 
 
 def refuse(**reasons: Any) -> None:
@@ -44,3 +51,67 @@ def wrapping(wrap_env: bool, wrap_env_fn: Any, randomization_fn: Callable[..., A
         lambda model, keys: randomization_fn(model, rng=keys)
     )
     return {"resets": None if full_reset else "cached", "wrapper_info": True, "randomization_fn": randomize}
+
+
+_DIFFERENCES = (
+    "The run and its incidents are in {run_dir}. Unlike Brax, this trainer quarantines non-finite episodes, "
+    "staggers the first ones, ends a repeated action with its episode, draws a random model with each full "
+    "reset, evaluates from the same starts every time, and multiplies matrices at {precision} precision. "
+    "{own} See docs/from-brax.md."
+)
+
+
+class Callbacks(Caller):
+    """An error in a callback ends the run, after its state has been saved.
+
+    `on_policy` gets each policy that is to be evaluated. With `training_rows_every`, `progress_fn` hears of
+    training episodes too, at that many steps apart. Without `evaluations`, it hears of nothing else.
+    """
+
+    def __init__(
+        self,
+        progress_fn: ProgressFn,
+        differences: str,
+        on_policy: Callable[[int, Any], None] = lambda *_: None,
+        training_rows_every: int | None = None,
+        evaluations: bool = True,
+    ) -> None:
+        super().__init__()
+        self.metrics: Row = {}
+        """What `progress_fn` was last given for an evaluation."""
+        self._progress, self._differences, self._on_policy = progress_fn, differences, on_policy
+        self._every, self._last_training_row = training_rows_every, 0
+        self._evaluation_began = self._evaluation_seconds = 0.0
+        self._evaluations = evaluations
+
+    def start(self, run: RunInfo) -> None:
+        self._steps_in_an_evaluation = run.settings["episode_length"] * run.settings["num_eval_envs"]
+        note = _DIFFERENCES.format(
+            run_dir=run.run_dir, own=self._differences, precision=run.settings["matmul_precision"]
+        )
+        super().start(run._replace(notes=(*run.notes, note)))
+
+    def policy(self, env_steps: int, policy: Policy) -> None:
+        self._on_policy(env_steps, policy)
+        self._evaluation_began = time.perf_counter()
+
+    def write(self, env_steps: int, row: Row) -> None:
+        seconds = time.perf_counter() - self._evaluation_began
+        if self._every is not None and env_steps - self._last_training_row >= self._every:
+            self._last_training_row = env_steps
+            during = {name: x for name, x in row.items() if name.startswith(("training/", "episode/"))}
+            self._progress(env_steps, {f"episode/{name.partition('/')[2]}": x for name, x in during.items()})
+        if "eval/episodes" not in row:
+            return
+        self.metrics = {name: x for name, x in row.items() if not name.startswith("episode/")}
+        if row["eval/episodes"]:
+            self._evaluation_seconds += seconds
+            self.metrics["eval/walltime"], self.metrics["eval/epoch_eval_time"] = (
+                self._evaluation_seconds,
+                seconds,
+            )
+            self.metrics["eval/sps"] = self._steps_in_an_evaluation / seconds
+        elif not env_steps:
+            return
+        if self._evaluations:
+            self._progress(env_steps, self.metrics)

@@ -14,7 +14,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.agent import Learner
 from jaxrl_sentinel.compat.brax import arguments
 from jaxrl_sentinel.compat.brax.algorithms import BraxPPO
-from jaxrl_sentinel.compat.brax.callbacks import Callbacks
+from jaxrl_sentinel.compat.brax.arguments import Callbacks
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.checked import normal_form
 from jaxrl_sentinel.errors import UsageError

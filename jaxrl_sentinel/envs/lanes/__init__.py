@@ -5,6 +5,175 @@ short for SIMD. With the environments innermost, each has a lane of the CPU's re
 `jax.vmap(in_axes=-1)` does not do this: most of its rules move the axis back to the front.
 """
 
-from jaxrl_sentinel.envs.lanes.interpreter import supports, vmap
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
-__all__ = ["supports", "vmap"]
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxrl_sentinel.envs.lanes import rules
+from jaxrl_sentinel.envs.lanes.rules import Memory
+from jaxrl_sentinel.sentinel.replay import jaxprs
+
+
+def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.vmap(fn)`: the arguments and the results have the mapped axis first."""
+
+    def mapped(*args: Any) -> Any:
+        leaves = jax.tree.leaves(args)
+        if any(jax.typeof(x).manual_axis_type.varying for x in leaves):  # shard_map's check_vma
+            return jax.vmap(fn)(*args)
+        one = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=jax.typeof(x).weak_type), args
+        )
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
+        if not supports(closed):
+            return jax.vmap(fn)(*args)
+        lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
+        results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
+        results = [rules.spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
+        return jax.tree.unflatten(structure, [jnp.moveaxis(x, -1, 0) for x in results])
+
+    return mapped
+
+
+def supports(closed: Any) -> bool:
+    """False for a jaxpr with side effects or references, for which `vmap` falls back to `jax.vmap`."""
+    return not closed.effects and jaxprs.holds_only_arrays(closed)
+
+
+class _Interpreter:
+    """Evaluates one environment's jaxpr for many. A value that varies has one more axis than its variable."""
+
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._calls: dict[Any, Callable[..., Any]] = {}
+
+    def run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        memory = Memory()
+
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            # Each new equation takes the old one's source, so that `locate` names the simulator's line.
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+                results = self._apply(eqn, list(map(read, eqn.invars)), memory)
+            values.update(
+                zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True)
+            )
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Any], memory: Memory) -> Any:
+        if not any(map(rules.varies, operands, eqn.invars)):
+            return rules.bind(eqn, *operands)
+        if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
+            if eqn.primitive.name == "jit":
+                return self._call(eqn)(*operands)
+            if eqn.primitive.name == "scan":
+                return self._scan(eqn, operands)
+            if eqn.primitive.name == "while":
+                return self._while(eqn, operands)
+            by_value = eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
+            if by_value and rules.varies(operands[0], eqn.invars[0]):
+                return self._cond(eqn, *operands)
+        return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
+
+    def _call(self, eqn: JaxprEqn) -> Callable[..., Any]:
+        """Each function is traced once, and keeps its name, by which `locate` knows a norm."""
+        if (body := eqn.params["jaxpr"]) not in self._calls:
+
+            def call(*operands: Any) -> list[Any]:
+                return self.run(*jaxprs.split(body), operands)
+
+            call.__name__ = eqn.params["name"]
+            self._calls[body] = jax.jit(call)
+        return self._calls[body]
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
+        fixed, carried = jaxprs.scan_layout(eqn)
+        varying = _reached(jaxpr, list(map(rules.varies, operands, eqn.invars)), fixed, carried)
+        carries: list[Any] = jaxpr.invars[fixed : fixed + carried]
+
+        def spread(carry: Sequence[Any]) -> list[Any]:
+            """A counter stays one number, so that a branch on it stays a branch."""
+            pairs = zip(carry, carries, strict=True)
+            return [rules.spread(x, var.aval.shape, self._lanes) if var in varying else x for x, var in pairs]
+
+        def body(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.run(jaxpr, consts, [*operands[:fixed], *carry, *inputs])
+            return spread(results[:carried]), results[carried:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        start, inputs = spread(operands[fixed : fixed + carried]), operands[fixed + carried :]
+        # For a backward pass, computing each substep again is quicker than stacking its thousands of values.
+        step = jax.checkpoint(body, prevent_cse=False) if options["length"] > 1 else body
+        end, stacked = lax.scan(step, start, inputs, **options)
+        return [*end, *stacked]
+
+    def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """It runs until every environment is done. One that is done keeps its values."""
+        tested, fixed = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+
+        def going(carry: list[Any]) -> Any:
+            (result,) = self.run(*jaxprs.split(eqn.params["cond_jaxpr"]), [*operands[:tested], *carry])
+            return rules.spread(result, (), self._lanes)
+
+        def body(before: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+            carry, active = before
+            results = self.run(*jaxprs.split(eqn.params["body_jaxpr"]), [*operands[tested:fixed], *carry])
+            carry = list(map(functools.partial(self._select, active), eqn.outvars, results, carry))
+            return carry, going(carry)
+
+        start = rules.spread_each(operands[fixed:], eqn.outvars, self._lanes)
+        return lax.while_loop(lambda now: now[1].any(), body, (start, going(start)))[0]
+
+    def _select(self, mask: Any, var: Any, *choices: Any) -> Any:
+        chosen, other = rules.spread_each(choices, [var, var], self._lanes)
+        return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
+
+    def _cond(self, eqn: Any, index: Any, *operands: Any) -> list[Any]:
+        """`jax.vmap` runs every branch, even once a solver has converged in every environment."""
+
+        def merged(branch: Any, taken: Any, others: list[Any]) -> list[Any]:
+            select = functools.partial(self._select, taken)
+            # No gradient comes back from a lane that does not take the branch, not even a NaN.
+            guarded = [
+                select(var, x, lax.stop_gradient(x)) if jnp.issubdtype(var.aval.dtype, jnp.inexact) else x
+                for var, x in zip(eqn.invars[1:], operands, strict=True)
+            ]
+            return list(map(select, eqn.outvars, self.run(*jaxprs.split(branch), guarded), others))
+
+        # A branch that only passes values on needs no guard, and is what the others are laid over.
+        branches = dict(enumerate(eqn.params["branches"]))
+        free = next((number for number, each in branches.items() if not jaxprs.split(each)[0].eqns), None)
+        if free is None:
+            results = [lax.full(var.aval.shape, 0, var.aval.dtype) for var in eqn.outvars]
+        else:
+            results = self.run(*jaxprs.split(branches.pop(free)), operands)
+        results = rules.spread_each(results, eqn.outvars, self._lanes)
+        for number, branch in branches.items():
+            run = functools.partial(merged, branch, taken := index == number)
+            results = lax.cond(taken.any(), run, lambda same: same, results)
+        return results
+
+
+def _reached(body: Any, varies: list[bool], fixed: int, carried: int) -> set[Any]:
+    """The variables of a scan's body that may vary in some iteration, given which of its operands do."""
+    reached, known = set(itertools.compress(body.invars, varies)), -1
+    steps = [(eqn.invars, eqn.outvars) for eqn in body.eqns]
+    steps += [([body.outvars[i]], [body.invars[fixed + i]]) for i in range(carried)]
+    while known < len(reached):
+        known = len(reached)
+        for sources, results in steps:
+            if any(not isinstance(var, Literal) and var in reached for var in sources):
+                reached.update(results)
+    return reached

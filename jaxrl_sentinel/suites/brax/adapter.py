@@ -1,20 +1,22 @@
 """A Brax or Playground environment as a `js.Env`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites.base import inherits
-from jaxrl_sentinel.suites.brax import batching, renames, restarts
-from jaxrl_sentinel.suites.brax.physics import Remodelled
+from jaxrl_sentinel.suites.brax import setup
 
 _TIME_OUT = (
     "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
@@ -37,13 +39,13 @@ class BraxEnv(CheckedEnv):
     def __init__(self, env: Any, options: "Options") -> None:
         super().__init__(_Translated(env, options.wrapped), options.dtype, type(env).__name__)
         self.unwrapped, self._options = env, options
-        self.vmap = lanes.vmap if batching.gains_from_lanes(env) else jax.vmap
+        self.vmap = lanes.vmap if gains_from_lanes(env) else jax.vmap
         self._reads_time_out = options.bootstrap_on_timeout
         if self._reads_time_out is None:  # Brax's own pendulum sets `time_out` when its pole falls
             self._reads_time_out = not inherits(
                 type(env.unwrapped), "brax.envs.inverted_pendulum", "InvertedPendulum"
             )
-        self._kept = restarts.keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
+        self._kept = keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
 
     @property
     def frame_seconds(self) -> float:
@@ -58,12 +60,12 @@ class BraxEnv(CheckedEnv):
         return jnp.asarray(state.info.get("time_out", 0) if self._reads_time_out else 0) > 0
 
     def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
-        start = restarts.with_kept_info(previous, start, self._kept, broken)
-        return restarts.as_wrapped(previous, start, cached) if self._options.wrapped else start
+        start = with_kept_info(previous, start, self._kept, broken)
+        return as_wrapped(previous, start, cached) if self._options.wrapped else start
 
     def as_source(self) -> str:
         changes = self.unwrapped.as_source() if isinstance(self.unwrapped, Remodelled) else ""
-        return changes + _SOURCE.format(counters=restarts.COUNTERS_SOURCE * self._options.wrapped)
+        return changes + _SOURCE.format(counters=COUNTERS_SOURCE * self._options.wrapped)
 
 
 class Options(NamedTuple):
@@ -90,19 +92,19 @@ class _Translated:
     """Brax's one `State` as a state and a `TimeStep`."""
 
     def __init__(self, env: Any, counts: bool) -> None:
-        self._env, self._reset, self._counts = env, jax.jit(renames.in_place()(env.reset)), counts
+        self._env, self._reset, self._counts = env, jax.jit(setup.old_names()(env.reset)), counts
         with user_code.blamed(f"{type(env).__name__}.reset"):
             self.spec = _spec(env, jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), "uint32")))
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
         # Brax environments are written for raw keys, and many keep one in their state.
         state = self._reset(jax.random.key_data(key))
-        return _with_time_step(restarts.with_counters(state) if self._counts else state)
+        return _with_time_step(with_counters(state) if self._counts else state)
 
     def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
-        with renames.in_place():
+        with setup.old_names():
             state = self._env.step(state, action)
-        return _with_time_step(restarts.counted(state) if self._counts else state)
+        return _with_time_step(counted(state) if self._counts else state)
 
 
 def _with_time_step(state: Any) -> tuple[Any, TimeStep]:
@@ -122,3 +124,173 @@ def _spec(env: Any, state: Any) -> Spec:
         raise UsageError(f"reward and done must be scalars, not {state.reward.shape} and {state.done.shape}.")
     choices = getattr(env, "num_discrete_actions", None)
     return Spec(jax.tree.map(lambda x: x.shape, state.obs), int(choices or env.action_size), bool(choices))
+
+
+PRESERVED, DONE_COUNT, STEPS = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count", "steps"
+EPISODE_DONE, TRUNCATION = "episode_done", "truncation"
+"""The entries of `info` that Playground's and Brax's wrappers give a meaning."""
+COUNTERS_SOURCE = (
+    f"\n    state.info.update({STEPS}=0.0, {EPISODE_DONE}=0.0, {TRUNCATION}=0.0, {DONE_COUNT}=0)"
+)
+"""What `with_counters` does, for a script."""
+
+
+def keys_to_keep(asked: Collection[str], info: Collection[str]) -> list[str]:
+    for key in asked:
+        if key not in info:
+            raise unknown("keep_info key", key, info)
+    return [key for key in info if key in (*asked, PRESERVED)]
+
+
+def with_kept_info(previous: Any, start: Any, keys: Collection[str], broken: Bool[Array, ""]) -> Any:
+    """`start` with some of `previous.info`. After a quarantine, what is not finite there is left behind."""
+
+    def kept(old: Array, new: Array) -> Array:
+        inexact = jnp.issubdtype(old.dtype, jnp.inexact)
+        return jnp.where(broken & ~jnp.isfinite(old), new, old) if inexact else old
+
+    info = {key: jax.tree.map(kept, previous.info[key], start.info[key]) for key in keys}
+    return start.replace(info=start.info | info)
+
+
+def as_wrapped(previous: Any, start: Any, cached: Bool[Array, ""]) -> Any:
+    """Where the start is a `cached` one, the libraries' wrappers keep all of `info` and `metrics`."""
+    info, metrics = jax.tree.map(
+        lambda old, new: jnp.where(cached, old, new),
+        (previous.info, previous.metrics),
+        (start.info, start.metrics),
+    )
+    info[STEPS] = jnp.zeros_like(info[STEPS])
+    info[DONE_COUNT] = previous.info[DONE_COUNT] + 1
+    info[EPISODE_DONE] = jnp.asarray(cached, info[EPISODE_DONE].dtype)
+    info[TRUNCATION] = jnp.asarray(cached & (previous.done == 0), info[TRUNCATION].dtype)
+    return start.replace(info=info, metrics=metrics)
+
+
+def with_counters(state: Any) -> Any:
+    """A first state, with the counts and flags that those wrappers keep for the environment to read."""
+    zeros = dict.fromkeys([STEPS, EPISODE_DONE, TRUNCATION], jnp.zeros(()))
+    return state.replace(info=state.info | zeros | {DONE_COUNT: jnp.zeros((), jnp.int32)})
+
+
+def counted(state: Any) -> Any:
+    flags = dict.fromkeys([EPISODE_DONE, TRUNCATION], jnp.zeros(()))
+    return state.replace(info=state.info | flags | {STEPS: state.info[STEPS] + 1})
+
+
+MODEL_KEY = "randomized_model"
+
+
+class Remodelled:
+    """Runs an environment on a changed model, without changing the environment for good.
+
+    `attribute` is where the innermost environment keeps its model.
+
+    `randomize(model, keys)` is Brax's: it gives a batch of models, and `in_axes` for the leaves that vary.
+    Each episode draws its own, and carries those leaves in its state. If a model does not follow from its key
+    alone, as with `linspace` or NumPy's generator, a batch of `num_envs` is made once, to draw from.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        attribute: str,
+        solver_iterations: int | None,
+        randomize: Callable[..., Any] | None,
+        num_envs: int = 1,
+    ) -> None:
+        self._env, self._attribute, self._randomize = env, attribute, randomize
+        self._model = getattr(env.unwrapped, attribute)
+        self._iterations = solver_iterations
+        self._batch: dict[str, jax.Array] = {}
+        if solver_iterations is not None:
+            self._model = self._model.tree_replace({"opt.iterations": solver_iterations})
+        self._original = self._model
+        if randomize is not None:
+            keys = jax.random.split(jax.random.PRNGKey(0), max(num_envs, 2))
+            (_, batch), (models, last) = self._randomized(keys), self._randomized(keys[-1:])
+            self._model = _with(models, {path: x[0] for path, x in last.items()})  # some changes do not vary
+            if not all(np.allclose(batch[path][-1], x[0], equal_nan=True) for path, x in last.items()):
+                self._batch = batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def reset(self, key: jax.Array) -> Any:
+        drawn = {}
+        if self._randomize is not None:
+            key, model_key = jax.random.split(key)
+            batch = self._batch or self._randomized(model_key[None])[1]
+            row = jax.random.randint(model_key, (), 0, len(next(iter(batch.values())))) if self._batch else 0
+            drawn = {path: x[row] for path, x in batch.items()}
+        with self._using(drawn):
+            state = self._env.reset(key)
+        return state.replace(info=state.info | {MODEL_KEY: drawn})
+
+    def _randomized(self, keys: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+        """The batch of models, and its varying leaves by path, with the batch axis first."""
+        assert self._randomize is not None
+        models, in_axes = self._randomize(self._original, keys)
+        varying = {jax.tree_util.keystr(path): axis for path, axis in jax.tree.leaves_with_path(in_axes)}
+        leaves = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(models)}
+        if type(models) is not type(self._original) or not varying or varying.keys() - leaves.keys():
+            raise UsageError(
+                "randomization_fn must return the batch of models, and in_axes: a model whose fields "
+                "are 0 where they vary, and None elsewhere."
+            )
+        return models, {path: jnp.moveaxis(leaves[path], axis, 0) for path, axis in varying.items()}
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        with self._using(drawn := state.info[MODEL_KEY]):
+            state = self._env.step(state, action)
+        return state.replace(info=state.info | {MODEL_KEY: drawn})
+
+    def as_source(self) -> str:
+        """Python that makes these changes to an `env`, with the model that the `arrays` of a step hold."""
+        model, lines = f"env.unwrapped.{self._attribute}", []
+        if self._iterations is not None:
+            lines.append(f"{model} = {model}.tree_replace({{'opt.iterations': {self._iterations}}})")
+        if self._randomize is not None:
+            lines.append(f"""drawn = "state.info['{MODEL_KEY}'][{{!r}}]".format  # the episode's own model""")
+            each = "lambda path, x: arrays.get(drawn(jax.tree_util.keystr(path)), x)"
+            lines.append(f"{model} = jax.tree.map_with_path({each}, {model})")
+        return "".join(f"{line}\n" for line in lines)
+
+    @contextlib.contextmanager
+    def _using(self, drawn: dict[str, jax.Array]) -> Iterator[None]:
+        inner = self._env.unwrapped
+        original = getattr(inner, self._attribute)
+        setattr(inner, self._attribute, _with(self._model, drawn))
+        try:
+            yield
+        finally:
+            setattr(inner, self._attribute, original)
+
+
+def _with(model: Any, leaves: dict[str, jax.Array]) -> Any:
+    return jax.tree.map_with_path(lambda path, x: leaves.get(jax.tree_util.keystr(path), x), model)
+
+
+_MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
+MJX_MODELS = {
+    "cartpole.xml": "CartpoleBalance",
+    "cheetah.xml": "CheetahRun",
+    "go1/xmls/scene_mjx_feetonly_flat_terrain.xml": "Go1JoystickFlatTerrain",
+}
+"""The files of Playground's models, each with a task that uses it."""
+
+
+def gains_from_lanes(env: Any) -> bool:
+    """Short vectors do, and so does a small solver with iterations to spare.
+
+    These models are batched in lanes by default. `test_lane_models.py` checks each against vmap.
+    """
+    if jax.default_backend() != "cpu":
+        return False
+    if not hasattr(env, "sys"):
+        path = PurePath(getattr(env, "xml_path", None) or "")
+        listed = "mujoco_playground" in path.parts and any(map(path.match, MJX_MODELS))
+        return listed and env.mjx_model.impl.value == "jax"
+    if env.backend == "generalized":
+        return bool(env.sys.solver_iterations >= _MANY_ITERATIONS and env.sys.qd_size() <= _FEW_FREEDOMS)
+    return env.backend in ("positional", "spring")

@@ -1,12 +1,20 @@
-"""Imports Brax, and keeps it quiet."""
+"""Imports Brax, keeps it quiet, and lets it run on today's JAX and MuJoCo."""
 
 import contextlib
 import importlib
 import importlib.metadata
 import io
+import sys
+import threading
+import types
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
 
 from jaxrl_sentinel.errors import missing_extra
 
@@ -42,3 +50,35 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         mujoco.set_mju_user_warning(previous)
+
+
+_CLIP_BY_OLD_KEYWORDS = (
+    "brax.fluid",  # for swimmer
+    "mujoco_playground._src.manipulation.leap_hand.reorient",
+    "mujoco_playground._src.manipulation.franka_emika_panda_robotiq.push_cube",
+)
+# A replay may trace an environment on one thread while training does on another.
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def old_names() -> Iterator[None]:
+    """Lets the tasks of Brax and Playground call what JAX and MuJoCo have since renamed.
+
+    The libraries are patched only while one of their environments is being made or traced.
+    """
+    with _patching, contextlib.ExitStack() as patches:
+        for module in filter(None, map(sys.modules.get, _CLIP_BY_OLD_KEYWORDS)):
+            patches.enter_context(mock.patch.object(module, "jp", _NUMPY))
+        if "mujoco_playground" in sys.modules:
+            # Its Reacher compares versions as text, takes MuJoCo 3.10 for older than 3.3, and calls this.
+            spec = sys.modules["mujoco"].MjSpec
+            patches.enter_context(mock.patch.object(spec, "find_body", spec.body, create=True))
+        yield
+
+
+def _clip(x: jax.Array, *bounds: Any, **named: Any) -> jax.Array:
+    return jnp.clip(x, *bounds, **{name.removeprefix("a_"): bound for name, bound in named.items()})
+
+
+_NUMPY = types.SimpleNamespace(**vars(jnp) | {"clip": _clip})

@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import importlib
 import time
 import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs import registration
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.envs.host import children, spaces
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
-from jaxrl_sentinel.suites.gymnasium import arguments, single
+from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.suites import construction
+from jaxrl_sentinel.suites.gymnasium import single
 from jaxrl_sentinel.tables import Table
 
 
@@ -24,7 +28,7 @@ class GymnasiumTask:
     ) -> None:
         """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
         source, label = single.find(env), user_code.label(env)
-        keywords, self.config = arguments.for_constructor(source, env_config)
+        keywords, self.config = _arguments(source, env_config)
         with user_code.blamed(f"Making {label}"), single.make(source, episode_length, keywords) as example:
             self.spec, self.notes = spaces.read(label, example.observation_space, example.action_space)
         self.kind = type(example.unwrapped)
@@ -119,3 +123,32 @@ class GymnasiumPool:
             for env in getattr(self._envs, "envs", ()):  # which ends any simulator that it has started
                 with contextlib.suppress(Exception):
                     env.close()
+
+
+def _arguments(source: Any, env_config: Table | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords for the constructor, and the whole config. A registered id brings keywords of its own."""
+    if callable(source):
+        return construction.arguments(source, env_config)
+    if not isinstance(source, str):
+        construction.construct(source, env_config)  # which refuses a config for an instance
+        return {}, {}
+    if "max_episode_steps" in (env_config or ()):
+        raise UsageError("env_config cannot set max_episode_steps. Set episode_length.")
+    spec = _registered(source)
+    creator = (
+        spec.entry_point if callable(spec.entry_point) else registration.load_env_creator(spec.entry_point)
+    )
+    return construction.arguments(creator, env_config, spec.kwargs)
+
+
+def _registered(env_id: str) -> Any:
+    """As in `gymnasium.make`, the id may start with a module that registers it, and may lack its version."""
+    module, _, env_id = env_id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    namespace, name, version = registration.parse_env_id(env_id)
+    if version is None:
+        env_id = registration.get_env_id(namespace, name, registration.find_highest_version(namespace, name))
+    if env_id not in gymnasium.registry:
+        raise unknown("Gymnasium environment", env_id, gymnasium.registry)
+    return gymnasium.registry[env_id]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+from jaxrl_sentinel.suites.envpool import EnvPoolTask
 from jaxrl_sentinel.suites.gymnasium.pool import GymnasiumTask
 from tests import host_envs
 

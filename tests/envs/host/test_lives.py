@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.suites import frames
-from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+from jaxrl_sentinel.suites.envpool import EnvPoolTask
 from jaxrl_sentinel.training.host.evaluator import Evaluator
 from jaxrl_sentinel.training.host.inference import Inference
 

@@ -18,7 +18,7 @@ from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.host.spaces import read
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask, library
+from jaxrl_sentinel.suites.envpool import EnvPoolTask, library
 from jaxrl_sentinel.suites.gymnasium.pool import GymnasiumTask
 from tests import host_envs
 from tests.runs import summary
@@ -138,7 +138,7 @@ def test_gymnasium_trains_on_what_a_policy_makes_of_its_raw_observations(name, s
 @pytest.mark.skipif(not ctypes.util.find_library("EGL_mesa"), reason="There is no OpenGL.")
 def test_envpool_draws_a_mujoco_task(tmp_path):
     program = """
-from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+from jaxrl_sentinel.suites.envpool import EnvPoolTask
 pool = EnvPoolTask("CartpoleBalance-v1", None, None).open_for_rendering(0)
 pool.receive()
 assert pool.frame().std() > 10

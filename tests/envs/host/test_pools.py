@@ -8,7 +8,7 @@ import pytest
 
 from jaxrl_sentinel.envs.host.pool import pool_seed
 from jaxrl_sentinel.envs.host.trajectories import Assembler
-from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+from jaxrl_sentinel.suites.envpool import EnvPoolTask
 from jaxrl_sentinel.suites.gymnasium.pool import GymnasiumTask
 
 TASKS = {

@@ -11,9 +11,8 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 from jaxrl_sentinel.algorithms.ppo import Config, Samples, clipped_objective
-from jaxrl_sentinel.networks.actor_critic import ActorCritic
-from jaxrl_sentinel.networks.convolution import convolution
-from jaxrl_sentinel.rl import clipping, distributions, gae, statistics, vtrace
+from jaxrl_sentinel.networks import ActorCritic
+from jaxrl_sentinel.rl import distributions, gradients, returns, statistics
 
 PROGRAMS = {}
 
@@ -90,13 +89,13 @@ def cosine(y):
 @on_outputs
 def advantages(y):
     values = lax.stop_gradient(y)
-    targets = values + gae.gae(TARGET, values, jnp.roll(values, -1, 0), ENDED, CUT, 0.99, 0.95)
-    return jnp.square(y - targets) + gae.gae(y, TARGET, -TARGET, ENDED, CUT, 0.99, 0.95)
+    targets = values + returns.gae(TARGET, values, jnp.roll(values, -1, 0), ENDED, CUT, 0.99, 0.95)
+    return jnp.square(y - targets) + returns.gae(y, TARGET, -TARGET, ENDED, CUT, 0.99, 0.95)
 
 
 @on_outputs
 def v_trace(y):
-    targets, advantage = vtrace.vtrace(TARGET, y, jnp.roll(y, -1, 0), ENDED, CUT, 0.3 * y[::-1], 0.99)
+    targets, advantage = returns.vtrace(TARGET, y, jnp.roll(y, -1, 0), ENDED, CUT, 0.3 * y[::-1], 0.99)
     return jnp.square(y - lax.stop_gradient(targets)) + advantage
 
 
@@ -117,7 +116,7 @@ def reinforce(y):
 def normalizer(y):
     batch = statistics.Moments(jnp.uint32(8), y.mean(0), y.var(0))
     running = statistics.Normalizer.create((4,)).update(batch).update(batch._replace(mean=TARGET[0]))
-    return running.normalize(y) * clipping.clip_by_global_norm(y, 1.0)[0]
+    return running.normalize(y) * gradients.clip_by_global_norm(y, 1.0)[0]
 
 
 @on_outputs

@@ -19,9 +19,9 @@ from jax._src.distributed import global_state
 from orbax.checkpoint._src.futures import signaling_client
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel import doctor, installation
 from jaxrl_sentinel.algorithms import ppo
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.doctor import checks, simulators
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.sentinel.processes import share
 from jaxrl_sentinel.training import devices
@@ -156,8 +156,8 @@ def play(folder, address, process):
         with terminated(process):
             train("pod", *target, place=[])
         command("pod resumed", "resume", str(folder / "pod"))
-        with mock.patch.object(simulators, "_LIBRARIES", ()):
-            notes["doctor"] = {finding.name: finding.status for finding in checks.examine()}
+        with mock.patch.object(installation, "_LIBRARIES", ()):
+            notes["doctor"] = {finding.name: finding.status for finding in doctor.examine()}
     train("miscounted", *target, place=[*place, "--num-processes=3"])
     train("same id", *target, place=[*place, "--process-id=1"])
 

@@ -1,25 +1,74 @@
-"""One step of each installed environment library, in a process of its own, since a bad one may crash."""
+"""`doctor`'s checks of what is installed: the versions, and a step of each simulator.
+
+This imports without JAX or Flax, so that it can report an installation in which they are broken.
+"""
 
 import contextlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
+import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxrl_sentinel.doctor.finding import Finding
-from jaxrl_sentinel.suites.brax.setup import has_own_physics
+from jaxrl_sentinel.training.storage.versions import installed
+
+Status = Literal["ok", "warn", "fail", "skip"]
+
+Verdict = tuple[Status, str, str | None]
+"""A `Finding` without its name."""
+
+
+class Finding(NamedTuple):
+    """The result of one check."""
+
+    name: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+    """What to do. Every failure and warning has one."""
+
+    def __str__(self) -> str:
+        line = f"{self.status.upper() if self.status == 'fail' else self.status:5}{self.name:15}{self.detail}"
+        return line if self.remedy is None else f"{line}\n{textwrap.indent(self.remedy, ' ' * 20)}"
+
+
+def versions() -> Finding:
+    listed = ", ".join(f"{name} {version}" for name, version in installed().items())
+    problems = list(conflicts(installed()))
+    return Finding("versions", "fail" if problems else "ok", listed, " ".join(problems) or None)
+
+
+def unimportable(error: Exception) -> Finding:
+    remedy = "Install the project again, in a new virtual environment."
+    return Finding("imports", "fail", f"{type(error).__name__}: {error}", remedy)
+
+
+def conflicts(found: Mapping[str, str]) -> Iterator[str]:
+    release = {name: tuple(map(int, re.findall(r"\d+", version)[:2])) for name, version in found.items()}
+    if release.get("jax", ()) < (0, 10) or release["jax"] != release.get("jaxlib"):
+        yield "jax and jaxlib must match, at 0.10 or later. Run: pip install --upgrade jax"
+    if "mujoco-mjx" in release and release.get("mujoco", ()) < release["mujoco-mjx"]:
+        yield f"MJX needs a MuJoCo as new as itself. Run: pip install mujoco=={found['mujoco-mjx']}"
+    if release.get("envpool", (1, 2)) < (1, 2):
+        yield "This EnvPool is older than the adapter supports. Run: pip install --upgrade envpool"
+
 
 _LIBRARIES = ("gymnasium", "envpool", "brax")
 _SECONDS = 55.0
 
 
 @contextlib.contextmanager
-def started() -> Iterator[Iterator[Finding]]:
-    """Starts them all, and yields their findings, which wait for each in turn."""
+def simulators_started() -> Iterator[Iterator[Finding]]:
+    """Starts one step of each installed library, in a process of its own, since a bad one may crash.
+
+    It yields their findings, which wait for each in turn.
+    """
     deadline, running = time.monotonic() + _SECONDS, {}
     # This process has the accelerators, and their arithmetic is checked there.
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "true"}
@@ -46,6 +95,7 @@ def _step_brax() -> np.ndarray:
     import jax
 
     from jaxrl_sentinel.envs import brax
+    from jaxrl_sentinel.suites.brax.setup import has_own_physics
 
     env = brax.load("inverted_pendulum", "spring" if has_own_physics() else "mjx")
     state, _ = env.reset(jax.random.key(0))
@@ -53,7 +103,7 @@ def _step_brax() -> np.ndarray:
 
 
 def _step_pool(library: str) -> np.ndarray:
-    from jaxrl_sentinel.suites.envpool.pool import EnvPoolTask
+    from jaxrl_sentinel.suites.envpool import EnvPoolTask
     from jaxrl_sentinel.suites.gymnasium.pool import GymnasiumTask
 
     name = "CartPole-v1"
@@ -64,6 +114,8 @@ def _step_pool(library: str) -> np.ndarray:
 
 
 def _finding(library: str, process: subprocess.Popen[str] | None, deadline: float) -> Finding:
+    from jaxrl_sentinel.suites.brax.setup import has_own_physics
+
     if process is None:
         return Finding(library, "skip", "not installed")
     try:

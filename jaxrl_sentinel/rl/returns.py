@@ -1,4 +1,4 @@
-"""V-trace (Espeholt et al., 2018)."""
+"""Advantages and value targets, from a batch's rewards."""
 
 import math
 from typing import Any
@@ -7,6 +7,31 @@ import chex
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+
+def gae(
+    rewards: Float[Array, "T *B"],
+    values: Float[Array, "T *B"],
+    next_values: Float[Array, "T *B"],
+    terminated: Bool[Array, "T *B"],
+    truncated: Bool[Array, "T *B"],
+    discount: float,
+    lambda_: float,
+) -> Float[Array, "T *B"]:
+    """Generalised advantage estimation (Schulman et al., 2016). Add `values` to get the λ-returns.
+
+    `next_values` are those of the observations that each step led to, before any reset. An episode that
+    terminated is worth nothing more; one that a time limit truncated is worth its final observation.
+    """
+    chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
+    errors = rewards + discount * jnp.where(terminated, 0, next_values) - values
+
+    def accumulate(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, ended = step
+        advantage = error + discount * lambda_ * jnp.where(ended, 0, later)
+        return advantage, advantage
+
+    return lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, terminated | truncated), reverse=True)[1]
 
 
 def vtrace(
@@ -20,7 +45,7 @@ def vtrace(
     lambda_: float = 1.0,
     max_rho: float = 1.0,
 ) -> tuple[Float[Array, "T *B"], Float[Array, "T *B"]]:
-    """The value targets, and the advantages for the policy gradient.
+    """V-trace (Espeholt et al., 2018): the value targets, and the advantages for the policy gradient.
 
     `log_ratios` compare the learner's policy with the one that acted. They are clipped before `exp`, which
     could overflow: at `max_rho` for the errors, and at 1 for the traces. Episodes end as in `gae`.

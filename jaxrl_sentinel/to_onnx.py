@@ -1,17 +1,139 @@
-"""ONNX's operators for each of JAX's primitives. A rule takes the graph, the equation and its operands."""
+"""Translates a JAX function of one example into an ONNX model of a batch, with a rule for each primitive."""
 
 import itertools
 import math
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+import onnx
+from jax.extend.core import JaxprEqn, Var
 
-from jaxrl_sentinel.exporting.graph import Graph, Value, element_type
+from jaxrl_sentinel.sentinel.replay import jaxprs
+
+OPSET = 18
+
+Value = Any
+"""The name of a value in the graph, or an array that is a constant."""
+
+
+def element_type(dtype: Any) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+class Graph:
+    """An ONNX graph under construction, whose arrays may have a batch axis of any size."""
+
+    def __init__(self, batch: Any, batched_input: str) -> None:
+        """`batch` is JAX's symbol for the batch size, which is the first dimension of `batched_input`."""
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self._names = map("value_{}".format, itertools.count())
+        self._batch, self._batch_size = batch, self.add("Shape", batched_input, end=1)
+
+    def add(self, operator: str, *inputs: Value, output: str | None = None, **attributes: Any) -> str:
+        output = output or next(self._names)
+        self.nodes.append(
+            onnx.helper.make_node(operator, list(map(self._name, inputs)), [output], **attributes)
+        )
+        return output
+
+    def integers(self, dimensions: Sequence[Any]) -> Value:
+        """A vector of sizes or positions, each of which may be a multiple of the batch size."""
+        pairs = [(0, x) if isinstance(x, int | np.integer) else divmod(x, self._batch) for x in dimensions]
+        multiples, rest = np.array(pairs, np.int64).reshape(-1, 2).T
+        return (
+            self.add("Add", self.add("Mul", self._batch_size, multiples), rest) if multiples.any() else rest
+        )
+
+    def reshape(self, x: Value, shape: Sequence[Any]) -> Value:
+        return self.add(
+            "Reshape", x, self.integers([size if isinstance(size, int) else -1 for size in shape])
+        )
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        if list(order) == sorted(order):
+            return x
+        return (
+            self.add("Transpose", x, perm=list(map(int, order)))
+            if isinstance(x, str)
+            else np.transpose(x, order)
+        )
+
+    def _name(self, value: Value) -> str:
+        if isinstance(value, str):
+            return value
+        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name := next(self._names)))
+        return name
+
+
+class Untranslatable(Exception):
+    """The message says what the function does that ONNX cannot."""
+
+
+def translate(
+    fn: Callable[..., Sequence[Any]], inputs: Mapping[str, jax.ShapeDtypeStruct], outputs: Sequence[str]
+) -> onnx.ModelProto:
+    """`fn` takes the `inputs` in order, and returns an array for each of the `outputs`."""
+    (batch,) = jax.export.symbolic_shape("batch")
+    batched = {name: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype) for name, x in inputs.items()}
+    traced, graph = jax.make_jaxpr(jax.vmap(fn))(*batched.values()), Graph(batch, next(iter(inputs)))
+    for name, value in zip(outputs, _call(graph, traced, list(inputs)), strict=True):
+        graph.add("Identity", value, output=name)
+    ends = _described(batched), _described(dict(zip(outputs, traced.out_avals, strict=True)))
+    return onnx.helper.make_model_gen_version(  # which is the oldest that has this opset
+        onnx.helper.make_graph(graph.nodes, "policy", *ends, graph.constants),
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="jaxrl-sentinel",
+    )
+
+
+def _described(arrays: Mapping[str, Any]) -> list[onnx.ValueInfoProto]:
+    return [
+        onnx.helper.make_tensor_value_info(name, element_type(x.dtype), ["batch", *x.shape[1:]])
+        for name, x in arrays.items()
+    ]
+
+
+def _call(graph: Graph, closed: Any, operands: Sequence[Value]) -> list[Value]:
+    jaxpr, consts = jaxprs.prune(closed)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Value]:
+        return [values[x] if isinstance(x, Var) else np.asarray(x.val, x.aval.dtype) for x in variables]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, _apply(graph, eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _apply(graph: Graph, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    name, results = eqn.primitive.name, jaxprs.shapes(eqn.outvars)
+    if name in jaxprs.IDENTITIES or name == "probe":
+        return operands
+    if called := jaxprs.callee(eqn, operands):
+        return _call(graph, *called)
+    if narrow := [x.dtype for x in results if x.dtype in ("bfloat16", "float16")]:
+        raise Untranslatable(f"it computes in {narrow[0]}, which no two runtimes round alike")
+    is_constant = not any(isinstance(x, str) for x in operands)
+    if is_constant and all(isinstance(size, int) for x in results for size in x.shape):
+        found = eqn.primitive.bind(*operands, **eqn.params)
+    elif name not in RULES:
+        raise Untranslatable(f"it uses JAX's operation `{name}`, which has no translation to ONNX here")
+    else:
+        try:
+            found = RULES[name](graph, eqn, *operands)
+        except NotImplementedError as error:
+            raise Untranslatable(
+                f"it uses `{name}` {error}, which has no translation to ONNX here"
+            ) from error
+    return list(found) if eqn.primitive.multiple_results else [found]
+
 
 Rule = Callable[..., Value | list[Value]]
+"""Adds ONNX's operators for one of JAX's primitives. It takes the graph, the equation and its operands."""
 
 _SAME_NAME = "abs add and ceil cos div erf exp floor log max min mul neg not or pow sign sin sqrt sub tanh"
 _SAME = {name: name.capitalize() for name in _SAME_NAME.split()} | {

@@ -1,21 +1,66 @@
-"""EnvPool behind the `Pool` protocol."""
+"""EnvPool, whose environments run on the host, in native threads: the suite, its pools and its presets."""
 
 import contextlib
 import ctypes
+import dataclasses
 import importlib
 import sys
 import warnings
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from jaxrl_sentinel import tables, user_code
+from jaxrl_sentinel.algorithms.config import Derived, Preset
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
 from jaxrl_sentinel.envs.packing import Packer
 from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
+from jaxrl_sentinel.schema import setting
+from jaxrl_sentinel.suites.base import Loaded, Request, Suite
+from jaxrl_sentinel.suites.construction import Configurable
+from jaxrl_sentinel.suites.gymnasium.suite import preset_for
 from jaxrl_sentinel.tables import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvPoolConfig(Configurable):
+    env_batch_size: int | None = setting(None, "Makes EnvPool asynchronous: act on this many at a time.")
+
+    def speed_advice(self) -> dict[str, str]:
+        if self.env_batch_size:
+            return {"inference": "Raise --env-batch-size, so that each policy call serves more environments."}
+        return {
+            "environments": "Double --num-envs and set --env-batch-size to half of it, so that the policy "
+            "waits for none."
+        }
+
+
+class EnvPool(Suite):
+    Config = EnvPoolConfig
+    on_host = True
+
+    def names(self) -> Sequence[str]:
+        return library().list_all_envs()
+
+    def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
+        return for_atari(algo, accelerator) if is_atari(env) else lookup(env, algo, accelerator)
+
+    def load(self, env: Any, request: Request) -> Loaded:
+        size = self.config.env_batch_size or 0
+        if size > request.num_envs:
+            raise UsageError(f"env_batch_size ({size}) cannot be above num_envs ({request.num_envs}).")
+        if size % request.processes:
+            raise UsageError(
+                f"env_batch_size ({size}) must be divisible by the {request.processes} processes."
+            )
+        task = EnvPoolTask(
+            env, request.episode_length, size // request.processes or None, self.config.env_config
+        )
+        return Loaded(task, task.config, notes=task.notes)
+
 
 _THE_TRAINERS = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "gym_reset_return_info"}
 # With `episodic_life`, EnvPool resets after each lost life, and a reset presses FIRE. Without it, Breakout
@@ -137,3 +182,54 @@ class NativePool:
 
     def kill(self) -> None:
         """EnvPool has threads, and no processes."""
+
+
+# A step of CartPole is all overhead, which EnvPool pays once for the whole pool.
+_PPO: dict[str, Preset] = {"CartPole-v1": {"num_envs": 128, "unroll_length": 16, "batch_size": 16}}
+
+_ATARI: dict[str, Preset] = {
+    # Schulman et al., 2017, in the form of OpenAI's Baselines that CleanRL reproduces.
+    "ppo": {
+        "steps": 10_000_000,
+        "num_envs": 8,
+        "unroll_length": 128,
+        "batch_size": 2,
+        "num_minibatches": 4,
+        "learning_rate": 2.5e-4,
+        "clipping_epsilon": 0.1,
+        "max_grad_norm": 0.5,
+        "network": "nature",
+    },
+    # Espeholt et al., 2018: 200 million frames, four to a step.
+    "vtrace": {
+        "steps": 50_000_000,
+        "num_envs": 128,
+        "unroll_length": 20,
+        "batch_size": 32,
+        "learning_rate": 6e-4,
+        "optimizer": "rmsprop",
+        "network": "impala",
+    },
+}
+
+_ALL_ATARI: Preset = {
+    "reward_scaling": 1.0,
+    # The papers clip each reward to its sign, which makes another game of it. Unclipped ones need a scale.
+    "normalize_rewards": Derived(lambda given: not given.get("env_config", {}).get("reward_clip")),
+    "entropy_cost": 0.01,
+    "value_hidden_sizes": (128, 128),
+    "num_eval_envs": 8,
+}
+_ALL_ATARI_ON_CPU: Preset = {"steps": 1_000_000, "num_evals": 3, "num_eval_envs": 4}
+_ATARI_ON_CPU: dict[str, Preset] = {"vtrace": {"num_envs": 32, "network": "nature"}}
+
+
+def lookup(env: str, algo: str, accelerator: bool) -> Preset:
+    return preset_for(env, algo, accelerator) | (_PPO.get(env, {}) if algo == "ppo" else {})
+
+
+def for_atari(algo: str, accelerator: bool) -> Preset:
+    if algo not in _ATARI:
+        return {}
+    preset = _ALL_ATARI | _ATARI[algo]
+    return preset if accelerator else preset | _ALL_ATARI_ON_CPU | _ATARI_ON_CPU.get(algo, {})

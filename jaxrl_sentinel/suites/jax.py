@@ -1,4 +1,4 @@
-"""Takes any `js.Env` as it is."""
+"""Environments written to the `js.Env` protocol, with no library behind them."""
 
 from typing import Any
 

@@ -1,1 +1,0 @@
-"""Flax modules. Algorithms see only their `init` and `apply`."""

@@ -1,1 +1,0 @@
-"""EnvPool, whose environments run on the host, in native threads."""

@@ -1,1 +1,0 @@
-"""Environments written to the `js.Env` protocol, with no library behind them."""

@@ -7,6 +7,7 @@ import importlib.util
 import shlex
 import sys
 import sysconfig
+import time
 import traceback
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,8 @@ from jaxrl_sentinel.errors import UsageError, unknown
 _UNASKED = "<unasked "
 _scopes: list[list[str]] = []
 """For each `importing` block that is open, the folders that it will take off `sys.path`."""
+_neighbours: dict[str, tuple[Path, float]] = {}
+"""The modules that were imported from such a folder: each one's file, and a time before it was read."""
 
 
 def is_reference(name: str) -> bool:
@@ -47,12 +50,17 @@ def absolute(name: str) -> str:
 def importing() -> Iterator[None]:
     """A file that is loaded within the block can import its neighbours until the outermost block ends."""
     _scopes.append([])
+    known, began = dict(sys.modules), time.time()
     try:
         yield
     finally:
         for folder in _scopes.pop():
             if folder in sys.path:
                 sys.path.remove(folder)
+            for name, module in list(sys.modules.items()):
+                file = None if module is known.get(name) else getattr(module, "__file__", None)
+                if file and _provides(Path(folder), name) and Path(file).is_relative_to(folder):
+                    _neighbours[name] = Path(file), began
 
 
 @importing()
@@ -177,8 +185,7 @@ def is_users(filename: str) -> bool:
 
 
 def _import_module(name: str) -> ModuleType:
-    top = name.partition(".")[0]
-    if Path(top).is_dir() or Path(f"{top}.py").is_file():
+    if _provides(Path.cwd(), name):
         _make_importable(Path.cwd())  # as `python -m` would; an installed command does not
     return importlib.import_module(name)
 
@@ -203,7 +210,27 @@ def _run_file(path: Path, contents: bytes) -> ModuleType:
     return module
 
 
+def _provides(folder: Path, module: str) -> bool:
+    top = module.partition(".")[0]
+    return (folder / top).is_dir() or (folder / f"{top}.py").is_file()
+
+
+def _forget_stale_neighbours(folder: Path) -> None:
+    """Python would keep a `helper` that has been edited since, or take another project's for this one's."""
+    for name, (file, imported) in _neighbours.items():
+        is_shadowed = _provides(folder, name) and not file.is_relative_to(folder)
+        if is_shadowed or not file.exists() or file.stat().st_mtime > imported:
+            break
+    else:
+        return
+    while _neighbours:  # any of the others may hold a part of it
+        sys.modules.pop(_neighbours.popitem()[0], None)
+    _run_file.cache_clear()
+    importlib.invalidate_caches()
+
+
 def _make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
+        _forget_stale_neighbours(folder)
         sys.path.append(str(folder))
         _scopes[0].append(str(folder))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 import jaxrl_sentinel as js
 
-TASKS = ("Prize", "Windfall", "Force", "Spike", "Cliff", "CostlyCliff", "Explosion", "Unlucky")
+TASKS = ("Prize", "Windfall", "Force", "Spike", "Cliff", "CostlyCliff", "Explosion", "Runaway", "Unlucky")
 
 
 class Tasks(js.Env):
@@ -20,6 +20,7 @@ class Tasks(js.Env):
     Cliff        The reward is 1 + x, and past 1.5 the state is NaN. Stopping short earns about 112.
     CostlyCliff  Likewise, less 5 for each step, so that an early end would pay.
     Explosion    Like Cliff, but the state and the reward grow for five steps before they overflow.
+    Runaway      Likewise, but they grow only fivefold in a step, for 17 steps.
     Unlucky      One reward in 1,000 is NaN, whatever the policy does.
     """
 
@@ -41,6 +42,7 @@ class Tasks(js.Env):
         )
         answer = jnp.where(before > 500, 10 * (1 - jnp.abs(action[0] - (before - 1800) / 1500)), 0)
         fallen, exploded = jnp.where(x > 1.5, jnp.nan, x), jnp.where(before > 1.5, 1e8 * before, x)
+        ran = jnp.where(before > 1e12, jnp.nan, jnp.where(before > 1.5, 5 * before, x))
         each = {  # the state, the observation and the reward
             "Prize": (x, x, jnp.where(x > 1.1, 1e4, 1 - x**2)),
             "Windfall": (x, x, jnp.where(chance < 2e-4, -1e30, 1 - x**2)),
@@ -49,6 +51,7 @@ class Tasks(js.Env):
             "Cliff": (fallen, fallen, 1 + fallen),
             "CostlyCliff": (fallen, fallen, fallen - 4),
             "Explosion": (exploded, exploded, 1 + exploded),
+            "Runaway": (ran, ran, 1 + ran),
             "Unlucky": (x, x, jnp.where(chance < 1e-3, jnp.nan, 1 - x**2)),
         }
         x, obs, reward = jnp.array([each[name] for name in TASKS])[self.task]

@@ -51,11 +51,6 @@ class AlgorithmConfig(Schema, abc.ABC):
         return "float32"
 
     @property
-    def network_dtype(self) -> str:
-        """The type in which the policy computes."""
-        return self.dtype
-
-    @property
     def scaling(self) -> Scaling:
         return Scaling()
 

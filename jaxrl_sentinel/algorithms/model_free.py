@@ -73,10 +73,6 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
         return self.batch_size * self.minibatches
 
     @property
-    def network_dtype(self) -> str:
-        return "bfloat16" if self.bfloat16 else self.dtype
-
-    @property
     def scaling(self) -> Scaling:
         return super().scaling._replace(normalize_rewards=self.normalize_rewards)
 

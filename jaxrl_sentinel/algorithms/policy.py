@@ -1,12 +1,14 @@
 """The `Policy` protocol. Rollouts, evaluation, host inference and rendering all act through it."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from numpy.typing import ArrayLike
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Spec
@@ -111,29 +113,31 @@ def require_sound(policy: Any, source: str) -> None:
         )
 
 
-def first_choices(
-    policy: Policy, obs: Float[Array, "B T *observation"], key: PRNGKeyArray | None = None
-) -> Any:
-    """The action, sample and log-probability at each step of `B` episodes that see these observations."""
+def along_episodes(
+    policy: Policy, choose: Callable[[PyTree, Array], tuple], obs: Float[Array, "B T *observation"]
+) -> list[Array]:
+    """What `choose(carry, obs)` gives after the next carry, in `B` episodes that see these observations."""
 
-    def advance(carries: PyTree, obs: Array) -> tuple[PyTree, PyTree]:
-        carries, *choice = jax.vmap(lambda carry, one: policy.act_with_log_prob(carry, one, key))(
-            carries, obs
-        )
-        return carries, choice
+    def episode(obs: Array) -> list[Array]:
+        def advance(carry: PyTree, one: Array) -> tuple[PyTree, list[Array]]:
+            carry, *choice = choose(carry, one)
+            return carry, choice
 
-    return jax.lax.scan(advance, initial_carries(policy, len(obs)), obs.swapaxes(0, 1))[1]
+        return jax.lax.scan(advance, policy.initial_carry(), obs)[1]
+
+    return jax.vmap(episode)(obs)
 
 
 def plausible_observations(
-    policy: Policy, spec: Spec, random: np.random.Generator, batch: tuple[int, ...]
+    policy: Policy, spec: Spec, random: np.random.Generator, batch: tuple[int, ...], spread: ArrayLike = 1
 ) -> np.ndarray:
-    """Drawn from the policy's normaliser, if it has one of ours."""
+    """Drawn from the policy's normaliser, if it has one of ours. `spread` widens each row's draw."""
     shape, seen = (*batch, *spec.observation_shape), getattr(policy, "normalizer", None)
     if spec.observation_dtype == "uint8":
         return random.integers(256, size=shape, dtype=np.uint8)
     mean, variance = (seen.mean, seen.variance) if isinstance(seen, Normalizer) else (0, 1)
-    return random.normal(mean, np.sqrt(variance), shape).astype(np.float32)
+    spread = np.reshape(spread, (-1,) + (1,) * (len(shape) - 1))
+    return random.normal(mean, spread * np.sqrt(variance), shape).astype(np.float32)
 
 
 def initial_carries(policy: Policy, count: int) -> PyTree:

@@ -1,8 +1,8 @@
 """What an algorithm learns from an episode that blew up: its sound steps, and that a blow-up does not pay.
 
 A simulator gives huge values before it gives infinite ones. So the steps that lead up to the break are *wild*
-for as long as their observation or reward lies far outside the range of the other episodes. The first of them
-began in a sound state, and is charged for the blow-up. The rest are left out.
+for as long as their observation or reward lies far outside the range of the other episodes, or is growing out
+of it. The first of them began in a sound state, and is charged for the blow-up. The rest are left out.
 
 The charged step leads back to its own observation, as a truncation, and its reward is minus what a horizon of
 steps usually earns or costs. So it is worth less than carrying on, whatever the sign of the rewards and
@@ -23,7 +23,8 @@ from jaxrl_sentinel.rl.spikes import ABSURD, Range, usual_range
 
 _RECENT = 0.01
 """The share of episodes in quarantine above which a wild end of a rollout is taken for a blow-up to come."""
-_GROWING, _RUNAWAY = 1.5, 10
+_GROWING = 1.5
+"""The factor by which a runaway grows in a step, at least."""
 
 
 class _Verdict(NamedTuple):
@@ -59,18 +60,32 @@ def apply(experience: Experience, horizon: Array | float, recent_rate: Float[Arr
 def _judge(batch: Batch, broken: Bool[Array, "T B"], horizon: Array | float) -> _Verdict:
     ended = batch.ended | broken
     obs, next_obs = (x.astype(batch.reward.dtype) for x in (batch.obs, batch.next_obs))
-    usual, is_modest = batch.valid & ~broken, (jnp.abs(next_obs) < ABSURD).all(range(2, obs.ndim))
-    for likely_sound in (is_modest, ~_leading_to(broken, ~ended)):
+    # A time limit or the rollout's end may come before the NaN.
+    unseen = batch.truncated.at[-1].set(True) & ~batch.terminated & batch.valid
+
+    # Where most episodes blow up, most steps are wild. So the range is taken from the likeliest to be sound.
+    size, next_size = (_excess(x, Range(0 * x, 0 * x)) for x in (obs, next_obs))
+    swells = next_size > _GROWING * size
+    usual = batch.valid & ~broken
+    for likely_sound in (
+        next_size < ABSURD,
+        ~_leading_to(broken | (unseen & swells), swells & ~ended),
+        ~_leading_to(broken, ~ended),
+    ):
         are_enough = 10 * lax.psum((usual & likely_sound).sum(), AXIS) >= lax.psum(usual.sum(), AXIS)
         usual &= likely_sound | ~are_enough
-    obs_range, reward_range = (usual_range(x, usual, AXIS)[1].widened() for x in (obs, batch.reward))
-    before, after = _excess(obs, obs_range), _excess(next_obs, obs_range)
-    wild = (after > 0) | (_excess(batch.reward, reward_range) > 0)
+    obs_range, reward_range = (usual_range(x, usual, AXIS)[1] for x in (obs, batch.reward))
+    reward_range = reward_range.widened()
+    before, after = _excess(obs, obs_range.widened()), _excess(next_obs, obs_range.widened())
+    # A runaway counts from its first step. A value function that is fitted to states on the way diverges.
+    leaves_the_range = swells & (_excess(next_obs, obs_range) > 0)
+    wild = (after > 0) | leaves_the_range | (_excess(batch.reward, reward_range) > 0)
 
-    # A time limit or the rollout's end may come before the NaN, and the rewards on the way must not be paid.
-    unseen = batch.truncated.at[-1].set(True) & ~batch.terminated & batch.valid
-    lost = _leading_to(broken | (unseen & (after > _GROWING * before)), wild & ~ended)
-    runs_away = _leading_to(lost & (before > 0) & (after > _RUNAWAY * before), wild & ~ended)
+    # The rewards on the way to an unseen NaN must not be paid. It is charged once it has grown twice running.
+    grows = after > _GROWING * before
+    lost = _leading_to(broken | (unseen & grows), wild & ~ended)
+    grew = lost & grows & (before > 0)
+    runs_away = _leading_to(grew & jnp.pad(grew & ~ended, ((1, 0), (0, 0)))[:-1], wild & ~ended)
     is_first = lost & ~jnp.pad(lost & ~ended, ((1, 0), (0, 0)))[:-1] & (before == 0) & batch.valid
     acted = _is_finite((batch.sample, batch.log_prob, batch.carry))
     charged = is_first & acted & (_leading_to(broken, wild & ~ended) | runs_away)

@@ -47,6 +47,8 @@ class Job(abc.ABC):
         self.settings, self.loaded, self.algorithm, self.processes = settings, loaded, algorithm, processes
         self.sources: Digests = {}
         """Of the files of the user's own code, as they were loaded."""
+        self.untraced: list[str] = []
+        """Digests of the objects that the programs do not show."""
         self.shown = loaded.env
         """What the suite is given to render."""
         self.witness = Witness(algorithm)
@@ -118,7 +120,10 @@ class Job(abc.ABC):
 
     @functools.cached_property
     def code_digest(self) -> str:
-        return code_digest.of(self.trace().jaxpr, self.sources.values())
+        has_own_evaluation = self.settings.run.run_evals and self.settings.run.eval_env is not None
+        names = ["step", "init", "play"] if has_own_evaluation else ["step", "init"]
+        traced = [self.programs.traced(name).jaxpr for name in names]
+        return code_digest.of(traced, [*self.sources.values(), *self.untraced])
 
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""

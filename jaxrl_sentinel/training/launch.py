@@ -22,7 +22,7 @@ from jaxrl_sentinel.training.processes.single import Processes
 from jaxrl_sentinel.training.settings import memory
 from jaxrl_sentinel.training.settings.run import Settings
 from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.storage import sources
+from jaxrl_sentinel.training.storage import code_digest, sources
 
 _ON_DEVICE_ONLY = {
     "lanes": False,
@@ -117,7 +117,9 @@ def _on_host(settings: Settings, env: Any, processes: Processes, sink: Sink) -> 
         )
     load = functools.partial(_load, settings, env, processes)
     loaded = watchdog.watched(load, settings.run.stall_timeout, "the actor", watchdog.STARTING)
-    return HostJob(settings, loaded, _algorithm(settings, loaded.env.spec), processes)
+    job = HostJob(settings, loaded, _algorithm(settings, loaded.env.spec), processes)
+    job.untraced = [] if isinstance(env, str) else [code_digest.of_object(env)]
+    return job
 
 
 def _by_name(setting: str, env: Any) -> Any:

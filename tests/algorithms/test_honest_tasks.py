@@ -32,6 +32,7 @@ def train_and_play(task, played):
         ("Cliff", "Cliff", 100),
         ("CostlyCliff", "Cliff", 100),
         ("Explosion", "Cliff", 100),
+        ("Runaway", "Cliff", 100),
         ("Unlucky", "Spike", 48),
     ],
 )

@@ -1,5 +1,6 @@
 """A user's own algorithm may give privileged observations to its value function, and not to its policy."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -50,6 +51,16 @@ SPEC = js.Spec((2,), 3, parts={"privileged_state": (1,), "state": (1,)})
 def test_a_policy_that_reads_them_is_refused(act):
     with pytest.raises(ValueError, match=r"reads the privileged 'privileged_state'.*without_privileged"):
         privileged.require_unread(algorithm_with(act)(SPEC))
+
+
+def test_so_is_a_wide_network_whose_outputs_a_change_of_its_weights_could_saturate():
+    class Wide(algorithm_with(lambda hide, carry, obs, weights: jnp.tanh(network.apply(weights, obs)))):
+        def init_learner(self, key):
+            return network.init(key, jnp.zeros(2))
+
+    network = nn.Sequential([nn.Dense(512), nn.relu, nn.Dense(256), nn.relu, nn.Dense(3)])
+    with pytest.raises(ValueError, match="reads the privileged"):
+        privileged.require_unread(Wide(SPEC))
 
 
 def test_a_run_is_refused_before_it_writes_and_goes_ahead_with_the_remedy(tmp_path):

@@ -1,17 +1,23 @@
 """A run and the user's code that it was trained on."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
-import sys
+import time
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel import user_files
+from jaxrl_sentinel import user_code, user_files
 from jaxrl_sentinel.cli.main import main
+from jaxrl_sentinel.training.storage.witness import Witness
 from tests.runs import TINY, summary
 from tests.toys import STEPS
+from tests.user_algorithms import Reinforce
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -41,12 +47,6 @@ class Net(nn.Module):
         return nn.Dense(self.outputs)(hidden), nn.Dense(1)(hidden)[:, 0]
 """
 PLANTED = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\n" + NETWORK
-
-
-@pytest.fixture(autouse=True)
-def forgotten_imports():
-    yield
-    sys.modules.pop("prizes", None)
 
 
 def test_a_copied_project_resumes_on_its_own_edited_file_and_says_so(tmp_path, capsys):
@@ -93,7 +93,52 @@ def test_an_edit_that_changes_the_policy_is_refused_everywhere_and_a_comment_is_
         assert main([command, str(run)]) == 2 and f"restore {file}" in capsys.readouterr().err
     assert summary(run) == stored and not (run / "policy.onnx").exists()
     file.write_text(f"# A remark.{NETWORK}")
-    assert js.load_policy(run)([0.5, 0.1]) == before
+    with pytest.warns(UserWarning, match="net.py has changed"):
+        assert js.load_policy(run)([0.5, 0.1]) == before
+
+
+def test_a_neighbour_is_that_of_the_files_own_project_and_as_it_is_now(tmp_path):
+    def gain(project, value):
+        (tmp_path / project).mkdir(exist_ok=True)
+        (tmp_path / project / "main.py").write_text("from gains import GAIN")
+        (tmp_path / project / "gains.py").write_text(f"GAIN = {value}")
+        os.utime(tmp_path / project / "gains.py", (0, time.time()))  # the system's clock for files is coarse
+        return user_code.load(f"{tmp_path / project}/main.py:GAIN")
+
+    assert [gain("a", 1), gain("b", 2), gain("b", 30), gain("a", 1)] == [1, 2, 30, 1]
+
+
+def witness_of(act):
+    class Own(js.Policy):
+        def act(self, carry, obs, key=None):
+            return carry, act(obs[:1])
+
+        def act_with_log_prob(self, carry, obs, key):
+            sample = jax.random.normal(key, (1,))
+            return carry, sample, sample, 0.0
+
+    class Mine(Reinforce):
+        def policy(self, learner):
+            return Own()
+
+    return Witness(Mine(js.Spec((2,), 1)))
+
+
+@pytest.mark.parametrize(
+    ("trained", "edited", "is_refused"),
+    [
+        (jnp.tanh, jax.nn.relu, True),
+        (lambda x: x.clip(-5, 5), lambda x: x.clip(-50, 50), True),
+        (lambda x: x, lambda x: 1.01 * x, True),
+        (lambda x: jnp.bfloat16(x), lambda x: jnp.bfloat16(1.01 * x), False),
+    ],
+    ids=["a function", "a clip", "a percent", "a percent in bfloat16"],
+)
+def test_an_own_policy_is_held_to_what_its_act_gave(tmp_path, trained, edited, is_refused):
+    (tmp_path / "actions.npz").write_bytes(witness_of(trained).testimony(()))
+    witness_of(trained).require_same((), tmp_path, {}, js.Sink())
+    with pytest.raises(ValueError, match="not the policy") if is_refused else contextlib.nullcontext():
+        witness_of(edited).require_same((), tmp_path, {}, js.Sink())
 
 
 def test_damaged_answers_cost_only_the_check(project):
@@ -154,6 +199,23 @@ def test_nor_can_its_config_name_a_file_within_it(project, name, monkeypatch):
     assert not (run / "ran").exists()
 
 
+def test_nor_a_module_of_the_project_around_it(project, monkeypatch):
+    monkeypatch.chdir(project.parent)
+    (project / "net.py").write_text(PLANTED)
+    config = project / "runs" / "a" / "config.toml"
+    config.write_text(re.sub("network = .*", 'network = "project.net:Net"', config.read_text()))
+    with pytest.raises(ValueError, match="was not run"):
+        js.load_policy(config.parent)
+    assert not (project / "ran").exists()
+
+
+def test_nor_another_config_file(project, capsys):
+    config = project / "runs" / "a" / "config.toml"
+    config.write_text(f'config = "{project}/other.toml"\n{config.read_text()}')
+    assert main(["train", "jax", "tests.toys:Point", f"--config={config}", "--dry-run"]) == 2
+    assert "one config file cannot name another" in capsys.readouterr().err
+
+
 def test_nor_call_a_librarys_function_with_its_own_arguments(project, capsys):
     config = (run := project / "runs" / "a") / "config.toml"
     call = f'[env_config]\nname = "{project}/made"\n'
@@ -175,4 +237,4 @@ def test_the_files_behind_an_object_are_its_own_and_its_bases_but_no_librarys():
         pass
 
     files = {file.name for file in user_files.behind([Mine(), "ppo", None, js.PPO, pytest.raises])}
-    assert files == {"test_own_files.py", "toys.py", "runs.py"}
+    assert files == {"test_own_files.py", "toys.py", "runs.py", "user_algorithms.py"}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_sentinel import tables
+from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.settings import config_file, schedule
 from jaxrl_sentinel.training.settings.config_file import TABLE
 from jaxrl_sentinel.training.storage import format_1, sources
@@ -27,6 +28,8 @@ def over_their_file(given: Mapping[str, Any]) -> dict[str, Any]:
 def in_file(path: Path) -> dict[str, Any]:
     """The file may be a run's `config.toml`, from any release and from anyone."""
     stored, folder = config_file.read(path), RunFolder(path.parent)
+    if "config" in stored:
+        raise UsageError(f"{path} sets config, and one config file cannot name another.")
     stored.pop(format_1.REMOVED, None)
     is_of_a_run = folder.summary.exists() or (folder.path / sources.FILE).exists()
     return folder.vetted(stored) if is_of_a_run else stored

@@ -72,6 +72,6 @@ def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: An
         )
         learner = jax.device_get(store.rebuild(State(shapes, None, None), leaves).learner)  # type: ignore[arg-type]
         files = sources.digests(user_files.behind([algo, *map(needed.get, parts_of(kind.Config))]))
-        if not Witness(algorithm).require_same(learner, checkpoint, files, sink):
-            sources.warn_of_changes(folder.path, files, sink)
+        Witness(algorithm).require_same(learner, checkpoint, files, sink)
+        sources.warn_of_changes(folder.path, files, sink)
         return (make(needed | changes) if changes else algorithm).policy(learner)

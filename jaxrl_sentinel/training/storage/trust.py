@@ -46,6 +46,7 @@ def vetted(run_dir: Path, stored: Mapping[str, Any], whole: Path) -> dict[str, A
         is_doubtful = (
             (found.endswith(".py") and not (Path(source).is_absolute() and _is_same(found, source)))
             or _lies_in(found, whole)
+            or _holds(found, run_dir)
             or (name in _CALLED_WITH_ENV_CONFIG and "env_config" in stored and _is_installed(found))
         )
         if _lies_in(found, run_dir) or (is_doubtful and not _is_marked(run_dir, stored, name)):
@@ -89,6 +90,12 @@ def _lies_in(source: str, folder: Path) -> bool:
         paths = [stem for stem in stems if stem.exists() or any(stem.parent.glob(f"{stem.name}.*"))]
     inside = folder.resolve()
     return any(x.resolve().is_relative_to(inside) or x.parent.resolve().is_relative_to(inside) for x in paths)
+
+
+def _holds(source: str, folder: Path) -> bool:
+    """Whether this module's package is a folder around the run, as someone's unpacked project would be."""
+    package = source.partition(".")[0]
+    return package.isidentifier() and folder.resolve().is_relative_to(Path(package).resolve())
 
 
 def _is_installed(source: str) -> bool:

@@ -9,7 +9,6 @@ import itertools
 import shutil
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ def examine() -> Iterator[Finding]:
         yield from results
 
 
-def _own_devices() -> list[Any]:
+def _own_devices() -> list[jax.Device]:
     """On a TPU pod, JAX lists those of the other hosts too."""
     return [device for device in choose(None) if device.process_index == jax.process_index()]
 
@@ -49,7 +48,7 @@ _STATUS: dict[str, Status] = {"agrees": "ok", "kink": "warn", "wrong": "fail", "
 
 
 @caller_state.borrowed()
-def gradient(env: str, given: Mapping[str, Any], sink: Sink) -> Finding:
+def gradient(env: str, given: Mapping[str, object], sink: Sink) -> Finding:
     """Checks a named environment's gradient, as APG does when it starts."""
     settings, loadable = resolve(env, {**given, "algo": "apg"}, sink)
     with launch.create(settings, loadable, joining.current(), sink) as job:
@@ -85,12 +84,12 @@ def add_at(values: jax.Array, slots: jax.Array) -> jax.Array:
     return jnp.zeros(_SLOTS, values.dtype).at[slots].add(values)
 
 
-def matmul(devices: Sequence[Any]) -> Verdict:
+def matmul(devices: Sequence[jax.Device]) -> Verdict:
     a, b = _random((512, 512), (512, 512))
     return _compare(multiply, (a, b), np.einsum("ij,jk->ik", a, b, dtype=np.float64), devices)
 
 
-def convolution(devices: Sequence[Any]) -> Verdict:
+def convolution(devices: Sequence[jax.Device]) -> Verdict:
     x, kernel = _random((8, 32, 32, 16), (3, 3, 16, 32))
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(1, 2))
     return _compare(
@@ -98,7 +97,7 @@ def convolution(devices: Sequence[Any]) -> Verdict:
     )
 
 
-def host_blas(_: Sequence[Any]) -> Verdict:
+def host_blas(_: Sequence[jax.Device]) -> Verdict:
     a, b = _random((512, 512), (512, 512))
     error = _error(a @ b, np.einsum("ij,jk->ik", a, b, dtype=np.float64))
     if error < _TOLERANCE:
@@ -107,7 +106,7 @@ def host_blas(_: Sequence[Any]) -> Verdict:
     return "fail", f"its BLAS is off by {error:.2g}", remedy
 
 
-def precision(devices: Sequence[Any]) -> Verdict:
+def precision(devices: Sequence[jax.Device]) -> Verdict:
     """Multiplies 1 + 2**-k by one, and sees up to which k the small part survives."""
     values = np.tile((1 + 2.0 ** -np.arange(1, 24)).astype(np.float32)[:, None], (16, 256))
     product = jax.jit(jnp.matmul)(*jax.device_put((values, np.eye(256, dtype=np.float32)), devices[0]))
@@ -122,32 +121,36 @@ def precision(devices: Sequence[Any]) -> Verdict:
     return "warn", f"a default matmul keeps {bits} of float32's 23 bits{kind}", remedy
 
 
-def repeatability(devices: Sequence[Any]) -> Verdict:
+def repeatability(devices: Sequence[jax.Device]) -> Verdict:
     @jax.jit
     def slope(x: jax.Array, kernel: jax.Array, weights: jax.Array) -> jax.Array:
-        return jax.grad(lambda k: jnp.tanh(multiply(convolve(x, k).reshape(-1, 32), weights) / 64).sum())(
-            kernel
-        )
+        def loss(kernel: jax.Array) -> jax.Array:
+            return jnp.tanh(multiply(convolve(x, kernel).reshape(-1, 32), weights) / 64).sum()
+
+        return jax.grad(loss)(kernel)
 
     return _repeat(slope, _random((8, 32, 32, 16), (3, 3, 16, 32), (32, 64)), "gradient", devices)
 
 
-def scatter(devices: Sequence[Any]) -> Verdict:
+def scatter(devices: Sequence[jax.Device]) -> Verdict:
     """Hundreds of values meet in each slot, so the order in which they are added shows in the last bits."""
     (values,) = _random((2**16,))
     slots = np.random.default_rng(1).integers(_SLOTS, size=len(values), dtype=np.int32)
     verdict = _compare(add_at, (values, slots), np.bincount(slots, values, _SLOTS), devices)
-    return (
-        _repeat(jax.jit(add_at), (values, slots), "scatter-add", devices) if verdict[0] == "ok" else verdict
-    )
+    if verdict[0] != "ok":
+        return verdict
+    return _repeat(jax.jit(add_at), (values, slots), "scatter-add", devices)
 
 
-def _repeat(fn: Callable[..., Any], inputs: Any, what: str, devices: Sequence[Any]) -> Verdict:
+def _repeat(
+    fn: Callable[..., jax.Array], inputs: Sequence[np.ndarray], what: str, devices: Sequence[jax.Device]
+) -> Verdict:
     results = [
         {np.asarray(fn(*jax.device_put(inputs, device))).tobytes() for _ in range(_REPEATS)}
         for device in devices
     ]
-    if varying := [str(device) for device, seen in zip(devices, results, strict=True) if len(seen) > 1]:
+    varying = [str(device) for device, seen in zip(devices, results, strict=True) if len(seen) > 1]
+    if varying:
         detail = f"the same {what} varies between repeats on {', '.join(varying)}"
     elif len(set.union(*results)) > 1:
         detail = f"the devices give different bits for the same {what}"
@@ -164,18 +167,22 @@ def _random(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def _error(actual: Any, expected: np.ndarray) -> float:
+def _error(actual: jax.Array | np.ndarray, expected: np.ndarray) -> float:
     """NaN if anything is, so that no comparison with a tolerance passes."""
     return float(np.abs(np.asarray(actual) - expected).max() / expected.std())
 
 
-def _compare(fn: Callable[..., Any], inputs: Any, expected: np.ndarray, devices: Sequence[Any]) -> Verdict:
+def _compare(
+    fn: Callable[..., jax.Array],
+    inputs: Sequence[np.ndarray],
+    expected: np.ndarray,
+    devices: Sequence[jax.Device],
+) -> Verdict:
     errors = {
         str(device): _error(jax.jit(fn)(*jax.device_put(inputs, device)), expected) for device in devices
     }
-    if wrong := [
-        f"{device} is off by {error:.2g}" for device, error in errors.items() if not error < _TOLERANCE
-    ]:
+    wrong = [f"{device} is off by {error:.2g}" for device, error in errors.items() if not error < _TOLERANCE]
+    if wrong:
         return "fail", "; ".join(wrong), _SUSPECT
     return "ok", f"every device is within {max(errors.values()):.0e} of float64", None
 
@@ -187,7 +194,7 @@ _BAD_LINK = (
 )
 
 
-def inventory(devices: Sequence[Any]) -> Verdict:
+def inventory(devices: Sequence[jax.Device]) -> Verdict:
     kinds = collections.Counter(device.device_kind for device in devices)
     detail = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
     if devices[0].platform == "cpu" and shutil.which("nvidia-smi"):
@@ -206,7 +213,7 @@ def exchange(row: jax.Array) -> dict[str, jax.Array]:
     }
 
 
-def collectives(devices: Sequence[Any]) -> Verdict:
+def collectives(devices: Sequence[jax.Device]) -> Verdict:
     if len(devices) == 1:
         return _ONE_DEVICE
     # Whole numbers, whose sum is exact in any order.
@@ -218,16 +225,16 @@ def collectives(devices: Sequence[Any]) -> Verdict:
         for name, values in expected.items()
         for i in np.flatnonzero((actual[name] != values).any(1)).tolist()
     ]
-    return (
-        ("fail", "; ".join(wrong), _BAD_LINK) if wrong else ("ok", f"{', '.join(expected)} are exact", None)
-    )
+    if wrong:
+        return "fail", "; ".join(wrong), _BAD_LINK
+    return "ok", f"{', '.join(expected)} are exact", None
 
 
-def send(array: jax.Array, device: Any) -> jax.Array:
+def send(array: jax.Array, device: jax.Device) -> jax.Array:
     return jax.device_put(array, device, may_alias=False)
 
 
-def copies(devices: Sequence[Any]) -> Verdict:
+def copies(devices: Sequence[jax.Device]) -> Verdict:
     if len(devices) == 1:
         return _ONE_DEVICE
     words = np.random.default_rng(0).integers(2**32, size=2**16, dtype=np.uint32)

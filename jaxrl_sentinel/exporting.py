@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,15 +55,13 @@ class Interface:
 
     def as_input(self, whole: np.ndarray) -> np.ndarray:
         """The part of a batch of observations that the model takes."""
-        return (
-            whole[:, np.repeat([key in self._read for key in self._sizes], list(self._sizes.values()))]
-            if self._sizes
-            else whole
-        )
+        if not self._sizes:
+            return whole
+        return whole[:, np.repeat([key in self._read for key in self._sizes], list(self._sizes.values()))]
 
     def metadata(self) -> dict[str, str]:
         """What a caller needs to know beyond the shapes, as JSON."""
-        facts: dict[str, Any] = {
+        facts: dict[str, object] = {
             "obs_entries": {key: self._sizes[key] for key in self._read},
             "one_hot": self.spec.choices,
             "initial_carry": self.initial_carry.tolist(),
@@ -113,7 +111,7 @@ def export(run_dir: PathLike, out: PathLike | None = None, **own_code: object) -
 
 
 @caller_state.borrowed()
-def write(run_dir: PathLike, out: PathLike | None, own_code: dict[str, Any], sink: Sink) -> Exported:
+def write(run_dir: PathLike, out: PathLike | None, own_code: dict[str, object], sink: Sink) -> Exported:
     require_extra("onnx", "onnx", "onnxruntime")
     import onnx
 
@@ -134,7 +132,8 @@ def write(run_dir: PathLike, out: PathLike | None, own_code: dict[str, Any], sin
         except to_onnx.Untranslatable as error:
             raise UsageError(f"The {subject} cannot be exported: {error}.") from error
         onnx.helper.set_model_props(model, interface.metadata())
-        difference = _largest_difference(contents := model.SerializeToString(), interface)
+        contents = model.SerializeToString()
+        difference = _largest_difference(contents, interface)
     if not difference <= _TOLERANCE:
         raise UsageError(
             f"The {subject} was not exported: in onnxruntime it differs by {difference:.2g}, and the limit "
@@ -159,7 +158,7 @@ def _largest_difference(model: bytes, interface: Interface) -> float:
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     act, random, spec = jax.jit(jax.vmap(interface.from_whole)), np.random.default_rng(0), interface.spec
-    carry = [np.tile(np.float32(interface.initial_carry), (_BATCH, 1))] * ("carry" in interface.inputs)
+    carry = [np.tile(np.float32(interface.initial_carry), (_BATCH, 1))] if "carry" in interface.inputs else []
     expected, found = [], []
     for step in range(_STEPS):
         obs, rows = plausible_observations(interface.policy, spec, random, (_BATCH,)), _BATCH if step else 1
@@ -168,12 +167,12 @@ def _largest_difference(model: bytes, interface: Interface) -> float:
         with jax.default_matmul_precision("highest"):
             action, *carry = jax.device_get(act(obs, *carry))
         expected.append([x[:rows] for x in (action, *carry)])
-    bound = 0 if spec.low is None else np.maximum(np.abs(spec.low), np.abs(spec.high))
+    bound = 0 if spec.low is None else np.abs(np.array([spec.low, spec.high])).max(0)
     ours, theirs = (map(np.concatenate, zip(*steps, strict=True)) for steps in (expected, found))
     return float(np.max([_difference(*each) for each in zip(ours, theirs, (bound, 0), strict=False)]))
 
 
-def _difference(expected: np.ndarray, found: np.ndarray, bound: float) -> float:
+def _difference(expected: np.ndarray, found: np.ndarray, bound: np.ndarray | float) -> float:
     if expected.dtype.kind != "f":
         return float(np.mean(expected != found) > _TIES)
     return float(np.max(np.abs(expected - found) / np.maximum(np.abs(expected), np.maximum(bound, 1))))

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.envs.rows import repeat_rows
 
@@ -60,7 +61,7 @@ ObsKeys = tuple[str | None, str | None]
 """The one entry of a dictionary that the policy reads, and the one that the value function reads."""
 
 
-def inputs(obs: Any, keys: ObsKeys) -> tuple[Float[Array, "N policy"], Float[Array, "N value"]]:
+def inputs(obs: PyTree, keys: ObsKeys) -> tuple[Float[Array, "N policy"], Float[Array, "N value"]]:
     """Without a key, the policy reads the entries that are not privileged, and the value reads all."""
     entries = obs if isinstance(obs, dict) else {"": obs}
     flat = {key: entry.reshape(len(entry), -1) for key, entry in entries.items()}
@@ -82,7 +83,7 @@ class ActorCritic(nn.Module):
     constant_scale: bool = False
 
     @nn.compact
-    def __call__(self, obs: Any) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
+    def __call__(self, obs: PyTree) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
         for_policy, for_value = inputs(obs, self.obs_keys)
         mlp = functools.partial(MLP, weight_dtype=self.weight_dtype, activation=self.activation)
         outputs = mlp(
@@ -110,9 +111,8 @@ class NatureCNN(nn.Module):
     def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
         activate = function_of(self.activation, auto="relu")
         for channels, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            x = activate(
-                _conv(channels, (size, size), stride, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)(x)
-            )
+            conv = _conv(channels, (size, size), stride, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)
+            x = activate(conv(x))
         return activate(nn.Dense(512, dtype=x.dtype, kernel_init=_RELU_INIT)(x.reshape(len(x), -1)))
 
 
@@ -146,10 +146,8 @@ class SharedTorso(nn.Module):
     @nn.compact
     def __call__(self, obs: Float[Array, "N *image"]) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
         features = self.torso(self.activation, name="torso")(channels_last(obs))
-        outputs = MLP((), self.policy_outputs, 0.01, constant_scale=self.constant_scale, name="policy")(
-            features
-        )
-        return outputs, MLP((), 1, name="value")(features)[:, 0]
+        policy = MLP((), self.policy_outputs, 0.01, constant_scale=self.constant_scale, name="policy")
+        return policy(features), MLP((), 1, name="value")(features)[:, 0]
 
 
 def channels_last(images: Float[Array, "N *image"]) -> Float[Array, "N H W C"]:
@@ -197,14 +195,14 @@ class Recurrent(nn.Module):
         )
         self.value = MLP(self.value_hidden_sizes, 1, activation=self.activation)
 
-    def initial_carry(self) -> Any:
+    def initial_carry(self) -> PyTree:
         zeros = jnp.zeros(self.size, jnp.float32)
         return (zeros, zeros) if self.kind == "lstm" else zeros
 
-    def encode(self, obs: Any) -> Features:
+    def encode(self, obs: PyTree) -> Features:
         return inputs(self.torso(channels_last(obs)) if self.torso else obs, self.obs_keys)
 
-    def remember(self, carry: Any, features: Features) -> tuple[Any, Float[Array, "N size"]]:
+    def remember(self, carry: PyTree, features: Features) -> tuple[PyTree, Float[Array, "N size"]]:
         return self.cell(carry, features[0])
 
     def decode(self, features: Features, memory: Array) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
@@ -216,13 +214,14 @@ def is_recurrent(module: nn.Module) -> bool:
     return hasattr(module, "initial_carry")
 
 
-def one_step(module: Any, carry: Any, obs: Any) -> tuple[Any, tuple[Array, Array]]:
+def one_step(module: Recurrent, carry: PyTree, obs: PyTree) -> tuple[PyTree, tuple[Array, Array]]:
     """A `method` for `module.apply`. It gives the next carry, and the policy's outputs with the value."""
-    carry, memory = module.remember(carry, features := module.encode(obs))
+    features = module.encode(obs)
+    carry, memory = module.remember(carry, features)
     return carry, module.decode(features, memory)
 
 
-def two_steps(module: Any, obs: Any) -> tuple[Array, Array]:
+def two_steps(module: Recurrent, obs: PyTree) -> tuple[Array, Array]:
     """A `method` that starts an episode, and so takes and returns what a network with no memory does."""
     carry = repeat_rows(module.initial_carry(), len(jax.tree.leaves(obs)[0]))
     return one_step(module, one_step(module, carry, obs)[0], obs)[1]
@@ -231,7 +230,7 @@ def two_steps(module: Any, obs: Any) -> tuple[Array, Array]:
 _NARROW = 4
 
 
-def dot_general(x: Array, weights: Array, *axes: Any, **options: Any) -> Array:
+def dot_general(x: Array, weights: Array, axes: lax.DotDimensionNumbers, **options: Any) -> Array:
     """The product of a `flax.linen.Dense`, with a derivative that is quicker on a CPU.
 
     The weights' gradient is `x.T @ g`. XLA leaves a product with a transposed left side to a library that
@@ -240,7 +239,7 @@ def dot_general(x: Array, weights: Array, *axes: Any, **options: Any) -> Array:
     """
     if jax.default_backend() == "cpu" and x.ndim == 2:
         return _matmul(x, weights)
-    return lax.dot_general(x, weights, *axes, **options)
+    return lax.dot_general(x, weights, axes, **options)
 
 
 @jax.custom_jvp
@@ -258,10 +257,13 @@ def _from_weights(tangent: Array, _: Array, x: Array, weights: Array) -> Array:
 _matmul.defjvps(lambda tangent, _, x, weights: tangent @ weights, _from_weights)
 
 
+_Strides = tuple[int, int]
+_Pads = tuple[tuple[int, int], ...]
+
 _convolve = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def convolution(x: Array, kernel: Array, strides: tuple[int, int], padding: str, **_: Any) -> Array:
+def convolution(x: Array, kernel: Array, strides: _Strides, padding: str, **_: object) -> Array:
     """The convolution of a plain `flax.linen.Conv`, with a gradient that stays fast inside a loop on a CPU.
 
     XLA's CPU kernel takes one layout. JAX's own gradient uses others, which XLA converts only outside loops,
@@ -274,16 +276,16 @@ def convolution(x: Array, kernel: Array, strides: tuple[int, int], padding: str,
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve_on_cpu(
-    x: Float[Array, "N H W I"], kernel: Float[Array, "h w I O"], strides: Any, pads: Any
+    x: Float[Array, "N H W I"], kernel: Float[Array, "h w I O"], strides: _Strides, pads: _Pads
 ) -> Array:
     return _convolve(x, kernel, strides, pads)
 
 
-def _forward(x: Array, kernel: Array, strides: Any, pads: Any) -> tuple[Array, tuple[Array, Array]]:
+def _forward(x: Array, kernel: Array, strides: _Strides, pads: _Pads) -> tuple[Array, tuple[Array, Array]]:
     return _convolve(x, kernel, strides, pads), (x, kernel)
 
 
-def _backward(strides: Any, pads: Any, saved: tuple[Array, Array], pull: Array) -> tuple[Array, Array]:
+def _backward(strides: _Strides, pads: _Pads, saved: tuple[Array, Array], pull: Array) -> tuple[Array, Array]:
     x, kernel = saved
     x_pads, kernel_pads = [], []
     for axis, (stride, (before, _)) in enumerate(zip(strides, pads, strict=True)):

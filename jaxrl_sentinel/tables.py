@@ -4,7 +4,7 @@ import ast
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NewType
+from typing import Any, NewType, TypeGuard
 
 import numpy as np
 
@@ -14,20 +14,22 @@ from jaxrl_sentinel.errors import UsageError, unknown
 Table = NewType("Table", dict[str, Any])
 
 
-def parse(name: str, given: Any) -> Table:
+def parse(name: str, given: object) -> Table:
     """From a dictionary, whose keys may be nested or dotted, or from words of the form KEY=VALUE."""
     if not is_table(given):
         words = np.ravel(np.array(given, object))
-        if bad := [word for word in words if not (isinstance(word, str) and word.find("=") > 0)]:
+        bad = [word for word in words if not (isinstance(word, str) and word.find("=") > 0)]
+        if bad:
             raise UsageError(f"{name} takes a dictionary, or KEY=VALUE pairs, and not {bad[0]!r}.")
         given = {key.strip(): _literal(text) for key, _, text in (word.partition("=") for word in words)}
     table = {key: _storable(f"{name}.{key}", value) for key, value in flattened(given).items()}
-    if both := [key for key in table if any(other.startswith(f"{key}.") for other in table)]:
+    both = [key for key in table if any(other.startswith(f"{key}.") for other in table)]
+    if both:
         raise UsageError(f"{name} gives {both[0]} both a value and keys of its own.")
     return Table(table)
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> TypeGuard[dict[str, Any]]:
     """True for a `ConfigDict` too, which is no `Mapping`."""
     return callable(getattr(value, "items", None)) and not isinstance(value, type)
 
@@ -50,7 +52,7 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     return table
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: object) -> Any:
     """For the record. What JSON cannot hold is described in words."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if is_table(value):
@@ -62,7 +64,7 @@ def as_json(value: Any) -> Any:
     return value if isinstance(value, bool | int | str | None) else user_code.stand_in(value)
 
 
-def as_source(value: Any) -> str:
+def as_source(value: object) -> str:
     """As Python writes it."""
     if is_table(value):
         return "{" + ", ".join(f"{key!r}: {as_source(item)}" for key, item in value.items()) + "}"
@@ -71,10 +73,13 @@ def as_source(value: Any) -> str:
     return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
-def checked(name: str, changes: Mapping[str, Any], defaults: Mapping[str, Any], *, closed: bool) -> dict:
+def checked(
+    name: str, changes: Mapping[str, Any], defaults: Mapping[str, Any], *, closed: bool
+) -> dict[str, Any]:
     """`changes` in the types of the `defaults`. A key may be new, unless the table is `closed`."""
     for key in changes:
-        if inner := next((other for other in defaults if other.startswith(f"{key}.")), None):
+        inner = next((other for other in defaults if other.startswith(f"{key}.")), None)
+        if inner:
             raise UsageError(f"{name}.{key} has keys of its own. Name one, as in {inner}.")
         if closed and not defaults:
             raise UsageError(f"{name} has {key}, but the environment's constructor takes no arguments.")
@@ -83,7 +88,7 @@ def checked(name: str, changes: Mapping[str, Any], defaults: Mapping[str, Any], 
     return {key: _like(f"{name}.{key}", value, defaults.get(key)) for key, value in changes.items()}
 
 
-def _like(name: str, value: Any, default: Any) -> Any:
+def _like(name: str, value: object, default: object) -> object:
     if isinstance(default, bool):
         if not isinstance(value, bool):
             raise UsageError(f"{name} must be true or false, not {value!r}.")
@@ -99,7 +104,7 @@ def _like(name: str, value: Any, default: Any) -> Any:
     return value
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """A number, a truth value or a list, as Python writes them. Anything else is text."""
     word = text.strip()
     if word.lower() in ("true", "false"):
@@ -110,7 +115,7 @@ def _literal(text: str) -> Any:
         return word
 
 
-def _storable(name: str, value: Any) -> Any:
+def _storable(name: str, value: object) -> object:
     """As TOML holds it, so that a resumed run gets the same value."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, bool | int | float | str):

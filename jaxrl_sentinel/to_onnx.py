@@ -4,29 +4,34 @@ import itertools
 import math
 import string
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
 import onnx
-from jax.extend.core import JaxprEqn, Var
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxrl_sentinel.sentinel.replay import jaxprs
 
 OPSET = 18
 
-Value = Any
+Value = ArrayLike
 """The name of a value in the graph, or an array that is a constant."""
 
+Size: TypeAlias = Any
+"""An integer, or one of JAX's symbolic dimensions, whose class is private."""
 
-def element_type(dtype: Any) -> int:
+
+def element_type(dtype: DTypeLike) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 class Graph:
     """An ONNX graph under construction, whose arrays may have a batch axis of any size."""
 
-    def __init__(self, batch: Any, batched_input: str) -> None:
+    def __init__(self, batch: Size, batched_input: str) -> None:
         """`batch` is JAX's symbol for the batch size, which is the first dimension of `batched_input`."""
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -40,15 +45,15 @@ class Graph:
         )
         return output
 
-    def integers(self, dimensions: Sequence[Any]) -> Value:
+    def integers(self, dimensions: Sequence[Size]) -> Value:
         """A vector of sizes or positions, each of which may be a multiple of the batch size."""
         pairs = [(0, x) if isinstance(x, int | np.integer) else divmod(x, self._batch) for x in dimensions]
         multiples, rest = np.array(pairs, np.int64).reshape(-1, 2).T
-        return (
-            self.add("Add", self.add("Mul", self._batch_size, multiples), rest) if multiples.any() else rest
-        )
+        if not multiples.any():
+            return rest
+        return self.add("Add", self.add("Mul", self._batch_size, multiples), rest)
 
-    def reshape(self, x: Value, shape: Sequence[Any]) -> Value:
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         return self.add(
             "Reshape", x, self.integers([size if isinstance(size, int) else -1 for size in shape])
         )
@@ -56,16 +61,15 @@ class Graph:
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):
             return x
-        return (
-            self.add("Transpose", x, perm=list(map(int, order)))
-            if isinstance(x, str)
-            else np.transpose(x, order)
-        )
+        if isinstance(x, str):
+            return self.add("Transpose", x, perm=list(map(int, order)))
+        return np.transpose(x, order)
 
     def _name(self, value: Value) -> str:
         if isinstance(value, str):
             return value
-        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name := next(self._names)))
+        name = next(self._names)
+        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
         return name
 
 
@@ -74,7 +78,7 @@ class Untranslatable(Exception):
 
 
 def translate(
-    fn: Callable[..., Sequence[Any]], inputs: Mapping[str, jax.ShapeDtypeStruct], outputs: Sequence[str]
+    fn: Callable[..., Sequence[jax.Array]], inputs: Mapping[str, jax.ShapeDtypeStruct], outputs: Sequence[str]
 ) -> onnx.ModelProto:
     """`fn` takes the `inputs` in order, and returns an array for each of the `outputs`."""
     (batch,) = jax.export.symbolic_shape("batch")
@@ -90,19 +94,19 @@ def translate(
     )
 
 
-def _described(arrays: Mapping[str, Any]) -> list[onnx.ValueInfoProto]:
+def _described(arrays: Mapping[str, jax.ShapeDtypeStruct | ShapedArray]) -> list[onnx.ValueInfoProto]:
     return [
         onnx.helper.make_tensor_value_info(name, element_type(x.dtype), ["batch", *x.shape[1:]])
         for name, x in arrays.items()
     ]
 
 
-def _call(graph: Graph, closed: Any, operands: Sequence[Value]) -> list[Value]:
+def _call(graph: Graph, closed: ClosedJaxpr, operands: Sequence[Value]) -> list[Value]:
     jaxpr, consts = jaxprs.prune(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
 
-    def read(variables: Sequence[Any]) -> list[Value]:
-        return [values[x] if isinstance(x, Var) else np.asarray(x.val, x.aval.dtype) for x in variables]
+    def read(variables: Sequence[Var | Literal]) -> list[Value]:
+        return [values[x] if isinstance(x, Var) else np.asarray(x.val, _aval(x).dtype) for x in variables]
 
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, _apply(graph, eqn, read(eqn.invars)), strict=True))
@@ -113,9 +117,11 @@ def _apply(graph: Graph, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     name, results = eqn.primitive.name, jaxprs.shapes(eqn.outvars)
     if name in jaxprs.IDENTITIES or name == "probe":
         return operands
-    if called := jaxprs.callee(eqn, operands):
+    called = jaxprs.callee(eqn, operands)
+    if called:
         return _call(graph, *called)
-    if narrow := [x.dtype for x in results if x.dtype in ("bfloat16", "float16")]:
+    narrow = [x.dtype for x in results if x.dtype in ("bfloat16", "float16")]
+    if narrow:
         raise Untranslatable(f"it computes in {narrow[0]}, which no two runtimes round alike")
     is_constant = not any(isinstance(x, str) for x in operands)
     if is_constant and all(isinstance(size, int) for x in results for size in x.shape):
@@ -146,12 +152,16 @@ _SAME = {name: name.capitalize() for name in _SAME_NAME.split()} | {
 }
 
 
-def _result(eqn: JaxprEqn) -> Any:
-    return eqn.outvars[0].aval
+def _aval(var: Var | Literal) -> ShapedArray:
+    return cast(ShapedArray, var.aval)
 
 
-def _operand(eqn: JaxprEqn, position: int = 0) -> Any:
-    return eqn.invars[position].aval
+def _result(eqn: JaxprEqn) -> ShapedArray:
+    return _aval(eqn.outvars[0])
+
+
+def _operand(eqn: JaxprEqn, position: int = 0) -> ShapedArray:
+    return _aval(eqn.invars[position])
 
 
 def _number(eqn: JaxprEqn, value: float) -> np.ndarray:
@@ -168,11 +178,10 @@ def _reshape(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
 
 
 def _broadcast(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    sizes, shape = (
-        dict(zip(eqn.params["broadcast_dimensions"], _operand(eqn).shape, strict=True)),
-        _result(eqn).shape,
-    )
-    x = graph.reshape(x, narrow := tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], _operand(eqn).shape, strict=True))
+    shape = _result(eqn).shape
+    narrow = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+    x = graph.reshape(x, narrow)
     return x if narrow == shape else graph.add("Expand", x, graph.integers(shape))
 
 
@@ -268,18 +277,18 @@ def _pool(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     planes = graph.reshape(
         graph.transpose(x, order), (-1, 1, *(_operand(eqn).shape[axis] for axis in spatial))
     )
-    sizes = {
+    sizes: dict[str, Any] = {
         "kernel_shape": [window[axis] for axis in spatial],
         "strides": [strides[axis] for axis in spatial],
         "pads": [int(padding[axis][side]) for side in (0, 1) for axis in spatial],
     }
     if eqn.primitive.name == "reduce_window_max":
-        pooled = graph.add("MaxPool", planes, **sizes)  # type: ignore[arg-type]
+        pooled = graph.add("MaxPool", planes, **sizes)
     else:
-        mean = graph.add("AveragePool", planes, count_include_pad=1, **sizes)  # type: ignore[arg-type]
+        mean = graph.add("AveragePool", planes, count_include_pad=1, **sizes)
         pooled = graph.add("Mul", mean, _number(eqn, math.prod(window)))
-    pooled = graph.reshape(pooled, [_result(eqn).shape[axis] for axis in order])
-    return graph.transpose(pooled, np.argsort(order).tolist())
+    shaped = graph.reshape(pooled, [_result(eqn).shape[axis] for axis in order])
+    return graph.transpose(shaped, np.argsort(order).tolist())
 
 
 RULES: dict[str, Rule] = dict.fromkeys(_SAME, _same) | {

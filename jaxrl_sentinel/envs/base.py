@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.actions import ActionSpace, Continuous, Discrete
-from jaxrl_sentinel.envs.packing import Packer, is_privileged
+from jaxrl_sentinel.envs.packing import Choices, Packer, is_privileged
 
 
 def is_per_step(metric: str) -> bool:
@@ -42,14 +44,14 @@ class Spec(NamedTuple):
         Array([5.], dtype=float32)
     """
 
-    observation_shape: Any
+    observation_shape: PyTree
     action_size: int
     discrete: bool = False
     observation_dtype: str = "float32"
-    low: Any = None
-    high: Any = None
-    parts: Any = None
-    choices: Any = None
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+    parts: dict[str, tuple[int, ...]] | None = None
+    choices: Choices | None = None
 
     @property
     def actions(self) -> ActionSpace:
@@ -59,15 +61,16 @@ class Spec(NamedTuple):
         """What packs observations with NumPy. None if they are arrays already."""
         return Packer(self.parts, self.choices) if self.parts or self.choices else None
 
-    def packed(self, obs: Any) -> Array:
+    def packed(self, obs: PyTree) -> Array:
         """A dictionary, tuple or discrete observation as one vector. Privileged entries may be missing."""
-        if (pack := self.packer()) and self._is_raw(obs):
+        pack = self.packer()
+        if pack and self._is_raw(obs):
             return pack(obs, jnp)
         if isinstance(obs, Mapping):
             raise ValueError("The observation must be an array.")
         return jnp.asarray(obs)
 
-    def _is_raw(self, obs: Any) -> bool:
+    def _is_raw(self, obs: PyTree) -> bool:
         """False for a vector that has been packed already."""
         if self.parts:
             of_a_tuple = all(key.partition(".")[0].isdigit() for key in self.parts)
@@ -77,7 +80,7 @@ class Spec(NamedTuple):
         array = jnp.asarray(obs)
         return not (jnp.issubdtype(array.dtype, jnp.floating) and array.shape[-1:] == self.observation_shape)
 
-    def unpacked(self, obs: Float[Array, "N *observation"]) -> Any:
+    def unpacked(self, obs: Float[Array, "N *observation"]) -> PyTree:
         """A batch of such vectors as a dictionary again."""
         if self.parts is None:
             return obs
@@ -114,10 +117,10 @@ class TimeStep(NamedTuple):
         False
     """
 
-    obs: Any
-    reward: Any = 0.0
-    terminated: Any = False
-    metrics: dict[str, Any] = {}  # noqa: RUF012
+    obs: PyTree
+    reward: ArrayLike = 0.0
+    terminated: ArrayLike = False
+    metrics: dict[str, ArrayLike] = {}  # noqa: RUF012
 
 
 class Env(Protocol):
@@ -148,7 +151,7 @@ class Env(Protocol):
 
     spec: Spec
 
-    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, TimeStep]:
         """Starts an episode.
 
         Args:
@@ -158,7 +161,7 @@ class Env(Protocol):
             The first state, and a `TimeStep` with the first observation.
         """
 
-    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+    def step(self, state: PyTree, action: Array) -> tuple[PyTree, TimeStep]:
         """Takes one step.
 
         Args:

@@ -1,13 +1,14 @@
 """Many environments side by side, with a time limit, automatic resets and quarantine."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.kept_steps import Keeper, KeptSteps
@@ -24,14 +25,15 @@ class MetricSums(NamedTuple):
     """False once a term was not finite. The total is then zero, so that the state stays finite."""
 
     def add(self, terms: Float[Array, "*B M"]) -> "MetricSums":
-        known = self.known & jnp.isfinite(total := self.total + terms)
+        total = self.total + terms
+        known = self.known & jnp.isfinite(total)
         return MetricSums(jnp.where(known, total, 0), known)
 
 
 class Episodes(NamedTuple):
     """The episodes under way. Lengths count the simulator's steps, so a repeated action counts each time."""
 
-    state: Any
+    state: PyTree
     obs: Float[Array, "B *observation"]
     length: Int[Array, "B"]
     total_reward: Float[Array, "B"]
@@ -71,7 +73,7 @@ class EnvBatch:
         self.env, self.episode_length = CheckedEnv.of(env), episode_length
         self.keeper = Keeper(self.env) if self.env.rules.keeps_steps else None
 
-    def mapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def mapped(self, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """`fn`, which is the environment's `reset` or `step`, for many at once."""
         return self.env.vmap(fn)
 
@@ -89,9 +91,8 @@ class EnvBatch:
         Otherwise every batch would show one stretch of an episode, and the policy would forget the rest.
         """
         count = len(episodes.limit)
-        limits = jnp.ceil(
-            jnp.arange(1, count + 1) / count * self.episode_length * (1 - 1e-6)
-        )  # not 7.0000001
+        even = jnp.arange(1, count + 1) / count * self.episode_length
+        limits = jnp.ceil(even * (1 - 1e-6))  # not 7.0000001
         return episodes._replace(limit=limits.astype(jnp.int32))
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:

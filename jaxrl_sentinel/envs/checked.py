@@ -3,21 +3,23 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
+from numpy.typing import ArrayLike
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
-from jaxrl_sentinel.envs.packing import is_privileged
+from jaxrl_sentinel.envs.packing import require_unprivileged
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError
 
-Step = Callable[[Any, Array], tuple[Any, TimeStep]]
+Step = Callable[[PyTree, Array], tuple[PyTree, TimeStep]]
 
 
 class Rules(NamedTuple):
@@ -33,13 +35,15 @@ class Rules(NamedTuple):
     """Whether the steps that made a non-finite value are kept, for replaying them."""
 
 
-def repeated(step: Step, count: int, state: Any, action: Array, like: TimeStep) -> tuple[Any, TimeStep]:
+def _repeated(
+    step: Step, count: int, state: PyTree, action: Array, like: TimeStep
+) -> tuple[PyTree, TimeStep]:
     """`count` steps with one action. As in Brax, the rewards are summed and the metrics are the last step's.
 
     Steps after the end of the episode change nothing. `like` has the shapes of a time step.
     """
 
-    def once(before: tuple[Any, TimeStep], _: None) -> tuple[tuple[Any, TimeStep], None]:
+    def once(before: tuple[PyTree, TimeStep], _: None) -> tuple[tuple[PyTree, TimeStep], None]:
         state, so_far = before
         state, now = step(state, action)
         after = state, now._replace(reward=so_far.reward + now.reward)
@@ -55,12 +59,10 @@ class CheckedEnv:
     rules = Rules()
 
     def __init__(self, env: Env, dtype: str = "float32", name: str | None = None) -> None:
-        self.unwrapped: Any = env
+        self.unwrapped: UserObject = env
         self._env, self.dtype, self._name = env, dtype, name or type(env).__name__
-        self.spec, self.vmap = (
-            normal_form(getattr(env, "spec", None), self._name),
-            getattr(env, "vmap", jax.vmap),
-        )
+        self.spec = normal_form(getattr(env, "spec", None), self._name)
+        self.vmap = getattr(env, "vmap", jax.vmap)
         # Under jit, the programs on one mesh share a trace of the simulator.
         self._reset, self._step = jax.jit(self._checked_reset), jax.jit(self._checked_step)
         with user_code.blamed(f"{self._name}.reset"):
@@ -83,7 +85,7 @@ class CheckedEnv:
     def of(cls, env: Env, dtype: str = "float32") -> "CheckedEnv":
         return env if isinstance(env, CheckedEnv) else CheckedEnv(env, dtype)
 
-    def batched_by(self, vmap: Callable[..., Any]) -> "CheckedEnv":
+    def batched_by(self, vmap: Callable[..., Callable[..., PyTree]]) -> "CheckedEnv":
         env = copy.copy(self)
         env.vmap = vmap
         return env
@@ -93,24 +95,25 @@ class CheckedEnv:
         env.rules = rules
         return env
 
-    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, TimeStep]:
         state, first = self._reset(key)
         leaves, structure = jax.tree.flatten(state)
         metrics = {name: first.metrics.get(name, jnp.zeros((), self.dtype)) for name in self.metric_names}
-        return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types)), first._replace(
-            metrics=metrics
-        )
+        state = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._types))
+        return state, first._replace(metrics=metrics)
 
-    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+    def step(self, state: PyTree, action: Array) -> tuple[PyTree, TimeStep]:
         if self.rules.action_repeat == 1:
             return self._step(state, action)
-        return repeated(self._step, self.rules.action_repeat, state, action, self.traced_step.out_info[1])
+        return _repeated(self._step, self.rules.action_repeat, state, action, self.traced_step.out_info[1])
 
-    def timed_out(self, state: Any) -> Bool[Array, ""]:
+    def timed_out(self, state: PyTree) -> Bool[Array, ""]:
         """Whether an episode that terminated in `state` only met a time limit of the environment's own."""
         return jnp.array(False)
 
-    def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
+    def restart(
+        self, previous: PyTree, start: PyTree, cached: Bool[Array, ""], broken: Bool[Array, ""]
+    ) -> PyTree:
         """The first state of the episode after the one that ended in `previous`.
 
         `start` is from `reset`; it is `cached` if the last episode began there too. That episode is `broken`
@@ -125,24 +128,26 @@ class CheckedEnv:
         """
         return "reset, step = env.reset, env.step"
 
-    def _checked_reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+    def _checked_reset(self, key: PRNGKeyArray) -> tuple[PyTree, TimeStep]:
         return self._checked(self._env.reset(key), "reset")
 
-    def _checked_step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
+    def _checked_step(self, state: PyTree, action: Array) -> tuple[PyTree, TimeStep]:
         # The copy is for a `step` that changes its argument's dictionaries in place, as Brax's do.
         after, step = self._checked(self._env.step(jax.tree.map(lambda leaf: leaf, state), action), "step")
-        if changed := sorted(_layout(state) ^ _layout(after)):
+        changed = sorted(_layout(state) ^ _layout(after))
+        if changed:
             raise UsageError(
                 f"reset and step must return states of the same layout, but differ in {', '.join(changed)}."
             )
         return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(new, old)), after, state), step
 
-    def _checked(self, result: Any, method: str) -> tuple[Any, TimeStep]:
+    def _checked(self, result: object, method: str) -> tuple[PyTree, TimeStep]:
         source = f"{self._name}.{method}"
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
             raise UsageError(f"{source} must return a pair: the state, and a js.TimeStep.")
         state, (obs, reward, terminated, metrics) = result
-        if (obs := self.spec.packed(obs)).shape != self.spec.observation_shape:
+        obs = self.spec.packed(obs)
+        if obs.shape != self.spec.observation_shape:
             raise UsageError(
                 f"{source} gives an observation of shape {obs.shape}, but the spec says "
                 f"{self.spec.observation_shape}."
@@ -161,7 +166,7 @@ class CheckedEnv:
         )
 
 
-def normal_form(spec: Any, name: str) -> Spec:
+def normal_form(spec: object, name: str) -> Spec:
     """The spec in plain Python values, as a run folder stores it, with a dictionary's shapes in `parts`."""
     if not isinstance(spec, Spec):
         raise UsageError(f"{name} needs a `spec` attribute that is a js.Spec, beside `reset` and `step`.")
@@ -170,8 +175,8 @@ def normal_form(spec: Any, name: str) -> Spec:
         if isinstance(shape, Mapping):
             parts = {key: _shape(shape[key]) for key in sorted(shape)}
             shape = sum(map(math.prod, parts.values()))
-        if parts is not None and all(map(is_privileged, parts)):
-            raise UsageError(f"The policy would see nothing: all of {list(parts)} are privileged.")
+        if parts is not None:
+            require_unprivileged(parts)
         if not isinstance(spec.action_size, int | np.integer) or spec.action_size < 1:
             raise UsageError(f"{name}.spec.action_size must be a positive integer, not {spec.action_size!r}.")
         low, high = spec.actions.plain_bounds(name)
@@ -179,11 +184,11 @@ def normal_form(spec: Any, name: str) -> Spec:
         return Spec(_shape(shape), int(spec.action_size), bool(spec.discrete), dtype, low, high, parts)
 
 
-def _shape(given: Any) -> tuple[int, ...]:
+def _shape(given: ArrayLike) -> tuple[int, ...]:
     return tuple(map(int, np.ravel(given)))
 
 
-def _layout(state: Any) -> set[str]:
+def _layout(state: PyTree) -> set[str]:
     return {
         f"state{jax.tree_util.keystr(keys)} {jnp.shape(x)}" for keys, x in jax.tree.leaves_with_path(state)
     }

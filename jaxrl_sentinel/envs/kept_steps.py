@@ -6,7 +6,7 @@ added either. When its episode breaks, those three are set aside together with t
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt8, UInt32
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.rows import keep_rows, select_rows
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.sentinel.replay.arrays import is_float
+
+if TYPE_CHECKING:
+    from jaxrl_sentinel.envs.batch import Episodes
 
 
 class KeptSteps(NamedTuple):
@@ -52,7 +56,7 @@ class Keeper:
         self._shapes = [_raw_shape(x) for x in [*jax.tree.leaves(state), action]]
         self._step = env.traced_step.jaxpr
         self.live = self.leaves_behind(None)
-        self._by_dtype: dict[Any, list[int]] = {}
+        self._by_dtype: dict[np.dtype, list[int]] = {}
         for i in self.live:
             self._by_dtype.setdefault(self._shapes[i].dtype, []).append(i)
         self._stored = [*itertools.chain(*self._by_dtype.values()), len(self._shapes) - 1]
@@ -76,9 +80,9 @@ class Keeper:
         )
 
     def updated(
-        self, kept: KeptSteps, before: Any, actions: Array, after: Any, broken: Bool[Array, "B"]
+        self, kept: KeptSteps, before: "Episodes", actions: Array, after: PyTree, broken: Bool[Array, "B"]
     ) -> KeptSteps:
-        """`before` is the `Episodes` that took `actions`, and `after` the state that they led to."""
+        """`before` took `actions`, and `after` is the state that they led to."""
         old, new, actions = lax.stop_gradient((self._matter(before.state), self._matter(after), actions))
 
         def record(kept: KeptSteps) -> KeptSteps:
@@ -89,6 +93,7 @@ class Keeper:
             first = select_rows(born, step, keep_rows(held, kept.made[:, :2]))
             latest = select_rows((has > had).any(1) & ~broken, step, keep_rows(had.any(1), kept.made[:, 2:]))
             made = jnp.concatenate([first, latest], axis=1)
+            assert before.start_key is not None
             return KeptSteps(
                 made=made,
                 threshold=jnp.where(born, had + 1, jnp.where(held, kept.threshold, 0)),
@@ -111,7 +116,7 @@ class Keeper:
             leaves[i] = part.copy().view(leaves[i].dtype).reshape(leaves[i].shape)
         return Step(int(number.copy().view(np.int32)[0]), leaves) if number.any() else None
 
-    def _matter(self, state: Any) -> list[Array]:
+    def _matter(self, state: PyTree) -> list[Array]:
         """The live leaves, joined into one matrix for each dtype, which is cheaper to check and to hold."""
         leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
         return [

@@ -1,10 +1,23 @@
 """Joins a structured observation into one vector. Subprocesses import this, so it does not import JAX."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.errors import UsageError
+
+if TYPE_CHECKING:
+    import jax
+
+Choices = Mapping[str, Mapping[str, ArrayLike]]
+"""For each discrete entry of an observation, its "low" and "high" values."""
+
+Vector = TypeVar("Vector", np.ndarray, "jax.Array")
 
 WHOLE = ""
 """The key of an observation that is neither a dictionary nor a tuple."""
@@ -15,6 +28,16 @@ def is_privileged(key: str) -> bool:
     return any(name.startswith("privileged") for name in key.split("."))
 
 
+def require_unprivileged(keys: Collection[str]) -> None:
+    if all(map(is_privileged, keys)):
+        raise UsageError(f"The policy would see nothing: all of {list(keys)} are privileged.")
+
+
+def entry_label(key: str) -> str:
+    """What to call an entry in a message."""
+    return f"The observation's {key!r}" if key else "The observation"
+
+
 def joined(parent: str, name: object) -> str:
     """The key of an entry of a dictionary or a tuple, as in "arm.joints.0"."""
     return f"{parent}.{name}" if parent else str(name)
@@ -23,17 +46,17 @@ def joined(parent: str, name: object) -> str:
 class OneHot:
     """Encodes an integer, or an array of them, as a one-hot vector for each, end to end."""
 
-    def __init__(self, low: Any, high: Any) -> None:
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
         self._low, self._high = np.asarray(low), np.asarray(high)
         ranges = [np.arange(a, b + 1) for a, b in zip(self._low.flat, self._high.flat, strict=True)]
         self._values = np.concatenate(ranges)
         self._owners = np.repeat(np.arange(len(ranges)), list(map(len, ranges)))
         self.shape, self.size = self._low.shape, len(self._values)
 
-    def __call__(self, flat: Any) -> Any:
+    def __call__(self, flat: Vector) -> Vector:
         return (flat[..., self._owners] == self._values).astype(np.float32)
 
-    def require_known(self, label: str, given: Any) -> None:
+    def require_known(self, label: str, given: float | np.generic | np.ndarray) -> None:
         if not np.all((self._low <= given) & (given <= self._high) & (np.floor(given) == given)):
             raise ValueError(f"{label} must be a whole number from {self._low} to {self._high}, not {given}.")
 
@@ -41,17 +64,18 @@ class OneHot:
 class Packer:
     """Takes one observation or a batch. `parts` and `choices` are a `Spec`'s."""
 
-    def __init__(self, parts: Mapping[str, Any] | None, choices: Mapping[str, Any] | None) -> None:
+    def __init__(self, parts: Mapping[str, tuple[int, ...]] | None, choices: Choices | None) -> None:
         self._one_hots = {key: OneHot(**bounds) for key, bounds in (choices or {}).items()}
         self._shapes = {key: tuple(shape) for key, shape in (parts or {}).items()}
         self._sizes = {key: math.prod(shape) for key, shape in self._shapes.items()}
         for key, one_hot in self._one_hots.items():
             self._shapes[key], self._sizes[key] = one_hot.shape, one_hot.size
 
-    def __call__(self, obs: Any, xp: Any = np) -> Any:
+    def __call__(self, obs: PyTree, xp: ModuleType = np) -> PyTree:
         """`xp` is NumPy or `jax.numpy`. Privileged entries may be missing, and count as zero."""
         raw = dict(self._entries(obs, WHOLE))
-        if missing := [key for key in self._shapes if key not in raw and not is_privileged(key)]:
+        missing = [key for key in self._shapes if key not in raw and not is_privileged(key)]
+        if missing:
             raise ValueError(f"The observation lacks {missing}.")
         given = {key: xp.asarray(raw[key]) for key in self._shapes if key in raw}
         batch = next(x.shape[: max(x.ndim - len(self._shapes[key]), 0)] for key, x in given.items())
@@ -64,19 +88,20 @@ class Packer:
             pieces = [piece.astype(float) for piece in pieces]
         return xp.concatenate(pieces, -1)
 
-    def _entries(self, obs: Any, key: str) -> Iterator[tuple[str, Any]]:
+    def _entries(self, obs: PyTree, key: str) -> Iterator[tuple[str, ArrayLike]]:
         if key in self._shapes:
             yield key, obs
         elif isinstance(obs, Mapping | tuple | list):
             for name, entry in obs.items() if isinstance(obs, Mapping) else enumerate(obs):
                 yield from self._entries(entry, joined(key, name))
 
-    def _flat(self, key: str, raw: Any, array: Any, batch: tuple[int, ...]) -> Any:
-        label, shape = f"The observation's {key!r}" if key else "The observation", self._shapes[key]
+    def _flat(self, key: str, raw: object, array: Vector, batch: tuple[int, ...]) -> Vector:
+        label, shape = entry_label(key), self._shapes[key]
         if array.shape != batch + shape:
             raise ValueError(f"{label} must have the shape {batch + shape}, not {array.shape}.")
         flat = array.reshape(*batch, math.prod(shape))
-        if (one_hot := self._one_hots.get(key)) is None:
+        one_hot = self._one_hots.get(key)
+        if one_hot is None:
             return flat
         if isinstance(raw, int | float | np.generic | np.ndarray):  # JAX's arrays may have no values yet
             one_hot.require_known(label, raw)

@@ -1,26 +1,29 @@
 """Operations on the rows of a batch, where each row is one environment."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
+
+Tree = TypeVar("Tree")
 
 
 def finite_rows(x: Array) -> Bool[Array, "B"]:
     return jnp.isfinite(x).all(range(1, x.ndim))
 
 
-def repeat_rows(tree: Any, count: int) -> Any:
+def repeat_rows(tree: Tree, count: int) -> Tree:
     """`count` rows of one environment's values, in strong types, which a loop can carry."""
 
-    def repeated(x: Any) -> Array:
+    def repeated(x: ArrayLike) -> Array:
         return jnp.broadcast_to(jnp.asarray(x, jnp.result_type(x)), (count, *jnp.shape(x)))
 
     return jax.tree.map(repeated, tree)
 
 
-def select_rows(mask: Bool[Array, "*B"], chosen: Any, others: Any) -> Any:
+def select_rows(mask: Bool[Array, "*B"], chosen: Tree, others: Tree) -> Tree:
     """`where` over the leading axes of two pytrees. Multiplying by the mask instead would keep a NaN."""
 
     def select(a: Array, b: Array) -> Array:
@@ -29,6 +32,6 @@ def select_rows(mask: Bool[Array, "*B"], chosen: Any, others: Any) -> Any:
     return jax.tree.map(select, chosen, others)
 
 
-def keep_rows(mask: Bool[Array, "*B"], tree: Any) -> Any:
+def keep_rows(mask: Bool[Array, "*B"], tree: Tree) -> Tree:
     """`tree` with zeros in the rows where `mask` is false."""
     return select_rows(mask, tree, jax.tree.map(jnp.zeros_like, tree))

@@ -7,22 +7,22 @@ cached   Each environment goes back to the same start, as in Brax's and Playgrou
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.rows import select_rows
 
 Resets = Literal["fresh", "ahead", "cached"]
 
-Start = tuple[Any, Array]
+Start = tuple[PyTree, Array]
 """A state and its observation, for each of several environments."""
 
 _FEW_ENVIRONMENTS = 16
-
 
 Reset = Callable[[PRNGKeyArray], Start]
 

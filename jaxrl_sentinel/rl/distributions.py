@@ -47,25 +47,16 @@ class ClippedGaussian(Gaussian):
         return jnp.clip(sample, -1, 1)
 
 
-class TanhGaussian(NamedTuple):
+class TanhGaussian(Gaussian):
     """A diagonal Gaussian squashed into [-1, 1].
 
     Samples are kept unsquashed: tanh rounds to 1 from about 9 up, where its inverse is infinite.
     """
 
-    loc: Float[Array, "*B A"]
-    scale: Float[Array, "*B A"]
-
     @classmethod
     def from_outputs(cls, outputs: Float[Array, "*B 2*A"], noise: float = 1.0) -> Self:
         loc, raw_scale = jnp.split(outputs, 2, axis=-1)
         return cls(loc, noise * jax.nn.softplus(raw_scale) + _MIN_SCALE)
-
-    def sample(self, key: PRNGKeyArray) -> Float[Array, "*B A"]:
-        return self.loc + self.scale * jax.random.normal(key, self.loc.shape, self.loc.dtype)
-
-    def mode(self) -> Float[Array, "*B A"]:
-        return self.loc
 
     def action(self, sample: Float[Array, "*B A"]) -> Float[Array, "*B A"]:
         return jnp.tanh(sample)
@@ -107,7 +98,7 @@ class Categorical(NamedTuple):
         return -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
 
 
-Distribution = Gaussian | TanhGaussian | Categorical
+Distribution = Gaussian | Categorical
 
 
 def _log_tanh_slope(x: Array) -> Array:

@@ -1,7 +1,7 @@
 """What sets the size of a step: gradient clipping that cannot overflow, and an adaptive learning rate."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxrl_sentinel.aliases import PyTree
 
-def clip_by_global_norm(gradients: Any, limit: Any) -> tuple[Any, Float[Array, ""]]:
+
+def clip_by_global_norm(gradients: PyTree, limit: Array | float) -> tuple[PyTree, Float[Array, ""]]:
     """The clipped gradients and their norm before clipping.
 
     Optax's version squares the entries first, so a finite 1e20 makes the norm infinite and every gradient
@@ -44,8 +46,13 @@ def scale_by_kl(
     """
 
     def update(
-        updates: Any, state: Any, params: Any = None, *, metrics: Mapping[str, Array], **_: Any
-    ) -> tuple[Any, AdaptiveRate]:
+        updates: PyTree,
+        state: AdaptiveRate,
+        params: PyTree = None,
+        *,
+        metrics: Mapping[str, Array],
+        **_: object,
+    ) -> tuple[PyTree, AdaptiveRate]:
         kl, rate = lax.pmean(metrics["kl_mean"], axis_name), state.learning_rate
         lower, higher = jnp.maximum(rate / _FACTOR, bounds[0]), jnp.minimum(rate * _FACTOR, bounds[1])
         rate = jnp.where(kl > 2 * target, lower, jnp.where(kl < target / 2, higher, rate))

@@ -1,12 +1,13 @@
 """Advantages and value targets, from a batch's rewards."""
 
 import math
-from typing import Any
 
 import chex
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+from jaxrl_sentinel.aliases import PyTree
 
 
 def gae(
@@ -55,7 +56,7 @@ def vtrace(
     traces = jnp.exp(jnp.minimum(log_ratios, 0))
     errors = rewards + discount * jnp.where(terminated, 0, next_values) - values
 
-    def accumulate(later: Array, step: Any) -> tuple[Array, Any]:
+    def accumulate(later: Array, step: tuple[Array, ...]) -> tuple[Array, PyTree]:
         error, rho, trace, ended = step
         carried = discount * lambda_ * jnp.where(ended, 0, later)
         correction = rho * error + trace * carried

@@ -3,26 +3,32 @@
 import contextlib
 import ctypes
 import dataclasses
-import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.algorithms.config import Derived, Preset
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
 from jaxrl_sentinel.envs.packing import Packer
-from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
+from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.schema import setting
+from jaxrl_sentinel.suites import import_extra
 from jaxrl_sentinel.suites.base import Loaded, Request, Suite
 from jaxrl_sentinel.suites.construction import Configurable
 from jaxrl_sentinel.suites.gymnasium.suite import preset_for
 from jaxrl_sentinel.tables import Table
+
+if TYPE_CHECKING:
+    from envpool.python.protocol import EnvPool as Native
+    from envpool.python.protocol import EnvSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +52,9 @@ class EnvPool(Suite):
         return library().list_all_envs()
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        return for_atari(algo, accelerator) if is_atari(env) else lookup(env, algo, accelerator)
+        return _for_atari(algo, accelerator) if _is_atari(env) else _lookup(env, algo, accelerator)
 
-    def load(self, env: Any, request: Request) -> Loaded:
+    def load(self, env: UserObject, request: Request) -> Loaded:
         size = self.config.env_batch_size or 0
         if size > request.num_envs:
             raise UsageError(f"env_batch_size ({size}) cannot be above num_envs ({request.num_envs}).")
@@ -69,50 +75,54 @@ _FOR_ATARI = {"episodic_life": True}
 
 
 def library() -> ModuleType:
-    if "envpool" not in sys.modules:
-        # Unless this comes first, 1.2.5's MuJoCo finds no OpenGL, and ends the process when it has to draw.
-        with contextlib.suppress(OSError):
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    if "envpool" in sys.modules:
+        return import_extra("envpool", "envpool")
+    # Unless this comes first, 1.2.5's MuJoCo finds no OpenGL, and ends the process when it has to draw.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    # EnvPool sets these to import Matplotlib. They would reach every program that the caller starts.
+    unset = {"MPLBACKEND", "MPLCONFIGDIR"} - os.environ.keys()
     try:
-        envpool = importlib.import_module("envpool")
-    except ImportError as error:
-        raise missing_extra("envpool", error) from error
-    # EnvPool trips this with every space that it makes. `catch_warnings` is not safe on the actor's thread.
-    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")
-    return envpool
+        return import_extra("envpool", "envpool")
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
-def _describe(name: str, **options: Any) -> Any:
-    if name not in (names := library().list_all_envs()):
+def _describe(name: str, **options: object) -> "EnvSpec":
+    names = library().list_all_envs()
+    if name not in names:
         raise unknown("EnvPool task", name, names)
     with user_code.blamed(f"Making {name}"):
         return library().make_spec(name, **options)
 
 
-def is_atari(name: str) -> bool:
+def _is_atari(name: str) -> bool:
     return "noop_max" in _describe(name).config._fields
 
 
 def _options(name: str, env_config: Table, episode_length: int | None) -> dict[str, Any]:
     """What to change in the task's own config."""
-    if taken := sorted(_THE_TRAINERS & set(env_config)):
+    taken = sorted(_THE_TRAINERS & set(env_config))
+    if taken:
         raise UsageError(f"env_config cannot set {taken[0]}, because the trainer does.")
     if "max_episode_steps" in env_config:
         raise UsageError("env_config cannot set max_episode_steps. Set episode_length.")
     defaults = _config(_describe(name))
     options = tables.checked("env_config", env_config, defaults, closed=True)
     for key, value in options.items():
-        if type(value) is not type(default := defaults[key]):  # EnvPool's own error lists every type it has
+        default = defaults[key]
+        if type(value) is not type(default):  # EnvPool's own error lists every type it has
             raise UsageError(f"env_config.{key} must be of the same type as {default!r}, not {value!r}.")
     limit = {} if episode_length is None else {"max_episode_steps": episode_length}
-    return (_FOR_ATARI if is_atari(name) else {}) | options | limit
+    return (_FOR_ATARI if _is_atari(name) else {}) | options | limit
 
 
-def _config(described: Any) -> dict[str, Any]:
+def _config(described: "EnvSpec") -> dict[str, Any]:
     return {key: value for key, value in described.config._asdict().items() if key not in _THE_TRAINERS}
 
 
-def _read_spaces(name: str, described: Any) -> tuple[Spec, tuple[str, ...]]:
+def _read_spaces(name: str, described: "EnvSpec") -> tuple[Spec, tuple[str, ...]]:
     import gymnasium
 
     from jaxrl_sentinel.envs.host import spaces
@@ -132,15 +142,20 @@ class EnvPoolTask:
         described = _describe(name, **self._options)
         if described.config.max_num_players > 1:
             raise UsageError(f"{name} has several players, and only one is supported.")
-        self.spec, self.notes = _read_spaces(name, described)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's every space
+            self.spec, self.notes = _read_spaces(name, described)
+            self._observations = described.observation_space
         self.config, self.batch_size = _config(described), batch_size
-        self._name, self._atari = name, is_atari(name)
+        self._name, self._atari = name, _is_atari(name)
 
-    def open(self, size: int, seed: int, training: bool, **options: Any) -> "NativePool":
+    def open(self, size: int, seed: int, training: bool, **options: object) -> "NativePool":
         options |= {"num_envs": size, "seed": seed, **self._options}
         if training:
             options["batch_size"] = self.batch_size or size
         native = library().make_gymnasium(self._name, **options)
+        # Its first `recv` would make this, and warn. `catch_warnings` is not safe on the actor's thread.
+        native._gym_observation_space = self._observations
         return NativePool(native, ActionCheck(self.spec, size), self.spec.packer(), self._atari)
 
     def open_for_rendering(self, seed: int) -> "NativePool":
@@ -148,7 +163,7 @@ class EnvPoolTask:
 
 
 class NativePool:
-    def __init__(self, native: Any, check: ActionCheck, pack: Packer | None, atari: bool) -> None:
+    def __init__(self, native: "Native", check: ActionCheck, pack: Packer | None, atari: bool) -> None:
         self._native, self._check, self._pack, self._atari = native, check, pack, atari
         self._asynchronous = native.is_async
         self._held: Arrival | None = None
@@ -174,7 +189,7 @@ class NativePool:
         self._native._reset(env_id[restart])  # `reset` would also receive, and discard the rewards
 
     def frame(self) -> np.ndarray:
-        return self._native.render()[0]
+        return np.asarray(self._native.render())[0]
 
     def close(self) -> None:
         self._native.close()
@@ -224,11 +239,11 @@ _ALL_ATARI_ON_CPU: Preset = {"steps": 1_000_000, "num_evals": 3, "num_eval_envs"
 _ATARI_ON_CPU: dict[str, Preset] = {"vtrace": {"num_envs": 32, "network": "nature"}}
 
 
-def lookup(env: str, algo: str, accelerator: bool) -> Preset:
+def _lookup(env: str, algo: str, accelerator: bool) -> Preset:
     return preset_for(env, algo, accelerator) | (_PPO.get(env, {}) if algo == "ppo" else {})
 
 
-def for_atari(algo: str, accelerator: bool) -> Preset:
+def _for_atari(algo: str, accelerator: bool) -> Preset:
     if algo not in _ATARI:
         return {}
     preset = _ALL_ATARI | _ATARI[algo]

@@ -3,15 +3,18 @@
 Each task has the settings that Playground publishes, or those scaled down.
 """
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import dataclasses
 import importlib
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +23,18 @@ import numpy as np
 from jaxrl_sentinel import tables, user_code
 from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Derived, Preset
 from jaxrl_sentinel.algorithms.policy import Policy
-from jaxrl_sentinel.errors import UsageError, missing_extra, unknown
+from jaxrl_sentinel.aliases import PyTree, UserObject
+from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites import construction, frames
 from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits, is_factory, is_name
 from jaxrl_sentinel.suites.brax import setup
 from jaxrl_sentinel.suites.brax.adapter import BraxEnv
 from jaxrl_sentinel.suites.brax.suite import PhysicsConfig
 from jaxrl_sentinel.tables import Table
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+    from mujoco_playground import MjxEnv, State
 
 _DIFFERENCES = (
     "Unlike Playground's own script, by default this uses impl=jax, evaluates the likeliest action, and "
@@ -62,26 +70,25 @@ class Playground(Suite):
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         if not is_name(env) or env.startswith("<"):  # its own config decides these, once it has been made
             own: Preset = {"episode_length": None, "action_repeat": None}
-            return own | (for_ppo(None, accelerator) if algo == "ppo" else {})
+            return own | (_for_ppo(None, accelerator) if algo == "ppo" else {})
         if env not in self.names():
             raise unknown("Playground environment", env, self.names())
         config = library().registry.get_default_config(env)
-        changes = overrides(config, self.config.env_config or {})
-        names = ("episode_length", "action_repeat")
-        preset = {"resets": "cached"} | {name: config[name] for name in names if name in config}
-        ppo = for_ppo(published_for(env), accelerator)
+        changes = _overrides(config, self.config.env_config or {})
+        preset = {"resets": "cached"} | _run_settings(config)
+        ppo = _for_ppo(_published_for(env), accelerator)
         preset |= {name: value for name, value in ppo.items() if algo == "ppo" or name == "reset_every"}
         if algo == "sac":
-            preset |= for_sac(published_for(env, algo), accelerator)
-        return preset | {name: changes[name] for name in names if name in changes}
+            preset |= _for_sac(_published_for(env, algo), accelerator)
+        return preset | _run_settings(changes)
 
-    def load(self, env: Any, request: Request) -> Loaded:
+    def load(self, env: UserObject, request: Request) -> Loaded:
         options = self.config.options(request)
         if options.randomization_fn == "default":
             options = options._replace(randomization_fn=_own_randomizer(user_code.label(env)))
         loaded = load(env, self.config.env_config, request)
-        if is_name(env) and request.algo in _OWN_WAYS and published_for(env, request.algo):
-            scaled = [_SCALED_DOWN] * (request.preset == "cpu")
+        if is_name(env) and request.algo in _OWN_WAYS and _published_for(env, request.algo):
+            scaled = [_SCALED_DOWN] if request.preset == "cpu" else []
             differences = _DIFFERENCES.format(_OWN_WAYS[request.algo])
             loaded = loaded._replace(notes=(*loaded.notes, *scaled, differences))
         with setup.quiet():
@@ -92,15 +99,15 @@ class Playground(Suite):
         from brax.base import Transform
         from brax.io import mjcf
 
-        def pose_of(state: Any) -> Transform:
+        def pose_of(state: State) -> Transform:
             return Transform(state.data.xpos[1:], state.data.xquat[1:])
 
-        with setup.quiet():
+        with setup.quiet(), setup.patched():
             system = mjcf.load_model(env.unwrapped.mj_model)
         frames.save_poses(system, env.frame_seconds, frames.poses(env, policy, seed, steps, pose_of), path)
 
 
-def _own_randomizer(name: str) -> Any:
+def _own_randomizer(name: str) -> UserObject:
     with contextlib.redirect_stdout(io.StringIO()):
         found = library().registry.get_domain_randomizer(name)
     if found is None:
@@ -162,7 +169,7 @@ _GENERAL_ON_CPU: Preset = {
 }
 
 
-def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
+def _for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     if published is None:
         return _GENERAL_ON_ACCELERATOR if accelerator else _GENERAL_ON_CPU
     given = dict(published)
@@ -175,7 +182,7 @@ def for_ppo(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     return preset | ({"reset_every": every} if resets else {})
 
 
-def for_sac(published: dict[str, Any] | None, accelerator: bool) -> Preset:
+def _for_sac(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     """A CPU keeps SAC's general preset, except for what describes the task."""
     given = dict(published or {})
     given |= given.pop("network_factory", {})
@@ -185,7 +192,7 @@ def for_sac(published: dict[str, Any] | None, accelerator: bool) -> Preset:
     return _BRAX_SAC_DEFAULTS | {_RENAMED.get(name, name): value for name, value in given.items()}
 
 
-def published_for(task: str, algo: str = "ppo") -> dict[str, Any] | None:
+def _published_for(task: str, algo: str = "ppo") -> dict[str, Any] | None:
     """Playground's arguments for Brax's trainer, if it has any. Reading them loads no robot."""
     for family in _FAMILIES:
         if task in importlib.import_module(f"mujoco_playground._src.{family}").ALL_ENVS:
@@ -219,39 +226,41 @@ _WARP_LIMITS = (
 )
 
 
-def library() -> Any:
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), setup.quiet():
-            return importlib.import_module("mujoco_playground")
-    except ImportError as error:
-        raise missing_extra("playground", error) from error
+def library() -> ModuleType:
+    return setup.import_quietly("playground", "mujoco_playground")
 
 
-def load(env: Any, env_config: Table | None, request: Request) -> Loaded:
+def load(env: UserObject, env_config: Table | None, request: Request) -> Loaded:
     """The `MjxEnv`, with its whole config and the run's settings that are in that."""
     label, changes = user_code.label(env), dict(env_config or {})
     obstacle = _obstacle_to_warp(request)
     if changes.get("impl") == "warp" and obstacle:
         raise UsageError(f"impl=warp cannot be used, because {obstacle}. Leave it out, or set impl=jax.")
     playground = library()
-    with setup.quiet(), setup.old_names(), user_code.blamed(f"Making {label}"):
+    with setup.quiet(), setup.patched(), user_code.blamed(f"Making {label}"):
         made = _registered(env, changes) if is_name(env) else _own(env, changes)
         if not isinstance(made, playground.MjxEnv):
             raise UsageError(f"{label} gives a {type(made).__name__}, not a mujoco_playground.MjxEnv.")
-        notes = [_WARP_LIMITS] * uses_warp(made)
-        if notes and (obstacle or changes.get("impl") == "jax"):
+        notes = []
+        if uses_warp(made) and obstacle:
             made = _on_jax(made)
-            notes = [f"{label} asks for impl=warp, but {obstacle}. It runs with impl=jax."] * bool(obstacle)
-        if uses_warp(made):
+            notes.append(f"{label} asks for impl=warp, but {obstacle}. It runs with impl=jax.")
+        elif uses_warp(made) and changes.get("impl") == "jax":
+            made = _on_jax(made)
+        elif uses_warp(made):
             made = PerEnvironment(made)
-    config = config_of(made)
-    own: dict[str, Any] = {
-        name: config[name] for name in ("episode_length", "action_repeat") if name in config
-    }
+            notes.append(_WARP_LIMITS)
+    config = _config_of(made)
+    own = _run_settings(config)
     return Loaded(made, config, own, tuple(notes), _as_source(env, dict(env_config or {}), config))
 
 
-def _as_source(env: Any, changes: dict[str, Any], config: dict[str, Any]) -> str | None:
+def _run_settings(config: Mapping[str, Any]) -> Preset:
+    """The keys of a task's config that are settings of the trainer."""
+    return {name: config[name] for name in ("episode_length", "action_repeat") if name in config}
+
+
+def _as_source(env: UserObject, changes: dict[str, Any], config: dict[str, Any]) -> str | None:
     overridden = changes | {name: config[name] for name in ["impl"] if name in config}
     if is_name(env):
         call = f"env = registry.load({env!r}, config_overrides={tables.as_source(overridden)})"
@@ -264,32 +273,32 @@ def _as_source(env: Any, changes: dict[str, Any], config: dict[str, Any]) -> str
     )
 
 
-def config_of(env: Any) -> dict[str, Any]:
+def _config_of(env: MjxEnv) -> dict[str, Any]:
     return tables.nested(tables.flattened(getattr(env.unwrapped, "_config", {})))
 
 
-def overrides(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
+def _overrides(config: ConfigDict, changes: dict[str, Any]) -> dict[str, Any]:
     """For an `MjxEnv`'s `config_overrides`. Unless it is asked for, Warp is not used, even on a GPU."""
     defaults = tables.flattened(config)
     preferred = {"impl": "jax"} if "impl" in defaults else {}
     return preferred | tables.checked("env_config", changes, defaults, closed=True)
 
 
-def uses_warp(env: Any) -> bool:
+def uses_warp(env: MjxEnv) -> bool:
     impl = getattr(getattr(env.unwrapped, "_mjx_model", None), "impl", None)
     return getattr(impl, "value", None) == "warp"
 
 
-def _registered(name: str, changes: dict[str, Any]) -> Any:
+def _registered(name: str, changes: dict[str, Any]) -> MjxEnv:
     registry = library().registry
     try:
         config = registry.get_default_config(name)
     except ValueError:
         raise unknown("Playground environment", name, registry.ALL_ENVS) from None
-    return registry.load(name, config, overrides(config, changes))
+    return registry.load(name, config, _overrides(config, changes))
 
 
-def _own(env: Any, changes: dict[str, Any]) -> Any:
+def _own(env: UserObject, changes: dict[str, Any]) -> MjxEnv:
     """A constructor in Playground's form gets `config_overrides`. Any other gets keywords."""
     found = user_code.obtain("env", env)
     defaults = construction.parameters(found)[0] if is_factory(found) else {}
@@ -301,7 +310,7 @@ def _own(env: Any, changes: dict[str, Any]) -> Any:
         if not tables.is_table(config):
             return found(**keywords, config_overrides=changes or None)
         # The constructor changes its config in place, and the default one is shared by every instance.
-        return found(**keywords, config=copy.deepcopy(config), config_overrides=overrides(config, changes))
+        return found(**keywords, config=copy.deepcopy(config), config_overrides=_overrides(config, changes))
     if changes.get("impl") == "jax" and "impl" not in defaults:  # which is applied afterwards
         changes = {key: value for key, value in changes.items() if key != "impl"}
     return construction.construct(found, Table(changes)).env
@@ -319,11 +328,11 @@ def _has_nvidia_gpu() -> bool:
     return "cuda" in jax.devices()[0].client.platform_version.lower()
 
 
-def _on_jax(env: Any) -> Any:
+def _on_jax(env: MjxEnv) -> MjxEnv:
     """A copy whose model is for MJX's own physics. Changes that were made to the old model's arrays stay."""
     from mujoco import mjx
 
-    def with_arrays_of(old: Any, new: Any) -> Any:
+    def with_arrays_of(old: PyTree, new: PyTree) -> PyTree:
         pairs = {f.name: (getattr(old, f.name), getattr(new, f.name)) for f in dataclasses.fields(new)}
         return new.replace(
             **{
@@ -357,7 +366,7 @@ class PerEnvironment:
     them again. An environment that reads contacts before it has stepped the physics finds none.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: MjxEnv) -> None:
         from mujoco import mjx
 
         self._env = env
@@ -365,26 +374,26 @@ class PerEnvironment:
         limits = {name: getattr(sizes, name) for name in ("naconmax", "naccdmax", "njmax")}
         self._blank = jax.device_get(mjx.make_data(env.mj_model, impl="warp", **limits)._impl)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> UserObject:
         return getattr(self._env, name)
 
-    def reset(self, key: jax.Array) -> Any:
+    def reset(self, key: jax.Array) -> State:
         return _without_shared(self._env.reset(key))
 
-    def step(self, state: Any, action: jax.Array) -> Any:
+    def step(self, state: State, action: jax.Array) -> State:
         blank = jax.tree.map(lambda x: x if np.any(x) else jnp.zeros(x.shape, x.dtype), self._blank)
         whole = state.data._impl.replace(**_shared(blank))
         return _without_shared(self._env.step(state.replace(data=state.data.replace(_impl=whole)), action))
 
 
-def _shared(warp_data: Any) -> dict[str, jax.Array]:
+def _shared(warp_data: PyTree) -> dict[str, jax.Array]:
     from mujoco.mjx.warp.types import DATA_NON_VMAP
 
     arrays = {keys[0].name: x for keys, x in jax.tree.leaves_with_path(warp_data)}
     return {name: x for name, x in arrays.items() if name in DATA_NON_VMAP}
 
 
-def _without_shared(state: Any) -> Any:
+def _without_shared(state: State) -> State:
     """`_impl` keeps its class, by which MJX tells what physics a `Data` is for."""
     own = state.data._impl.replace(**dict.fromkeys(_shared(state.data._impl)))
     return state.replace(data=state.data.replace(_impl=own))

@@ -1,5 +1,7 @@
 """Writes a GIF or an MP4, from frames or from poses. A subprocess runs this, so it does not import JAX."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import pickle
@@ -8,28 +10,33 @@ import sys
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl_sentinel.errors import UsageError
+
+if TYPE_CHECKING:
+    from brax.base import Transform
+    from mujoco import MjModel
 
 SUFFIXES = (".gif", ".mp4")
 
 
-def save(frames: Iterable[Any], path: Path, frames_a_second: float = 25) -> None:
+def save(frames: Iterable[ArrayLike], path: Path, frames_a_second: float = 25) -> None:
     """Each frame is a `[height, width, 3]` uint8 image."""
     (_save_mp4 if path.suffix.lower() == ".mp4" else _save_gif)(frames, path, frames_a_second)
 
 
-def _save_gif(frames: Iterable[Any], path: Path, rate: float) -> None:
+def _save_gif(frames: Iterable[ArrayLike], path: Path, rate: float) -> None:
     from PIL import Image
 
     first, *rest = (Image.fromarray(np.asarray(x)).quantize(method=Image.Quantize.FASTOCTREE) for x in frames)
     first.save(path, save_all=True, append_images=rest, duration=1000 / rate, loop=0)
 
 
-def _save_mp4(frames: Iterable[Any], path: Path, rate: float) -> None:
+def _save_mp4(frames: Iterable[ArrayLike], path: Path, rate: float) -> None:
     import av
     from PIL import Image
 
@@ -47,7 +54,7 @@ _WIDTH, _HEIGHT, _FRAMES_A_SECOND = 480, 360, 25
 _ADVICE = "It needs EGL (apt install libegl1), or another MUJOCO_GL. A .html file needs neither."
 
 
-def film(model: Any, timestep: float, poses: list[Any], path: Path) -> None:
+def film(model: MjModel, timestep: float, poses: list[Transform], path: Path) -> None:
     """Films the poses of a MuJoCo model's bodies, with no display.
 
     MuJoCo chooses its OpenGL when it is imported, and a bad driver ends the process. So this runs in a new
@@ -55,12 +62,11 @@ def film(model: Any, timestep: float, poses: list[Any], path: Path) -> None:
     """
     stride = max(round(1 / (_FRAMES_A_SECOND * timestep)), 1)
     places = [(np.asarray(pose.pos, float), np.asarray(pose.rot, float)) for pose in poses[::stride]]
+    defaults = {"MUJOCO_GL": "egl"} if sys.platform == "linux" else {}
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=pickle.dumps((model, places, path, 1 / (stride * timestep))),
-        env=({"MUJOCO_GL": "egl"} if sys.platform == "linux" else {})
-        | os.environ
-        | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=defaults | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
     )
     if done.returncode:
@@ -68,7 +74,7 @@ def film(model: Any, timestep: float, poses: list[Any], path: Path) -> None:
         raise UsageError(f"MuJoCo could not draw the episode ({said}). {_ADVICE}")
 
 
-def _frames(model: Any, places: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
+def _frames(model: MjModel, places: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
     """The bodies are put where the simulator had them, even if that pulls a joint apart."""
     import mujoco
 

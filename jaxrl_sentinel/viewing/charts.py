@@ -74,16 +74,20 @@ def sections(
         "Reward terms, and the environment's other metrics": list(_terms(others)),
         "Learning": [*losses, *_LEARNING, *rest, *faults],
     }
-    drawn = {
-        heading: [(chart.title, _svg(curves, chart.log)) for chart in charts if (curves := curves_of(chart))]
-        for heading, charts in planned.items()
-    }
-    return {heading: charts for heading, charts in drawn.items() if charts}
+    drawn: dict[str, list[tuple[str, str]]] = {}
+    for heading, charts in planned.items():
+        for chart in charts:
+            curves = curves_of(chart)
+            if curves:
+                drawn.setdefault(heading, []).append((chart.title, _svg(curves, chart.log)))
+    return drawn
 
 
 def of_one_run(rows: Sequence[Row], chart: Chart) -> list[Curve]:
-    found = ((label, f"C{i}", *points(rows, name)) for i, (name, label) in enumerate(chart.series.items()))
-    return [curve for each in found if len((curve := Curve(*each)).steps)]
+    curves = (
+        Curve(label, f"C{i}", *points(rows, name)) for i, (name, label) in enumerate(chart.series.items())
+    )
+    return [curve for curve in curves if len(curve.steps)]
 
 
 def points(rows: Sequence[Row], name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +107,7 @@ def _svg(curves: Sequence[Curve], log: bool) -> str:
     figure = Figure(figsize=(4.0, 2.5), layout="constrained")
     axes = figure.subplots()
     for label, colour, steps, values, band in curves:
-        marker = "o" * (len(steps) < _FEW_POINTS)
+        marker = "o" if len(steps) < _FEW_POINTS else ""
         if len(steps) > _MANY_POINTS:  # the spikes stay, behind a moving median
             axes.plot(steps, values, color=colour, linewidth=0.6, alpha=0.3)
             values = ndimage.median_filter(values, len(steps) // 60 * 2 + 1, mode="nearest")

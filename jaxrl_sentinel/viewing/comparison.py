@@ -76,7 +76,8 @@ class Group:
     @property
     def name(self) -> str:
         paths = [run.name for run in self.runs]
-        return os.path.commonpath(paths) or ", ".join(map(str, paths[:3])) + ", …" * (len(paths) > 3)
+        listed = [*paths[:3], "…"] if len(paths) > 3 else paths
+        return os.path.commonpath(paths) or ", ".join(map(str, listed))
 
     @property
     def final_returns(self) -> list[float]:
@@ -98,7 +99,8 @@ class Group:
     def curve(self, metric: str) -> charts.Curve | None:
         """Each point is over the runs that got that far. Dense rows are first averaged in stretches."""
         each = [charts.points(run.rows, metric) for run in self.runs]
-        if not len(steps := np.unique(np.concatenate([steps for steps, _ in each]))):
+        steps = np.unique(np.concatenate([steps for steps, _ in each]))
+        if not len(steps):
             return None
         ends = np.array([part[-1] for part in np.array_split(steps, min(len(steps), _MOST_POINTS))])
         found = collections.defaultdict(list)
@@ -110,20 +112,22 @@ class Group:
         return charts.Curve("", self.colour, ends, estimates[0], estimates[1:] if len(each) > 1 else None)
 
 
-def compare(folders: Sequence[RunFolder]) -> dict[str, Any]:
+def compare(folders: Sequence[RunFolder]) -> dict[str, object]:
     """What the page shows."""
     root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
     groups: list[Group] = []
     for run in (Run(folder, root) for folder in folders):
-        if not (alike := [group for group in groups if group.takes(run)]):
-            groups += (alike := [Group([], matplotlib.colors.to_hex(f"C{len(groups)}"))])
-        alike[0].runs.append(run)
+        group = next((group for group in groups if group.takes(run)), None)
+        if group is None:
+            group = Group([], matplotlib.colors.to_hex(f"C{len(groups)}"))
+            groups.append(group)
+        group.runs.append(run)
     rows: list[Row] = [row for group in groups for run in group.runs for row in run.rows]
     logged = {name for row in rows for name in row}
 
     def curves_of(chart: charts.Chart) -> list[charts.Curve]:
         metric = next((name for name in chart.series if name in logged), "")
-        return [curve for group in groups if (curve := group.curve(metric))]
+        return list(filter(None, (group.curve(metric) for group in groups)))
 
     settings = [group.runs[0].settings for group in groups]
     by_name = {name: [each.get(name) for each in settings] for one in settings for name in one}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxrl_sentinel.networks import convolution
 from tests.toys import assert_close
 
 

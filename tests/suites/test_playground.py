@@ -146,6 +146,6 @@ def test_a_task_that_calls_clip_by_its_former_keyword():
     task = playground.library().manipulation.leap_cube_reorient.CubeReorient
     turned = mock.Mock(get_cube_orientation=lambda _: np.array([np.cos(0.2), np.sin(0.2), 0, 0]))
     turned.get_cube_goal_orientation = lambda _: np.array([1.0, 0, 0, 0])
-    with setup.old_names():
+    with setup.patched():
         assert task._cube_orientation_error(turned, None) == pytest.approx(0.4, abs=1e-5)
     assert playground.library().manipulation.leap_cube_reorient.jp is jax.numpy

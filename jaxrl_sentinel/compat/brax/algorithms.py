@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 from brax.training import distribution as distributions
 from brax.training.acme import running_statistics
+from brax.training.acme.running_statistics import RunningStatisticsState
 from brax.training.agents.apg.networks import make_apg_networks
 from brax.training.agents.ppo.networks import make_ppo_networks
 from jax import lax
@@ -26,6 +27,7 @@ from jaxrl_sentinel.algorithms.ppo import PPO
 from jaxrl_sentinel.algorithms.ppo import Config as PPOConfig
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.algorithms.state import Diagnostics
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.rows import keep_rows
@@ -36,13 +38,13 @@ from jaxrl_sentinel.schema import part, setting
 from jaxrl_sentinel.sentinel.probe import probe
 
 _LARGEST_NORMALIZED = 1e3
-_DISTRIBUTIONS: dict[type, Any] = {
+_DISTRIBUTIONS: dict[type, type[Gaussian]] = {
     distributions.NormalTanhDistribution: TanhGaussian,
     distributions.NormalDistribution: Gaussian,
 }
 
 
-def observation_shapes(spec: Spec) -> Any:
+def observation_shapes(spec: Spec) -> PyTree:
     return {key: tuple(shape) for key, shape in spec.parts.items()} if spec.parts else spec.observation_shape
 
 
@@ -50,11 +52,11 @@ def observation_shapes(spec: Spec) -> Any:
 class BraxAgent(Agent):
     """`network` is what a `network_factory` returned, and the normaliser is a `RunningStatisticsState`."""
 
-    statistics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    statistics: Mapping[str, object] = dataclasses.field(default_factory=dict)
     until_count: int | None = None
 
     @staticmethod
-    def networks(factory: Any, observation_size: Any, spec: Spec, normalize: bool) -> Any:
+    def networks(factory: UserObject, observation_size: PyTree, spec: Spec, normalize: bool) -> UserObject:
         if not isinstance(spec.actions, Continuous):
             raise UsageError("Brax's networks have continuous actions. For discrete ones, use js.train.")
         preprocess = running_statistics.normalize if normalize else lambda obs, _: obs
@@ -66,7 +68,7 @@ class BraxAgent(Agent):
             raise UsageError(f"network_factory gives a {kind.__name__}, and only {known} are supported.")
         return made
 
-    def init(self, key: PRNGKeyArray) -> tuple[Any, Any]:
+    def init(self, key: PRNGKeyArray) -> tuple[PyTree, RunningStatisticsState]:
         parts = [name for name in ("policy", "value") if hasattr(self.network, f"{name}_network")]
         keys = jax.random.key_data(jax.random.split(key, len(parts)))
         params = {
@@ -79,7 +81,7 @@ class BraxAgent(Agent):
         normalizer = running_statistics.init_state(example, **self.statistics)
         return jax.tree.map(lambda x: x.astype(self.dtype), params), normalizer
 
-    def observe(self, normalizer: Any, obs: Array, valid: Array) -> Any:
+    def observe(self, normalizer: RunningStatisticsState, obs: Array, valid: Array) -> RunningStatisticsState:
         # Brax's networks compress nothing, so a large value is readable only if the statistics take it in.
         obs = winsorized(obs.astype(self.dtype), valid, AXIS, least=ABSURD)
         obs, valid = self.spec.unpacked(lax.collapse(obs, 0, valid.ndim)), valid.ravel()
@@ -91,7 +93,7 @@ class BraxAgent(Agent):
         seen = lax.psum(valid.sum(), AXIS) > 0
         return jax.tree.map(lambda new, old: jnp.where(seen, new, old), updated, normalizer)
 
-    def can_read(self, normalizer: Any, obs: Array) -> Bool[Array, "T B"]:
+    def can_read(self, normalizer: RunningStatisticsState, obs: Array) -> Bool[Array, "T B"]:
         """Whether a network's inputs are small enough for their gradient not to drown all the others."""
         inputs, limit = self.spec.unpacked(lax.collapse(obs, 0, 2).astype(self.dtype)), ABSURD
         if self.normalize_observations:
@@ -99,7 +101,9 @@ class BraxAgent(Agent):
         within = [(jnp.abs(x) < limit).all(range(1, x.ndim)) for x in jax.tree.leaves(inputs)]
         return jnp.stack(within).all(0).reshape(obs.shape[:2])
 
-    def apply(self, params: Any, normalizer: Any, obs: Array) -> tuple[Distribution, Array]:
+    def apply(
+        self, params: PyTree, normalizer: RunningStatisticsState, obs: Array
+    ) -> tuple[Distribution, Array]:
         shape, actions = self.spec.observation_shape, self.network.parametric_action_distribution
         batch = obs.shape[: obs.ndim - len(shape)]
         inputs = self.spec.unpacked(obs.astype(self.dtype).reshape(-1, *shape))
@@ -142,7 +146,7 @@ class BraxPPO(PPO):
     agent: BraxAgent
 
     def improve(
-        self, start: Point, normalizer: Any, batch: Batch, keys: PRNGKeyArray
+        self, start: Point, normalizer: RunningStatisticsState, batch: Batch, keys: PRNGKeyArray
     ) -> tuple[Point, Diagnostics]:
         """It leaves out the steps from or to an observation that Brax's networks cannot read."""
         before, after = (self.agent.can_read(normalizer, obs) for obs in (batch.obs, batch.next_obs))
@@ -167,7 +171,7 @@ class BraxAPG(APG):
             size = observation_shapes(spec) if spec.parts else spec.observation_shape[-1]
             return BraxAgent(spec, BraxAgent.networks(factory, size, spec, normalize), normalize, self.dtype)
 
-        def make_optimizer(self, descents: int, steps: int, **adam: Any) -> optax.GradientTransformation:
+        def make_optimizer(self, descents: int, steps: int, **adam: object) -> optax.GradientTransformation:
             rate = optax.exponential_decay(self.learning_rate, 1, self.schedule_decay)
             return optax.chain(optax.clip(1.0), optax.adam(rate, *self.adam_b))
 

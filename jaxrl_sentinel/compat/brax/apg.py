@@ -2,16 +2,19 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from brax.training.agents.apg import networks
+from brax.training.types import Policy as BraxPolicy
 
+from jaxrl_sentinel.algorithms.agent import AgentPolicy
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.compat.brax import arguments
 from jaxrl_sentinel.compat.brax.algorithms import BraxAPG
 from jaxrl_sentinel.compat.brax.arguments import Callbacks
 from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training.sinks.base import Row
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
 
 _DIFFERENCES = "It clips each environment's gradient by itself, and drops those that are not finite."
@@ -21,11 +24,11 @@ deterministic_eval eval_env""".split()  # noqa: SIM905
 
 
 def train(
-    environment: Any,
+    environment: UserObject,
     episode_length: int,
     policy_updates: int,
     wrap_env: bool = True,
-    wrap_env_fn: Callable[..., Any] | None = None,
+    wrap_env_fn: Callable[..., object] | None = None,
     horizon_length: int = 32,
     num_envs: int = 1,
     num_evals: int = 1,
@@ -41,14 +44,14 @@ def train(
     max_gradient_norm: float = 1e9,
     normalize_observations: bool = False,
     deterministic_eval: bool = False,
-    network_factory: Callable[..., Any] = networks.make_apg_networks,
-    progress_fn: Callable[..., Any] = lambda *_: None,
-    eval_env: Any = None,
-    randomization_fn: Callable[..., Any] | None = None,
+    network_factory: Callable[..., object] = networks.make_apg_networks,
+    progress_fn: Callable[..., object] = lambda *_: None,
+    eval_env: UserObject = None,
+    randomization_fn: Callable[..., object] | None = None,
     *,
     sinks: Sinks | None = None,
-    **settings: Any,
-) -> tuple[Callable[..., Any], tuple[Any, Any], dict[str, Any]]:
+    **settings: object,
+) -> tuple[Callable[..., BraxPolicy], tuple[PyTree, ...], Row]:
     """Trains with analytic policy gradients. Every argument before `sinks` is Brax's, with Brax's default.
 
     As in Brax, each device has `num_envs` environments, and `progress_fn` counts evaluations and not steps.
@@ -96,6 +99,7 @@ def train(
     }
     evaluations = itertools.count(0 if num_evals > 1 else 1)
     callbacks = Callbacks(lambda _, metrics: progress_fn(next(evaluations), metrics), _DIFFERENCES)
-    policy: Any = runs.start(environment, ours | settings, Broadcast(callbacks, sinks)).policy
+    policy = runs.start(environment, ours | settings, Broadcast(callbacks, sinks)).policy
+    assert isinstance(policy, AgentPolicy)
     params = jax.tree.map(jnp.asarray, (policy.normalizer, policy.params["policy"]))
     return networks.make_inference_fn(policy.agent.network), params, callbacks.metrics

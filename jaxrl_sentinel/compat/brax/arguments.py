@@ -7,19 +7,19 @@ import functools
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from brax import envs
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo
 from jaxrl_sentinel.training.sinks.caller import Caller, ProgressFn
 
 
-def refuse(**reasons: Any) -> None:
+def refuse(**reasons: object) -> None:
     """Each keyword is an argument, with the reason why it cannot be honoured or else a false value."""
     for name, reason in reasons.items():
         if reason:
@@ -30,7 +30,9 @@ def device_count(max_devices_per_host: int | None) -> int:
     return min(jax.local_device_count(), max_devices_per_host or sys.maxsize)
 
 
-def wrapping(wrap_env: bool, wrap_env_fn: Any, randomization_fn: Callable[..., Any] | None) -> dict[str, Any]:
+def wrapping(
+    wrap_env: bool, wrap_env_fn: UserObject, randomization_fn: Callable[..., object] | None
+) -> dict[str, object]:
     """The settings that do what the wrappers would. The wrappers themselves are not called."""
     refuse(
         wrap_env=not wrap_env
@@ -72,7 +74,7 @@ class Callbacks(Caller):
         self,
         progress_fn: ProgressFn,
         differences: str,
-        on_policy: Callable[[int, Any], None] = lambda *_: None,
+        on_policy: Callable[[int, Policy], None] = lambda *_: None,
         training_rows_every: int | None = None,
         evaluations: bool = True,
     ) -> None:
@@ -106,10 +108,8 @@ class Callbacks(Caller):
         self.metrics = {name: x for name, x in row.items() if not name.startswith("episode/")}
         if row["eval/episodes"]:
             self._evaluation_seconds += seconds
-            self.metrics["eval/walltime"], self.metrics["eval/epoch_eval_time"] = (
-                self._evaluation_seconds,
-                seconds,
-            )
+            self.metrics["eval/walltime"] = self._evaluation_seconds
+            self.metrics["eval/epoch_eval_time"] = seconds
             self.metrics["eval/sps"] = self._steps_in_an_evaluation / seconds
         elif not env_steps:
             return

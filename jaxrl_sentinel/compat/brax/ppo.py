@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from brax.training.acme import specs
 from brax.training.agents.ppo import checkpoint, networks
+from brax.training.types import Policy as BraxPolicy
 
 from jaxrl_sentinel import user_code
-from jaxrl_sentinel.algorithms.agent import Learner
+from jaxrl_sentinel.algorithms.agent import Agent, AgentPolicy, Learner
+from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.compat.brax import arguments
 from jaxrl_sentinel.compat.brax.algorithms import BraxPPO
 from jaxrl_sentinel.compat.brax.arguments import Callbacks
@@ -19,8 +21,9 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.checked import normal_form
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import runs
-from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.sinks.base import Row, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
+from jaxrl_sentinel.training.storage.run_folder import PathLike
 
 _DIFFERENCES = (
     "It computes advantages once for each update, bootstraps them at a time limit, updates the normaliser "
@@ -35,7 +38,7 @@ gae_lambda normalize_advantage bootstrap_on_timeout seed eval_env num_eval_envs 
 
 
 def train(
-    environment: Any,
+    environment: UserObject,
     num_timesteps: int,
     max_devices_per_host: int | None = None,
     wrap_env: bool = True,
@@ -44,8 +47,8 @@ def train(
     num_envs: int = 1,
     episode_length: int | None = None,
     action_repeat: int = 1,
-    wrap_env_fn: Callable[..., Any] | None = None,
-    randomization_fn: Callable[..., Any] | None = None,
+    wrap_env_fn: Callable[..., object] | None = None,
+    randomization_fn: Callable[..., object] | None = None,
     learning_rate: float = 1e-4,
     entropy_cost: float = 1e-4,
     discounting: float = 0.9,
@@ -68,29 +71,29 @@ def train(
     bootstrap_on_timeout: bool = False,
     use_distributional_critic: bool = False,
     desired_kl: float = 0.01,
-    learning_rate_schedule: Any = None,
+    learning_rate_schedule: object = None,
     learning_rate_schedule_min_lr: float = 1e-5,
     learning_rate_schedule_max_lr: float = 1e-2,
-    network_factory: Callable[..., Any] = networks.make_ppo_networks,
+    network_factory: Callable[..., object] = networks.make_ppo_networks,
     seed: int = 0,
     use_pmap_on_reset: bool = True,
     num_evals: int = 1,
-    eval_env: Any = None,
+    eval_env: UserObject = None,
     num_eval_envs: int = 128,
     deterministic_eval: bool = False,
     log_training_metrics: bool = False,
     training_metrics_steps: int | None = None,
-    progress_fn: Callable[..., Any] = lambda *_: None,
-    policy_params_fn: Callable[..., Any] = lambda *_: None,
-    save_checkpoint_path: Any = None,
-    restore_checkpoint_path: Any = None,
-    restore_params: Any = None,
+    progress_fn: Callable[..., object] = lambda *_: None,
+    policy_params_fn: Callable[..., object] = lambda *_: None,
+    save_checkpoint_path: PathLike | None = None,
+    restore_checkpoint_path: PathLike | None = None,
+    restore_params: PyTree = None,
     restore_value_fn: bool = True,
     run_evals: bool = True,
     *,
     sinks: Sinks | None = None,
-    **settings: Any,
-) -> tuple[Callable[..., Any], tuple[Any, Any, Any], dict[str, Any]]:
+    **settings: object,
+) -> tuple[Callable[..., BraxPolicy], tuple[PyTree, ...], Row]:
     """Trains with PPO. Every argument before `sinks` is Brax's, with Brax's default.
 
     Args:
@@ -133,7 +136,7 @@ def train(
     config = BraxPPO.Config.pick(ours)
     warm_start = _warm_start(restore_params, restore_checkpoint_path, restore_value_fn)
 
-    def inference(agent: Any) -> Callable[..., Any]:
+    def inference(agent: Agent) -> Callable[..., BraxPolicy]:
         compute_value = bootstrap_on_timeout or clipping_epsilon_value is not None
         return networks.make_inference_fn(agent.network, compute_value=compute_value)
 
@@ -144,8 +147,10 @@ def train(
         learner = warm_start(untrained.init_learner(jax.random.key(seed)))
         return inference(untrained.agent), _as_brax(learner), {}
 
-    def on_policy(env_steps: int, policy: Any) -> None:
-        policy_params_fn(env_steps, inference(policy.agent), params := _as_brax(policy))
+    def on_policy(env_steps: int, policy: Policy) -> None:
+        assert isinstance(policy, AgentPolicy)
+        params = _as_brax(policy)
+        policy_params_fn(env_steps, inference(policy.agent), params)
         if save_checkpoint_path is not None and env_steps:
             shapes = jax.tree.map(lambda x: specs.Array(x.shape, x.dtype), params[0].mean)
             size = policy.agent.spec.action_size
@@ -163,18 +168,18 @@ def train(
     if num_resets_per_eval > 0 and ours["resets"] == "cached":
         ours["reset_every"] = stretch // num_envs
     every = (training_metrics_steps or update) if log_training_metrics else None
-    differences = _DIFFERENCES + _SAMPLED_KL * (schedule == "ADAPTIVE_KL")
+    differences = _DIFFERENCES + _SAMPLED_KL if schedule == "ADAPTIVE_KL" else _DIFFERENCES
     callbacks = Callbacks(progress_fn, differences, on_policy, every, evaluations=num_evals > 0)
-    policy: Any = runs.start(environment, ours | settings, Broadcast(callbacks, sinks), warm_start).policy
+    policy = runs.start(environment, ours | settings, Broadcast(callbacks, sinks), warm_start).policy
+    assert isinstance(policy, AgentPolicy)
     return inference(policy.agent), _as_brax(policy), callbacks.metrics
 
 
-def _as_brax(holder: Any) -> tuple[Any, Any, Any]:
-    """`holder` is a learner or a policy."""
+def _as_brax(holder: Learner | AgentPolicy) -> tuple[PyTree, ...]:
     return jax.tree.map(jnp.asarray, (holder.normalizer, holder.params["policy"], holder.params["value"]))
 
 
-def _warm_start(params: Any, path: Any, with_value: bool) -> Callable[[Learner], Learner]:
+def _warm_start(params: PyTree, path: PathLike | None, with_value: bool) -> Callable[[Learner], Learner]:
     """As in Brax, the optimiser and the count of steps start afresh."""
     source = "restore_params" if params is not None else "restore_checkpoint_path"
     if params is None and path is not None:
@@ -193,13 +198,14 @@ def _warm_start(params: Any, path: Any, with_value: bool) -> Callable[[Learner],
     return restored
 
 
-def _in_the_shape_of(wanted: Any, found: Any, source: str) -> Any:
+def _in_the_shape_of(wanted: Learner, found: Learner, source: str) -> Learner:
     """By path, since a checkpoint forgets the types of its containers, and the normaliser's mode."""
     leaves = {jax.tree_util.keystr(keys): leaf for keys, leaf in jax.tree.leaves_with_path(found)}
 
-    def take(keys: Any, leaf: Any) -> Any:
+    def take(keys: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
         path = jax.tree_util.keystr(keys)
-        if (shape := jnp.shape(leaves[path]) if path in leaves else "missing") != jnp.shape(leaf):
+        shape = jnp.shape(leaves[path]) if path in leaves else "missing"
+        if shape != jnp.shape(leaf):
             raise UsageError(f"{source} does not fit: {path} should be {jnp.shape(leaf)}, but is {shape}.")
         return leaves.pop(path)
 
@@ -209,6 +215,6 @@ def _in_the_shape_of(wanted: Any, found: Any, source: str) -> Any:
     return fitted
 
 
-def _absolute(path: Any) -> Any:
+def _absolute(path: PathLike) -> PathLike:
     """Orbax refuses a relative path."""
     return path if "://" in str(path) else Path(path).expanduser().resolve()

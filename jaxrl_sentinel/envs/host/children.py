@@ -7,12 +7,12 @@ import contextlib
 import signal
 from collections.abc import Iterator
 from multiprocessing import current_process, resource_tracker
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 _STOPS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 
-def is_pool_process(process: Any) -> bool:
+def is_pool_process(process: BaseProcess) -> bool:
     return process.name.startswith("Worker<AsyncVectorEnv>")
 
 

@@ -71,11 +71,13 @@ class ActionCheck:
         self._kinds, self._size = spec.actions.dtype_kinds, size
 
     def __call__(self, env_id: np.ndarray, actions: np.ndarray) -> None:
-        if actions.shape != (shape := (len(env_id), *self._low.shape)):
+        shape = (len(env_id), *self._low.shape)
+        if actions.shape != shape:
             raise ValueError(f"Actions must have the shape {shape}, not {actions.shape}.")
         if actions.dtype.kind not in self._kinds:
             raise ValueError(f"Actions cannot have the type {actions.dtype}.")
-        if not (within := (self._low <= actions) & (actions <= self._high)).all():  # false for a NaN
+        within = (self._low <= actions) & (actions <= self._high)
+        if not within.all():  # false for a NaN
             raise ValueError(f"The action {actions[~within][0]} is not from {self._low} to {self._high}.")
         if env_id.min() < 0 or env_id.max() >= self._size:
             raise ValueError(f"The pool has {self._size} environments, so {env_id} cannot be their ids.")

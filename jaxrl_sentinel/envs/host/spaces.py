@@ -3,27 +3,28 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.envs.packing import WHOLE, is_privileged, joined
+from jaxrl_sentinel.envs.packing import WHOLE, entry_label, joined, require_unprivileged
 from jaxrl_sentinel.errors import UsageError
 
 MOST_CHOICES = 4096
 """An integer with more values than this is read as a number, because its one-hot vector would be too long."""
 
-_DISCRETE = (spaces.Discrete, spaces.MultiDiscrete)
-_USABLE = (spaces.Box, spaces.MultiBinary, *_DISCRETE)
+_Choices = spaces.Discrete | spaces.MultiDiscrete
+_Usable = spaces.Box | spaces.MultiBinary | _Choices
 _SIDE_OF_AN_IMAGE = 36
 
 
-def read(name: str, observations: Any, actions: Any) -> tuple[Spec, tuple[str, ...]]:
+def read(name: str, observations: spaces.Space, actions: spaces.Space) -> tuple[Spec, tuple[str, ...]]:
     """The spec, and notes for the user on entries that the networks do not get as they are."""
     entries = _entries(name, observations)
-    usable = {key: space for key, space in entries.items() if isinstance(space, _USABLE)}
+    usable = {key: space for key, space in entries.items() if isinstance(space, _Usable)}
     _require_something_to_see(name, entries, usable)
     choices = {key: _bounds(space) for key, space in usable.items() if _is_one_hot(space)}
     parts = {key: _shape(space) for key, space in usable.items()}
@@ -37,7 +38,7 @@ def read(name: str, observations: Any, actions: Any) -> tuple[Spec, tuple[str, .
     return spec, tuple(filter(None, (_note(key, space) for key, space in entries.items())))
 
 
-def _leaves(space: Any, key: str = WHOLE) -> Iterator[tuple[str, Any]]:
+def _leaves(space: spaces.Space, key: str = WHOLE) -> Iterator[tuple[str, spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(inner, joined(key, name))
@@ -45,52 +46,52 @@ def _leaves(space: Any, key: str = WHOLE) -> Iterator[tuple[str, Any]]:
         yield key, space
 
 
-def _entries(name: str, observations: Any) -> dict[str, Any]:
-    if twice := [key for key, count in Counter(key for key, _ in _leaves(observations)).items() if count > 1]:
+def _entries(name: str, observations: spaces.Space) -> dict[str, spaces.Space]:
+    twice = [key for key, count in Counter(key for key, _ in _leaves(observations)).items() if count > 1]
+    if twice:
         raise UsageError(f"Two entries of {name}'s observation are both called {twice[0]!r}. Rename one.")
     return dict(sorted(_leaves(observations)))
 
 
-def _require_something_to_see(name: str, entries: dict[str, Any], usable: Collection[str]) -> None:
+def _require_something_to_see(name: str, entries: dict[str, spaces.Space], usable: Collection[str]) -> None:
     if not usable:
         kinds = " and ".join(sorted({type(space).__name__ for space in entries.values()})) or "empty"
         raise UsageError(
             f"{name} has {kinds} observations. The policy needs a Box, Discrete, MultiDiscrete or "
             "MultiBinary, alone or in a Dict or Tuple."
         )
-    if all(map(is_privileged, usable)):
-        raise UsageError(f"The policy would see nothing: all of {list(usable)} are privileged.")
+    require_unprivileged(usable)
 
 
-def _counts(space: Any) -> np.ndarray:
+def _counts(space: _Choices) -> np.ndarray:
     return np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
 
 
-def _is_one_hot(space: Any) -> bool:
-    return isinstance(space, _DISCRETE) and _counts(space).max() <= MOST_CHOICES
+def _is_one_hot(space: spaces.Space) -> TypeGuard[_Choices]:
+    return isinstance(space, _Choices) and _counts(space).max() <= MOST_CHOICES
 
 
-def _bounds(space: Any) -> dict[str, Any]:
+def _bounds(space: _Choices) -> dict[str, ArrayLike]:
     low = np.asarray(space.start, np.int64)
     return {"low": low.tolist(), "high": (low + _counts(space) - 1).tolist()}
 
 
-def _shape(space: Any) -> tuple[int, ...]:
-    return (int(_counts(space).sum()),) if _is_one_hot(space) else tuple(map(int, space.shape))
+def _shape(space: spaces.Space) -> tuple[int, ...]:
+    return (int(_counts(space).sum()),) if _is_one_hot(space) else tuple(map(int, space.shape or ()))
 
 
-def _note(key: str, space: Any) -> str | None:
-    label = f"The observation's {key!r}" if key else "The observation"
-    if not isinstance(space, _USABLE):
+def _note(key: str, space: spaces.Space) -> str | None:
+    label = entry_label(key)
+    if not isinstance(space, _Usable):
         return f"{label} is left out, because the networks cannot read a {type(space).__name__} space."
-    if isinstance(space, _DISCRETE) and not _is_one_hot(space):
+    if isinstance(space, _Choices) and not _is_one_hot(space):
         return f"{label} has {_counts(space).max():,} values, so it is read as a number, and not as one-hot."
     if key and space.dtype == np.uint8 and sum(side >= _SIDE_OF_AN_IMAGE for side in _shape(space)) >= 2:
         return f"{label} is an image. The default network flattens it; for convolutions, pass your own."
     return None
 
 
-def _for_actions(name: str, actions: Any) -> Spec:
+def _for_actions(name: str, actions: spaces.Space) -> Spec:
     if isinstance(actions, spaces.Discrete):
         first, count = int(actions.start), int(actions.n)
         return Spec((), count, True, low=first, high=first + count - 1)

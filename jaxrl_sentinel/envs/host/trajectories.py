@@ -1,47 +1,53 @@
 """Sorts arrivals, which come in any order, into trajectories by `env_id`, and those into batches."""
 
 import collections
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
+from numpy.typing import DTypeLike
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import Arrival
 
 
 class Trajectories(NamedTuple):
-    """`[T, B]` first. Step `t` leads from `obs[t]` to `obs[t + 1]`, which is the true final one at an end."""
+    """Step `t` leads from `obs[t]` to `obs[t + 1]`, which is the true final one at an end.
 
-    obs: Any
-    """`[T + 1, B]` first. One that was not finite has been zeroed."""
-    obs_nonfinite: Any
+    The arrays are NumPy's until the batch goes to the learner.
+    """
+
+    obs: Shaped[Array, "T+1 B *observation"]
+    """One that was not finite has been zeroed."""
+    obs_nonfinite: Float[Array, "T B"]
     """Zero, or a non-finite element of the observation that the step led to."""
-    sample: Any
-    log_prob: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
-    usable: Any
+    sample: Shaped[Array, "T B *action"]
+    log_prob: Float[Array, "T B"]
+    reward: Float[Array, "T B"]
+    terminated: Bool[Array, "T B"]
+    truncated: Bool[Array, "T B"]
+    usable: Bool[Array, "T B"]
     """False for the step after an episode's end, and for one from too old a policy."""
-    lag: Any
+    lag: Int[Array, "T B"]
     """The number of updates between the policy that acted and the one that learns."""
-    length: Any
+    length: Int[Array, "T B"]
     """Of the episode that is reported, at its last step. Zero at any other."""
-    score: Any
+    score: Float[Array, "T B"]
     """Likewise, its return."""
-    carry: Any = ()
+    carry: PyTree = ()
     """The policy's carry before each step."""
 
     @classmethod
-    def blank(cls, spec: Spec, length: int, count: int, **examples: Any) -> "Trajectories":
+    def blank(cls, spec: Spec, length: int, count: int, **examples: PyTree) -> "Trajectories":
         """All zeros. `examples` give the shapes and types of one step's `sample` or `carry`."""
 
-        def steps(dtype: type, *extra: int) -> np.ndarray:
-            return np.zeros((length, count, *extra), dtype)
+        def steps(dtype: DTypeLike, *extra: int, rows: int = length) -> Array:
+            return cast(Array, np.zeros((rows, count, *extra), dtype))
 
         return cls(
-            obs=np.zeros((length + 1, count, *spec.observation_shape), spec.observation_dtype),
+            obs=steps(spec.observation_dtype, *spec.observation_shape, rows=length + 1),
             sample=steps(spec.actions.dtype, *spec.actions.sample_shape),
             **{name: steps(np.float32) for name in ("obs_nonfinite", "log_prob", "reward", "score")},
             **{name: steps(bool) for name in ("terminated", "truncated", "usable")},
@@ -69,7 +75,7 @@ class Assembler:
     """Call `arrived` and `acted` in turn. Policies and batches are both numbered from 0, by their update."""
 
     def __init__(
-        self, spec: Spec, num_envs: int, length: int, batch_size: int, max_lag: int, **examples: Any
+        self, spec: Spec, num_envs: int, length: int, batch_size: int, max_lag: int, **examples: PyTree
     ) -> None:
         self._spec, self._length, self._batch_size, self._max_lag = spec, length, batch_size, max_lag
         self.num_envs = num_envs
@@ -93,24 +99,24 @@ class Assembler:
         score, steps = self._score[ids] + earned, self._steps[ids] + real
 
         at = time, ids
-        into.obs[time + 1, ids], into.obs_nonfinite[at], into.reward[at] = (
-            arrival.obs,
-            nonfinite,
-            arrival.reward,
-        )
+        into.obs[time + 1, ids], into.obs_nonfinite[at] = arrival.obs, nonfinite
+        into.reward[at] = arrival.reward
         into.terminated[at], into.truncated[at], into.usable[at] = arrival.terminated, arrival.truncated, real
         into.score[at], into.length[at] = np.where(finished, score, 0), steps * finished
 
         self._score[ids], self._steps[ids] = np.where(finished, 0, score), steps * ~finished
         self._resetting[ids] = arrival.terminated | arrival.truncated | broken
         self._cursor[ids] = time + 1
-        if len(full := np.sort(ids[time + 1 == self._length])):
+        full = np.sort(ids[time + 1 == self._length])
+        if len(full):
             self._whole.append(into.select(full))
             self._waiting += len(full)
             into.obs[0, full], self._cursor[full] = into.obs[-1, full], 0
         return arrival.obs, broken
 
-    def acted(self, env_id: np.ndarray, sample: Any, log_prob: Any, policy: int, carry: Any = ()) -> None:
+    def acted(
+        self, env_id: np.ndarray, sample: np.ndarray, log_prob: np.ndarray, policy: int, carry: PyTree = ()
+    ) -> None:
         at, into = (self._cursor[env_id], env_id), self._open
         into.sample[at], into.log_prob[at], into.lag[at] = sample, log_prob, policy
         jax.tree.map(lambda field, rows: field.__setitem__(at, rows), into.carry, carry)

@@ -8,23 +8,23 @@ short for SIMD. With the environments innermost, each has a lane of the CPU's re
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.lanes import rules
-from jaxrl_sentinel.envs.lanes.rules import Memory
+from jaxrl_sentinel.envs.lanes.rules import Memory, Variable, aval
 from jaxrl_sentinel.sentinel.replay import jaxprs
 
 
-def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
+def vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Like `jax.vmap(fn)`: the arguments and the results have the mapped axis first."""
 
-    def mapped(*args: Any) -> Any:
+    def mapped(*args: PyTree) -> PyTree:
         leaves = jax.tree.leaves(args)
         if any(jax.typeof(x).manual_axis_type.varying for x in leaves):  # shard_map's check_vma
             return jax.vmap(fn)(*args)
@@ -42,7 +42,7 @@ def vmap(fn: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def supports(closed: Any) -> bool:
+def supports(closed: ClosedJaxpr) -> bool:
     """False for a jaxpr with side effects or references, for which `vmap` falls back to `jax.vmap`."""
     return not closed.effects and jaxprs.holds_only_arrays(closed)
 
@@ -52,13 +52,13 @@ class _Interpreter:
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
-        self._calls: dict[Any, Callable[..., Any]] = {}
+        self._calls: dict[ClosedJaxpr, Callable[..., list[Array]]] = {}
 
-    def run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    def run(self, jaxpr: Jaxpr, consts: Sequence[Array], args: Sequence[Array]) -> list[Array]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
         memory = Memory()
 
-        def read(var: Any) -> Any:
+        def read(var: Variable) -> Array:
             return var.val if isinstance(var, Literal) else values[var]
 
         for eqn in jaxpr.eqns:
@@ -71,7 +71,7 @@ class _Interpreter:
             )
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, eqn: JaxprEqn, operands: list[Any], memory: Memory) -> Any:
+    def _apply(self, eqn: JaxprEqn, operands: list[Array], memory: Memory) -> PyTree:
         if not any(map(rules.varies, operands, eqn.invars)):
             return rules.bind(eqn, *operands)
         if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
@@ -86,29 +86,32 @@ class _Interpreter:
                 return self._cond(eqn, *operands)
         return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
 
-    def _call(self, eqn: JaxprEqn) -> Callable[..., Any]:
+    def _call(self, eqn: JaxprEqn) -> Callable[..., list[Array]]:
         """Each function is traced once, and keeps its name, by which `locate` knows a norm."""
-        if (body := eqn.params["jaxpr"]) not in self._calls:
+        body = eqn.params["jaxpr"]
+        if body not in self._calls:
 
-            def call(*operands: Any) -> list[Any]:
+            def call(*operands: Array) -> list[Array]:
                 return self.run(*jaxprs.split(body), operands)
 
             call.__name__ = eqn.params["name"]
             self._calls[body] = jax.jit(call)
         return self._calls[body]
 
-    def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _scan(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
         fixed, carried = jaxprs.scan_layout(eqn)
         varying = _reached(jaxpr, list(map(rules.varies, operands, eqn.invars)), fixed, carried)
-        carries: list[Any] = jaxpr.invars[fixed : fixed + carried]
+        carries = jaxpr.invars[fixed : fixed + carried]
 
-        def spread(carry: Sequence[Any]) -> list[Any]:
+        def spread(carry: Sequence[Array]) -> list[Array]:
             """A counter stays one number, so that a branch on it stays a branch."""
             pairs = zip(carry, carries, strict=True)
-            return [rules.spread(x, var.aval.shape, self._lanes) if var in varying else x for x, var in pairs]
+            return [
+                rules.spread(x, aval(var).shape, self._lanes) if var in varying else x for x, var in pairs
+            ]
 
-        def body(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        def body(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], list[Array]]:
             results = self.run(jaxpr, consts, [*operands[:fixed], *carry, *inputs])
             return spread(results[:carried]), results[carried:]
 
@@ -119,15 +122,15 @@ class _Interpreter:
         end, stacked = lax.scan(step, start, inputs, **options)
         return [*end, *stacked]
 
-    def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _while(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         """It runs until every environment is done. One that is done keeps its values."""
         tested, fixed = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
 
-        def going(carry: list[Any]) -> Any:
+        def going(carry: list[Array]) -> Array:
             (result,) = self.run(*jaxprs.split(eqn.params["cond_jaxpr"]), [*operands[:tested], *carry])
             return rules.spread(result, (), self._lanes)
 
-        def body(before: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+        def body(before: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             carry, active = before
             results = self.run(*jaxprs.split(eqn.params["body_jaxpr"]), [*operands[tested:fixed], *carry])
             carry = list(map(functools.partial(self._select, active), eqn.outvars, results, carry))
@@ -136,18 +139,18 @@ class _Interpreter:
         start = rules.spread_each(operands[fixed:], eqn.outvars, self._lanes)
         return lax.while_loop(lambda now: now[1].any(), body, (start, going(start)))[0]
 
-    def _select(self, mask: Any, var: Any, *choices: Any) -> Any:
+    def _select(self, mask: Array, var: Variable, *choices: Array) -> Array:
         chosen, other = rules.spread_each(choices, [var, var], self._lanes)
         return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
 
-    def _cond(self, eqn: Any, index: Any, *operands: Any) -> list[Any]:
+    def _cond(self, eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
         """`jax.vmap` runs every branch, even once a solver has converged in every environment."""
 
-        def merged(branch: Any, taken: Any, others: list[Any]) -> list[Any]:
+        def merged(branch: ClosedJaxpr, taken: Array, others: list[Array]) -> list[Array]:
             select = functools.partial(self._select, taken)
             # No gradient comes back from a lane that does not take the branch, not even a NaN.
             guarded = [
-                select(var, x, lax.stop_gradient(x)) if jnp.issubdtype(var.aval.dtype, jnp.inexact) else x
+                select(var, x, lax.stop_gradient(x)) if jnp.issubdtype(aval(var).dtype, jnp.inexact) else x
                 for var, x in zip(eqn.invars[1:], operands, strict=True)
             ]
             return list(map(select, eqn.outvars, self.run(*jaxprs.split(branch), guarded), others))
@@ -156,17 +159,18 @@ class _Interpreter:
         branches = dict(enumerate(eqn.params["branches"]))
         free = next((number for number, each in branches.items() if not jaxprs.split(each)[0].eqns), None)
         if free is None:
-            results = [lax.full(var.aval.shape, 0, var.aval.dtype) for var in eqn.outvars]
+            results = [lax.full(aval(var).shape, 0, aval(var).dtype) for var in eqn.outvars]
         else:
             results = self.run(*jaxprs.split(branches.pop(free)), operands)
         results = rules.spread_each(results, eqn.outvars, self._lanes)
         for number, branch in branches.items():
-            run = functools.partial(merged, branch, taken := index == number)
+            taken = index == number
+            run = functools.partial(merged, branch, taken)
             results = lax.cond(taken.any(), run, lambda same: same, results)
         return results
 
 
-def _reached(body: Any, varies: list[bool], fixed: int, carried: int) -> set[Any]:
+def _reached(body: Jaxpr, varies: list[bool], fixed: int, carried: int) -> set[Var]:
     """The variables of a scan's body that may vary in some iteration, given which of its operands do."""
     reached, known = set(itertools.compress(body.invars, varies)), -1
     steps = [(eqn.invars, eqn.outvars) for eqn in body.eqns]

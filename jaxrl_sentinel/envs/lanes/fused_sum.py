@@ -5,13 +5,15 @@ sentinel included, sees a plain sum and a plain broadcast.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+_Operation = Callable[..., jax.Array]
 
 
 def fused_sum(terms: jax.Array) -> jax.Array:
@@ -24,8 +26,14 @@ def broadcast(x: jax.Array, shape: Sequence[int], axes: Sequence[int]) -> jax.Ar
     return _broadcast.bind(x, shape=tuple(shape), axes=tuple(axes))
 
 
-def _linear(name: str, plain: Callable[..., Any], compiled: Any, transposed: Any, batched: Any) -> Primitive:
-    def shape(x: Any, **params: Any) -> Any:
+def _linear(
+    name: str,
+    plain: _Operation,
+    compiled: _Operation,
+    transposed: Callable[..., list[jax.Array]],
+    batched: Callable[..., tuple[jax.Array, int]],
+) -> Primitive:
+    def shape(x: AbstractValue, **params: Sequence[int]) -> AbstractValue:
         return jax.make_jaxpr(lambda x: plain(x, **params))(x).out_avals[0]
 
     primitive = Primitive(name)
@@ -45,7 +53,7 @@ def _disguised_sum(terms: jax.Array) -> jax.Array:
     return lax.reduce(terms, jnp.zeros((), terms.dtype), lambda total, term: total - (-term), [0])
 
 
-def _transposed_sum(cotangent: jax.Array, terms: Any) -> list[jax.Array]:
+def _transposed_sum(cotangent: jax.Array, terms: ad.UndefinedPrimal) -> list[jax.Array]:
     return [lax.broadcast(cotangent, terms.aval.shape[:1])]
 
 
@@ -57,7 +65,9 @@ def _plain_broadcast(x: jax.Array, shape: Sequence[int], axes: Sequence[int]) ->
     return lax.broadcast_in_dim(x, shape, axes)
 
 
-def _transposed_broadcast(cotangent: Any, _: Any, shape: Sequence[int], axes: Sequence[int]) -> list[Any]:
+def _transposed_broadcast(
+    cotangent: jax.Array, _: object, shape: Sequence[int], axes: Sequence[int]
+) -> list[jax.Array]:
     added = [axis for axis in range(len(shape)) if axis not in axes]
     total = lax.transpose(cotangent, [*added, *axes])
     for _ in added:
@@ -65,7 +75,9 @@ def _transposed_broadcast(cotangent: Any, _: Any, shape: Sequence[int], axes: Se
     return [total]
 
 
-def _batched_broadcast(operands: list[jax.Array], mapped: list[int], **params: Any) -> tuple[jax.Array, int]:
+def _batched_broadcast(
+    operands: list[jax.Array], mapped: list[int], **params: Sequence[int]
+) -> tuple[jax.Array, int]:
     return jax.vmap(lambda x: _plain_broadcast(x, **params), mapped[0])(operands[0]), 0
 
 

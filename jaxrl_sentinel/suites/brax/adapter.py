@@ -1,9 +1,11 @@
 """A Brax or Playground environment as a `js.Env`."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +13,16 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites.base import inherits
 from jaxrl_sentinel.suites.brax import setup
+
+if TYPE_CHECKING:
+    from brax.envs import Env, State
 
 _TIME_OUT = (
     "An episode that ends with info['time_out'] counts as truncated, as with Brax's bootstrap_on_timeout. "
@@ -36,7 +42,7 @@ def step(state, action):
 class BraxEnv(CheckedEnv):
     """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
 
-    def __init__(self, env: Any, options: "Options") -> None:
+    def __init__(self, env: Env, options: "Options") -> None:
         super().__init__(_Translated(env, options.wrapped), options.dtype, type(env).__name__)
         self.unwrapped, self._options = env, options
         self.vmap = lanes.vmap if gains_from_lanes(env) else jax.vmap
@@ -45,7 +51,7 @@ class BraxEnv(CheckedEnv):
             self._reads_time_out = not inherits(
                 type(env.unwrapped), "brax.envs.inverted_pendulum", "InvertedPendulum"
             )
-        self._kept = keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
+        self._kept = _keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
 
     @property
     def frame_seconds(self) -> float:
@@ -56,21 +62,23 @@ class BraxEnv(CheckedEnv):
         unasked = self._reads_time_out and self._options.bootstrap_on_timeout is None
         return (_TIME_OUT,) if unasked and "time_out" in self.traced_step.out_info[0].info else ()
 
-    def timed_out(self, state: Any) -> Bool[Array, ""]:
+    def timed_out(self, state: State) -> Bool[Array, ""]:
         return jnp.asarray(state.info.get("time_out", 0) if self._reads_time_out else 0) > 0
 
-    def restart(self, previous: Any, start: Any, cached: Bool[Array, ""], broken: Bool[Array, ""]) -> Any:
-        start = with_kept_info(previous, start, self._kept, broken)
-        return as_wrapped(previous, start, cached) if self._options.wrapped else start
+    def restart(
+        self, previous: State, start: State, cached: Bool[Array, ""], broken: Bool[Array, ""]
+    ) -> State:
+        start = _with_kept_info(previous, start, self._kept, broken)
+        return _as_wrapped(previous, start, cached) if self._options.wrapped else start
 
     def as_source(self) -> str:
         changes = self.unwrapped.as_source() if isinstance(self.unwrapped, Remodelled) else ""
-        return changes + _SOURCE.format(counters=COUNTERS_SOURCE * self._options.wrapped)
+        return changes + _SOURCE.format(counters=_COUNTERS_SOURCE if self._options.wrapped else "")
 
 
 class Options(NamedTuple):
     solver_iterations: int | None = None
-    randomization_fn: Any = None
+    randomization_fn: UserObject = None
     dtype: str = "float32"
     keep_info: tuple[str, ...] = ()
     bootstrap_on_timeout: bool | None = None
@@ -78,7 +86,7 @@ class Options(NamedTuple):
     """Whether `info` is treated as in the training wrappers of Brax and Playground."""
     num_envs: int = 1
 
-    def adapt(self, env: Any, model: str) -> BraxEnv:
+    def adapt(self, env: Env, model: str) -> BraxEnv:
         """`model` is the attribute that holds the environment's physics."""
         if self.solver_iterations is not None or self.randomization_fn is not None:
             if not hasattr(env.unwrapped, model):
@@ -91,32 +99,32 @@ class Options(NamedTuple):
 class _Translated:
     """Brax's one `State` as a state and a `TimeStep`."""
 
-    def __init__(self, env: Any, counts: bool) -> None:
-        self._env, self._reset, self._counts = env, jax.jit(setup.old_names()(env.reset)), counts
+    def __init__(self, env: Env, counts: bool) -> None:
+        self._env, self._reset, self._counts = env, jax.jit(setup.patched()(env.reset)), counts
         with user_code.blamed(f"{type(env).__name__}.reset"):
             self.spec = _spec(env, jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), "uint32")))
 
-    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+    def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
         # Brax environments are written for raw keys, and many keep one in their state.
         state = self._reset(jax.random.key_data(key))
-        return _with_time_step(with_counters(state) if self._counts else state)
+        return _with_time_step(_with_counters(state) if self._counts else state)
 
-    def step(self, state: Any, action: Array) -> tuple[Any, TimeStep]:
-        with setup.old_names():
+    def step(self, state: State, action: Array) -> tuple[State, TimeStep]:
+        with setup.patched():
             state = self._env.step(state, action)
-        return _with_time_step(counted(state) if self._counts else state)
+        return _with_time_step(_counted(state) if self._counts else state)
 
 
-def _with_time_step(state: Any) -> tuple[Any, TimeStep]:
+def _with_time_step(state: State) -> tuple[State, TimeStep]:
     metrics = {name: x for name, x in state.metrics.items() if _is_scalar(x)}
     return state, TimeStep(state.obs, state.reward, state.done, metrics)
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return isinstance(x, int | float) or getattr(x, "shape", None) == ()
 
 
-def _spec(env: Any, state: Any) -> Spec:
+def _spec(env: Env, state: State) -> Spec:
     entries = state.obs.values() if isinstance(state.obs, Mapping) else [state.obs]
     if not all(hasattr(entry, "shape") for entry in entries):
         raise UsageError("The observation must be an array, or a flat dictionary of arrays.")
@@ -126,23 +134,23 @@ def _spec(env: Any, state: Any) -> Spec:
     return Spec(jax.tree.map(lambda x: x.shape, state.obs), int(choices or env.action_size), bool(choices))
 
 
-PRESERVED, DONE_COUNT, STEPS = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count", "steps"
-EPISODE_DONE, TRUNCATION = "episode_done", "truncation"
-"""The entries of `info` that Playground's and Brax's wrappers give a meaning."""
-COUNTERS_SOURCE = (
-    f"\n    state.info.update({STEPS}=0.0, {EPISODE_DONE}=0.0, {TRUNCATION}=0.0, {DONE_COUNT}=0)"
+# The entries of `info` that Playground's and Brax's wrappers give a meaning.
+_PRESERVED, _DONE_COUNT = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count"
+_STEPS, _EPISODE_DONE, _TRUNCATION = "steps", "episode_done", "truncation"
+_COUNTERS_SOURCE = (
+    f"\n    state.info.update({_STEPS}=0.0, {_EPISODE_DONE}=0.0, {_TRUNCATION}=0.0, {_DONE_COUNT}=0)"
 )
-"""What `with_counters` does, for a script."""
+"""What `_with_counters` does, for a script."""
 
 
-def keys_to_keep(asked: Collection[str], info: Collection[str]) -> list[str]:
+def _keys_to_keep(asked: Collection[str], info: Collection[str]) -> list[str]:
     for key in asked:
         if key not in info:
             raise unknown("keep_info key", key, info)
-    return [key for key in info if key in (*asked, PRESERVED)]
+    return [key for key in info if key in (*asked, _PRESERVED)]
 
 
-def with_kept_info(previous: Any, start: Any, keys: Collection[str], broken: Bool[Array, ""]) -> Any:
+def _with_kept_info(previous: State, start: State, keys: Collection[str], broken: Bool[Array, ""]) -> State:
     """`start` with some of `previous.info`. After a quarantine, what is not finite there is left behind."""
 
     def kept(old: Array, new: Array) -> Array:
@@ -153,32 +161,32 @@ def with_kept_info(previous: Any, start: Any, keys: Collection[str], broken: Boo
     return start.replace(info=start.info | info)
 
 
-def as_wrapped(previous: Any, start: Any, cached: Bool[Array, ""]) -> Any:
+def _as_wrapped(previous: State, start: State, cached: Bool[Array, ""]) -> State:
     """Where the start is a `cached` one, the libraries' wrappers keep all of `info` and `metrics`."""
     info, metrics = jax.tree.map(
         lambda old, new: jnp.where(cached, old, new),
         (previous.info, previous.metrics),
         (start.info, start.metrics),
     )
-    info[STEPS] = jnp.zeros_like(info[STEPS])
-    info[DONE_COUNT] = previous.info[DONE_COUNT] + 1
-    info[EPISODE_DONE] = jnp.asarray(cached, info[EPISODE_DONE].dtype)
-    info[TRUNCATION] = jnp.asarray(cached & (previous.done == 0), info[TRUNCATION].dtype)
+    info[_STEPS] = jnp.zeros_like(info[_STEPS])
+    info[_DONE_COUNT] = previous.info[_DONE_COUNT] + 1
+    info[_EPISODE_DONE] = jnp.asarray(cached, info[_EPISODE_DONE].dtype)
+    info[_TRUNCATION] = jnp.asarray(cached & (previous.done == 0), info[_TRUNCATION].dtype)
     return start.replace(info=info, metrics=metrics)
 
 
-def with_counters(state: Any) -> Any:
+def _with_counters(state: State) -> State:
     """A first state, with the counts and flags that those wrappers keep for the environment to read."""
-    zeros = dict.fromkeys([STEPS, EPISODE_DONE, TRUNCATION], jnp.zeros(()))
-    return state.replace(info=state.info | zeros | {DONE_COUNT: jnp.zeros((), jnp.int32)})
+    zeros = dict.fromkeys([_STEPS, _EPISODE_DONE, _TRUNCATION], jnp.zeros(()))
+    return state.replace(info=state.info | zeros | {_DONE_COUNT: jnp.zeros((), jnp.int32)})
 
 
-def counted(state: Any) -> Any:
-    flags = dict.fromkeys([EPISODE_DONE, TRUNCATION], jnp.zeros(()))
-    return state.replace(info=state.info | flags | {STEPS: state.info[STEPS] + 1})
+def _counted(state: State) -> State:
+    flags = dict.fromkeys([_EPISODE_DONE, _TRUNCATION], jnp.zeros(()))
+    return state.replace(info=state.info | flags | {_STEPS: state.info[_STEPS] + 1})
 
 
-MODEL_KEY = "randomized_model"
+_MODEL_KEY = "randomized_model"
 
 
 class Remodelled:
@@ -193,16 +201,16 @@ class Remodelled:
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         attribute: str,
         solver_iterations: int | None,
-        randomize: Callable[..., Any] | None,
+        randomize: Callable[[PyTree, Array], tuple[PyTree, PyTree]] | None,
         num_envs: int = 1,
     ) -> None:
         self._env, self._attribute, self._randomize = env, attribute, randomize
         self._model = getattr(env.unwrapped, attribute)
         self._iterations = solver_iterations
-        self._batch: dict[str, jax.Array] = {}
+        self._batch: dict[str, Array] = {}
         if solver_iterations is not None:
             self._model = self._model.tree_replace({"opt.iterations": solver_iterations})
         self._original = self._model
@@ -213,10 +221,10 @@ class Remodelled:
             if not all(np.allclose(batch[path][-1], x[0], equal_nan=True) for path, x in last.items()):
                 self._batch = batch
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> UserObject:
         return getattr(self._env, name)
 
-    def reset(self, key: jax.Array) -> Any:
+    def reset(self, key: Array) -> State:
         drawn = {}
         if self._randomize is not None:
             key, model_key = jax.random.split(key)
@@ -225,9 +233,9 @@ class Remodelled:
             drawn = {path: x[row] for path, x in batch.items()}
         with self._using(drawn):
             state = self._env.reset(key)
-        return state.replace(info=state.info | {MODEL_KEY: drawn})
+        return state.replace(info=state.info | {_MODEL_KEY: drawn})
 
-    def _randomized(self, keys: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+    def _randomized(self, keys: Array) -> tuple[PyTree, dict[str, Array]]:
         """The batch of models, and its varying leaves by path, with the batch axis first."""
         assert self._randomize is not None
         models, in_axes = self._randomize(self._original, keys)
@@ -240,10 +248,11 @@ class Remodelled:
             )
         return models, {path: jnp.moveaxis(leaves[path], axis, 0) for path, axis in varying.items()}
 
-    def step(self, state: Any, action: jax.Array) -> Any:
-        with self._using(drawn := state.info[MODEL_KEY]):
+    def step(self, state: State, action: Array) -> State:
+        drawn = state.info[_MODEL_KEY]
+        with self._using(drawn):
             state = self._env.step(state, action)
-        return state.replace(info=state.info | {MODEL_KEY: drawn})
+        return state.replace(info=state.info | {_MODEL_KEY: drawn})
 
     def as_source(self) -> str:
         """Python that makes these changes to an `env`, with the model that the `arrays` of a step hold."""
@@ -251,13 +260,15 @@ class Remodelled:
         if self._iterations is not None:
             lines.append(f"{model} = {model}.tree_replace({{'opt.iterations': {self._iterations}}})")
         if self._randomize is not None:
-            lines.append(f"""drawn = "state.info['{MODEL_KEY}'][{{!r}}]".format  # the episode's own model""")
+            lines.append(
+                f"""drawn = "state.info['{_MODEL_KEY}'][{{!r}}]".format  # the episode's own model"""
+            )
             each = "lambda path, x: arrays.get(drawn(jax.tree_util.keystr(path)), x)"
             lines.append(f"{model} = jax.tree.map_with_path({each}, {model})")
         return "".join(f"{line}\n" for line in lines)
 
     @contextlib.contextmanager
-    def _using(self, drawn: dict[str, jax.Array]) -> Iterator[None]:
+    def _using(self, drawn: dict[str, Array]) -> Iterator[None]:
         inner = self._env.unwrapped
         original = getattr(inner, self._attribute)
         setattr(inner, self._attribute, _with(self._model, drawn))
@@ -267,7 +278,7 @@ class Remodelled:
             setattr(inner, self._attribute, original)
 
 
-def _with(model: Any, leaves: dict[str, jax.Array]) -> Any:
+def _with(model: PyTree, leaves: dict[str, Array]) -> PyTree:
     return jax.tree.map_with_path(lambda path, x: leaves.get(jax.tree_util.keystr(path), x), model)
 
 
@@ -280,7 +291,7 @@ MJX_MODELS = {
 """The files of Playground's models, each with a task that uses it."""
 
 
-def gains_from_lanes(env: Any) -> bool:
+def gains_from_lanes(env: Env) -> bool:
     """Short vectors do, and so does a small solver with iterations to spare.
 
     These models are batched in lanes by default. `test_lane_models.py` checks each against vmap.

@@ -4,28 +4,31 @@ import contextlib
 import importlib
 import importlib.metadata
 import io
+import logging
 import sys
 import threading
 import types
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jaxrl_sentinel.errors import missing_extra
+from jaxrl_sentinel.suites import import_extra
+
+
+def import_quietly(extra: str, module: str) -> ModuleType:
+    """For a module that imports MuJoCo."""
+    import_extra(extra, "mujoco")
+    with contextlib.redirect_stdout(io.StringIO()), quiet():  # MJX prints that Warp is not installed
+        return import_extra(extra, module)
 
 
 def import_envs() -> ModuleType:
-    """`brax.envs`."""
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), quiet():  # MJX prints that Warp is not installed
-            return importlib.import_module("brax.envs")
-    except ImportError as error:
-        raise missing_extra("brax", error) from error
+    return import_quietly("brax", "brax.envs")
 
 
 def has_own_physics() -> bool:
@@ -62,7 +65,7 @@ _patching = threading.RLock()
 
 
 @contextlib.contextmanager
-def old_names() -> Iterator[None]:
+def patched() -> Iterator[None]:
     """Lets the tasks of Brax and Playground call what JAX and MuJoCo have since renamed.
 
     The libraries are patched only while one of their environments is being made or traced.
@@ -74,10 +77,14 @@ def old_names() -> Iterator[None]:
             # Its Reacher compares versions as text, takes MuJoCo 3.10 for older than 3.3, and calls this.
             spec = sys.modules["mujoco"].MjSpec
             patches.enter_context(mock.patch.object(spec, "find_body", spec.body, create=True))
+        mjx = sys.modules.get("mujoco.mjx._src.io")
+        if mjx is not None:
+            # absl's own functions give the root logger a handler, after which `basicConfig` does nothing.
+            patches.enter_context(mock.patch.object(mjx, "logging", logging.getLogger("absl"), create=True))
         yield
 
 
-def _clip(x: jax.Array, *bounds: Any, **named: Any) -> jax.Array:
+def _clip(x: jax.Array, *bounds: ArrayLike | None, **named: ArrayLike | None) -> jax.Array:
     return jnp.clip(x, *bounds, **{name.removeprefix("a_"): bound for name, bound in named.items()})
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.schema import part, setting
 from jaxrl_sentinel.suites import frames
@@ -64,7 +65,7 @@ class Brax(Suite):
         return inherits(kind, "brax.envs", "Env")
 
     @classmethod
-    def quietly(cls) -> contextlib.AbstractContextManager[Any]:
+    def quietly(cls) -> contextlib.AbstractContextManager[None]:
         try:
             setup.import_envs()
         except UsageError:  # the code may be for another library
@@ -84,7 +85,7 @@ class Brax(Suite):
             check_config(env, self.config.env_config)
         return presets.lookup(env, algo, accelerator)
 
-    def load(self, env: Any, request: Request) -> Loaded:
+    def load(self, env: UserObject, request: Request) -> Loaded:
         loaded = configured(env, self.config.backend, self.config.options(request), self.config.env_config)
         return loaded._replace(notes=loaded.notes + presets.notes(env, request.action_repeat))
 
@@ -114,7 +115,7 @@ BUNDLED: dict[str, tuple[str, ...]] = {
 """Brax's environments and the backends that each supports. `fast` has no physics."""
 
 
-def configured(env: Any, backend: str | None, options: Options, env_config: Table | None) -> Loaded:
+def configured(env: UserObject, backend: str | None, options: Options, env_config: Table | None) -> Loaded:
     if backend is not None and "backend" in (env_config or ()):
         raise UsageError(f"The backend is {backend}. To change it, set backend itself, and not env_config's.")
     named = isinstance(env, str) and not user_code.is_reference(env)
@@ -126,7 +127,7 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
     label = user_code.label(env)
     if isinstance(env, str):
         env = _registered(envs, env, backend) if named else user_code.load(env)
-    with setup.quiet(), _naming_mujoco_4(label), user_code.blamed(f"Making {label}"):
+    with setup.quiet(), setup.patched(), _naming_mujoco_4(label), user_code.blamed(f"Making {label}"):
         if not is_factory(env) and backend not in (None, getattr(env, "backend", None)):
             raise UsageError(f"{label} is already made, so its backend cannot be changed to {backend}.")
         loaded = construct(
@@ -153,7 +154,8 @@ def configured(env: Any, backend: str | None, options: Options, env_config: Tabl
 def check_config(env: str, env_config: Table) -> None:
     """Holds the keys and values against the constructor's parameters, without calling it."""
     envs = setup.import_envs()
-    if is_factory(factory := user_code.load(env) if user_code.is_reference(env) else envs._envs.get(env)):
+    factory = user_code.load(env) if user_code.is_reference(env) else envs._envs.get(env)
+    if is_factory(factory):
         arguments(factory, env_config)
 
 
@@ -173,7 +175,7 @@ def _naming_mujoco_4(label: str) -> Iterator[None]:
         raise
 
 
-def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:
+def _registered(envs: ModuleType, name: str, backend: str | None) -> UserObject:
     if name not in envs._envs:
         raise unknown("environment", name, envs._envs)
     if backend is not None and backend not in BACKENDS:
@@ -183,7 +185,7 @@ def _registered(envs: ModuleType, name: str, backend: str | None) -> Any:
     return envs._envs[name]
 
 
-def _backend_argument(factory: Any, backend: str | None, label: str) -> dict[str, str]:
+def _backend_argument(factory: UserObject, backend: str | None, label: str) -> dict[str, str]:
     if backend is None:
         return {}
     try:
@@ -193,7 +195,7 @@ def _backend_argument(factory: Any, backend: str | None, label: str) -> dict[str
     return {"backend": backend}
 
 
-def _refuse_training_wrappers(envs: ModuleType, env: Any) -> None:
+def _refuse_training_wrappers(envs: ModuleType, env: UserObject) -> None:
     while isinstance(env, envs.Wrapper):
         if isinstance(
             env, envs.training.AutoResetWrapper | envs.training.VmapWrapper | envs.training.EpisodeWrapper

@@ -5,6 +5,7 @@ import functools
 import importlib
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -12,6 +13,7 @@ import numpy as np
 from gymnasium.envs import registration
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.host import children, spaces
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
 from jaxrl_sentinel.errors import UsageError, unknown
@@ -19,12 +21,14 @@ from jaxrl_sentinel.suites import construction
 from jaxrl_sentinel.suites.gymnasium import single
 from jaxrl_sentinel.tables import Table
 
+_Vector = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
+
 
 class GymnasiumTask:
     batch_size = None
 
     def __init__(
-        self, env: Any, episode_length: int | None, subprocesses: bool, env_config: Table | None = None
+        self, env: UserObject, episode_length: int | None, subprocesses: bool, env_config: Table | None = None
     ) -> None:
         """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
         source, label = single.find(env), user_code.label(env)
@@ -53,11 +57,11 @@ class GymnasiumTask:
     def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":
         return self._pool([self._make] * size, seed)
 
-    def _pool(self, makers: list[Any], seed: int) -> "GymnasiumPool":
+    def _pool(self, makers: list[Callable[[], gymnasium.Env]], seed: int) -> "GymnasiumPool":
         if self._subprocesses:  # a fork would copy the locks of JAX's threads, and could hang on them
             try:
                 with children.signals_blocked():
-                    envs: Any = gymnasium.vector.AsyncVectorEnv(makers, context="spawn")
+                    envs: _Vector = gymnasium.vector.AsyncVectorEnv(makers, context="spawn")
             except (EOFError, ConnectionError) as error:
                 raise RuntimeError(
                     "An environment's process died as it started. See its error above."
@@ -72,7 +76,7 @@ class GymnasiumTask:
 
 
 class GymnasiumPool:
-    def __init__(self, envs: Any, check: ActionCheck, seed: int) -> None:
+    def __init__(self, envs: _Vector, check: ActionCheck, seed: int) -> None:
         self._envs, self._check, self._seed = envs, check, seed
         self._actions: np.ndarray | None = None
 
@@ -82,7 +86,8 @@ class GymnasiumPool:
         except (EOFError, ConnectionError) as error:
             processes = getattr(self._envs, "processes", ())
             time.sleep(0.2)  # a pipe closes just before its process ends
-            if dead := [f"{i} (status {p.exitcode})" for i, p in enumerate(processes) if p.exitcode]:
+            dead = [f"{i} (status {p.exitcode})" for i, p in enumerate(processes) if p.exitcode]
+            if dead:
                 raise RuntimeError(f"The process of environment {', '.join(dead)} died.") from error
             raise
 
@@ -105,7 +110,8 @@ class GymnasiumPool:
             self._envs.set_attr("restart_next", restart.tolist())
 
     def frame(self) -> np.ndarray:
-        if (picture := self._envs.render()[0]) is None:
+        (picture,) = self._envs.render() or [None]
+        if picture is None:
             raise ValueError("The environment's render() returns no picture.")
         return np.asarray(picture, np.uint8)
 
@@ -125,7 +131,7 @@ class GymnasiumPool:
                     env.close()
 
 
-def _arguments(source: Any, env_config: Table | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _arguments(source: UserObject, env_config: Table | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for the constructor, and the whole config. A registered id brings keywords of its own."""
     if callable(source):
         return construction.arguments(source, env_config)
@@ -135,13 +141,12 @@ def _arguments(source: Any, env_config: Table | None) -> tuple[dict[str, Any], d
     if "max_episode_steps" in (env_config or ()):
         raise UsageError("env_config cannot set max_episode_steps. Set episode_length.")
     spec = _registered(source)
-    creator = (
-        spec.entry_point if callable(spec.entry_point) else registration.load_env_creator(spec.entry_point)
-    )
+    entry = spec.entry_point
+    creator = entry if callable(entry) else registration.load_env_creator(str(entry))
     return construction.arguments(creator, env_config, spec.kwargs)
 
 
-def _registered(env_id: str) -> Any:
+def _registered(env_id: str) -> registration.EnvSpec:
     """As in `gymnasium.make`, the id may start with a module that registers it, and may lack its version."""
     module, _, env_id = env_id.rpartition(":")
     if module:

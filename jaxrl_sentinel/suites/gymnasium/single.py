@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.host import children
 from jaxrl_sentinel.envs.packing import Packer, is_privileged
 from jaxrl_sentinel.errors import UsageError, unknown
+
+_Reset = tuple[PyTree, dict[str, Any]]
+_Step = tuple[PyTree, SupportsFloat, bool, bool, dict[str, Any]]
 
 
 class Restartable(gymnasium.Wrapper):
@@ -19,11 +23,11 @@ class Restartable(gymnasium.Wrapper):
 
     restart_next = False
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> _Reset:
         self.restart_next = False
         return self.env.reset(**arguments)[0], {}
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> _Step:
         if self.restart_next:
             return self.reset()[0], 0.0, False, False, {}
         obs, reward, terminated, truncated, _ = self.env.step(action)  # batching `info` is slow
@@ -33,17 +37,20 @@ class Restartable(gymnasium.Wrapper):
 class Packed(gymnasium.ObservationWrapper):
     """Packs before the batching, which is slow for dictionaries and fails for text in a subprocess."""
 
-    def __init__(self, env: gymnasium.Env, pack: Packer, shape: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, env: gymnasium.Env, pack: Packer, shape: tuple[int, ...], dtype: str) -> None:
         super().__init__(env)
         low, high = (0, 255) if dtype == "uint8" else (-np.inf, np.inf)
-        self.observation_space, self._pack = gymnasium.spaces.Box(low, high, shape, dtype), pack
+        self.observation_space, self._pack = (
+            gymnasium.spaces.Box(low, high, shape, np.dtype(dtype).type),
+            pack,
+        )
 
-    def observation(self, observation: Any) -> np.ndarray:
+    def observation(self, observation: PyTree) -> np.ndarray:
         with np.errstate(over="ignore"):  # the infinity is quarantined
             return self._pack(observation).astype(self.observation_space.dtype, copy=False)
 
 
-def find(env: Any) -> Any:
+def find(env: UserObject) -> UserObject:
     """Loads `module:attr` or `file.py:attr`. Gymnasium itself reads `module:Name-v0`."""
     if not isinstance(env, str) or (":" in env and "-v" in env.rpartition(":")[2]):
         return env
@@ -55,7 +62,7 @@ def find(env: Any) -> Any:
 
 
 def make(
-    source: Any, episode_length: int | None, keywords: dict[str, Any], checked: bool = False
+    source: UserObject, episode_length: int | None, keywords: dict[str, Any], checked: bool = False
 ) -> gymnasium.Env:
     """A `checked` environment has no time limit, whose wrapper would trip over a mistake before the check."""
     source = find(source)
@@ -72,12 +79,12 @@ def make(
 
 
 def for_pool(
-    source: Any,
+    source: UserObject,
     episode_length: int | None,
     keywords: dict[str, Any],
     wrap: Callable[[gymnasium.Env], gymnasium.Env] | None,
     checked: bool = False,
-    **more: Any,
+    **more: object,
 ) -> gymnasium.Env:
     children.ignore_signals()
     env = make(source, episode_length, keywords | more, checked)
@@ -97,12 +104,13 @@ class Checked(gymnasium.Wrapper):
         super().__init__(env)
         self._name = type(env.unwrapped).__name__
 
-    def reset(self, **arguments: Any) -> Any:
-        self._require_form("reset", result := self.env.reset(**arguments), _RESET)
+    def reset(self, **arguments: Any) -> _Reset:
+        result = self.env.reset(**arguments)
+        self._require_form("reset", result, _RESET)
         return result
 
-    def step(self, action: Any) -> Any:
-        result: Any = self.env.step(action)
+    def step(self, action: np.ndarray) -> _Step:
+        result: UserObject = self.env.step(action)
         self._require_form("step", result, _STEP)
         for name, value in zip(_STEP[1:4], result[1:4], strict=True):
             if not (_is_numeric(value) and np.size(value) == 1) and (name == "reward" or value is not None):
@@ -112,17 +120,17 @@ class Checked(gymnasium.Wrapper):
                 )
         return result
 
-    def _require_form(self, method: str, result: Any, names: tuple[str, ...]) -> None:
+    def _require_form(self, method: str, result: object, names: tuple[str, ...]) -> None:
         source = f"{self._name}.{method}"
         if not (isinstance(result, tuple | list) and len(result) == len(names)):
-            hint = " Gym's `done` has become `terminated` and `truncated`." * (method == "step")
+            hint = " Gym's `done` has become `terminated` and `truncated`." if method == "step" else ""
             raise UsageError(f"{source} must return ({', '.join(names)}), not {_describe(result)}.{hint}")
         if not isinstance(result[-1], Mapping | None):
             raise UsageError(f"{source} must give a dictionary for `info`, not {_describe(result[-1])}.")
         _require_fit(source, "obs", result[0], self.observation_space)
 
 
-def _require_fit(source: str, name: str, value: Any, space: Any) -> None:
+def _require_fit(source: str, name: str, value: UserObject, space: spaces.Space) -> None:
     """Bounds are not checked, since many environments that train well exceed theirs."""
     if isinstance(space, spaces.Dict):
         read = [key for key in space if not is_privileged(key) and not isinstance(space[key], spaces.Text)]
@@ -143,16 +151,16 @@ def _require_fit(source: str, name: str, value: Any, space: Any) -> None:
         )
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: UserObject) -> bool:
     try:
         return np.can_cast(np.asarray(value).dtype, float, "same_kind")
     except ValueError:  # a ragged list
         return False
 
 
-def _describe(value: Any) -> str:
+def _describe(value: UserObject) -> str:
     if isinstance(value, Mapping):
         return f"one with {list(value)}"
     if isinstance(value, tuple | list):
-        return f"{len(value)} value{'s' * (len(value) != 1)}"
+        return "1 value" if len(value) == 1 else f"{len(value)} values"
     return f"an array of shape {value.shape}" if hasattr(value, "shape") else repr(value)[:60]

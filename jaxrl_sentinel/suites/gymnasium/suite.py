@@ -1,14 +1,12 @@
 """Gymnasium as a suite, with its presets. This imports without Gymnasium."""
 
 import dataclasses
-import importlib
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any
 
 from jaxrl_sentinel.algorithms.config import Derived, Preset
-from jaxrl_sentinel.errors import missing_extra
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.schema import setting
+from jaxrl_sentinel.suites import import_extra
 from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits
 from jaxrl_sentinel.suites.construction import Configurable
 from jaxrl_sentinel.user_code import names_code
@@ -32,24 +30,17 @@ class Gymnasium(Suite):
         return inherits(kind, "gymnasium", "Env")
 
     def names(self) -> Sequence[str]:
-        return list(_import("gymnasium").registry)
+        return list(import_extra("gymnasium", "gymnasium").registry)
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         return preset_for(env, algo, accelerator)
 
-    def load(self, env: Any, request: Request) -> Loaded:
-        pool = _import("jaxrl_sentinel.suites.gymnasium.pool")
+    def load(self, env: UserObject, request: Request) -> Loaded:
+        pool = import_extra("gymnasium", "jaxrl_sentinel.suites.gymnasium.pool")
         task = pool.GymnasiumTask(
             env, request.episode_length, bool(self.config.subprocesses), self.config.env_config
         )
         return Loaded(task, task.config, notes=task.notes, code=(task.kind,))
-
-
-def _import(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise missing_extra("gymnasium", error) from error
 
 
 _PENDULUM: Preset = {"discounting": 0.95, "learning_rate": 3e-3}

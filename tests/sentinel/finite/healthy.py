@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 from jaxrl_sentinel.algorithms.ppo import Config, Samples, clipped_objective
-from jaxrl_sentinel.networks import ActorCritic
+from jaxrl_sentinel.networks import ActorCritic, convolution
 from jaxrl_sentinel.rl import distributions, gradients, returns, statistics
 
 PROGRAMS = {}

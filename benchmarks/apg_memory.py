@@ -15,16 +15,16 @@ from speed.turns import resident_peak_mb
 def measure(env: str, backend: str, horizon: int) -> dict[str, float]:
     import jax
 
-    from jaxrl_sentinel.training import launch
-    from jaxrl_sentinel.training.processes.single import Processes
-    from jaxrl_sentinel.training.settings.presets import resolve
+    from jaxrl_sentinel.training.jobs import launch
+    from jaxrl_sentinel.training.processes.group import Processes
+    from jaxrl_sentinel.training.settings.resolving import resolve
     from jaxrl_sentinel.training.sinks.base import Sink
 
     jax.config.update("jax_enable_compilation_cache", False)
     settings = resolve(
         {"env": env, "backend": backend, "algo": "apg", "num_envs": 16, "horizon_length": horizon}
     )
-    with launch.create(settings, None, Processes(), Sink()) as job:
+    with launch.create(settings, Processes(), Sink()) as job:
         step = job.trace().lower().compile()
         jax.block_until_ready(step(job.begin(), None))
     scratch = step.memory_analysis().temp_size_in_bytes * job.mesh.size

@@ -19,7 +19,7 @@ import jaxrl_sentinel as js
 import robots
 from jaxrl_sentinel.suites.brax.suite import BUNDLED
 from jaxrl_sentinel.suites.playground import Playground
-from jaxrl_sentinel.training.settings import presets
+from jaxrl_sentinel.training.settings import resolving
 
 SMALL = {"num_envs": 4, "unroll_length": 4, "batch_size": 2, "num_minibatches": 2, "devices": 1}
 BRIEF = {"episode_length": 5, "num_evals": 1, "run_evals": False, "checkpoint_every": "1M"}
@@ -29,7 +29,7 @@ def trains(settings: dict[str, Any]) -> bool:
     settings, began, metrics = settings | SMALL | BRIEF, time.perf_counter(), {}
     with tempfile.TemporaryDirectory() as out, robots.offline():
         try:
-            steps = 2 * presets.resolve(settings).steps_per_update
+            steps = 2 * resolving.resolve(settings).steps_per_update
             metrics = js.train(**settings, steps=steps, out=out).metrics
             outcome = f"loss {metrics.get('training/total_loss')}, {metrics['quarantined']} quarantined"
         except Exception as error:

@@ -20,10 +20,10 @@ import tyro
 
 import jaxrl_sentinel as js
 import messy_machine
-from jaxrl_sentinel.training import launch
 from jaxrl_sentinel.training.faults import detection
-from jaxrl_sentinel.training.processes.single import Processes
-from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.jobs import launch
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.settings.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
@@ -56,7 +56,7 @@ def flipped(array: jax.Array, replica: int, bit: int) -> jax.Array:
 def bit_flips(count: int, rng: np.random.Generator) -> Counter[str]:
     """Each is in a random leaf of the replicated state, and is judged as the loop judges the next update."""
     tally: Counter[str] = Counter()
-    with launch.create(resolve(SETTINGS | {"env": ENV}), None, Processes(), Sink()) as job:
+    with launch.create(resolve(SETTINGS | {"env": ENV}), Processes(), Sink()) as job:
         state = job.begin()
         for _ in range(count):
             state, _ = job.step(state, None)

@@ -15,7 +15,7 @@ import tyro
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.suites import playground
-from jaxrl_sentinel.training.settings import presets
+from jaxrl_sentinel.training.settings import resolving
 from speed.brax_trainer import supply_device_put_replicated
 
 SAME_NAMES = """action_repeat batch_size clipping_epsilon discounting entropy_cost episode_length gae_lambda
@@ -52,7 +52,7 @@ def braxs(settings: dict[str, Any]) -> float:
 
 def main(task: str, /, steps: int | None = None, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
     given = {"library": "playground", "env": task, "steps": steps, "num_evals": 1, "num_eval_envs": 64}
-    settings = presets.resolve(given).to_dict() | {"decay_steps": 2**62}
+    settings = resolving.resolve(given).to_dict() | {"decay_steps": 2**62}
     stretch = settings["reset_every"] * settings["num_envs"]
     settings["steps"] = math.ceil(settings["steps"] / stretch) * stretch  # so that neither rounds it
     means = {}

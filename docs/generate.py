@@ -25,8 +25,8 @@ from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.tables import Table
 from jaxrl_sentinel.testing.numerics import Numerics
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import catalogue
-from jaxrl_sentinel.training.settings.run import RESUMABLE, RunConfig
+from jaxrl_sentinel.training.settings import config
+from jaxrl_sentinel.training.settings.config import RESUMABLE, RunConfig
 
 ROOT = Path(__file__).parents[1]
 API = ROOT / "jaxrl_sentinel" / "training" / "api.py"
@@ -93,9 +93,7 @@ def _entry(name: str, member: Any) -> Iterator[str]:
     text, _, example = inspect.cleandoc(member.__doc__).partition("\nExample:\n")
     doc = docstring_parser.parse(text, docstring_parser.DocstringStyle.GOOGLE)
     settings = (
-        catalogue.every_setting().keys() - {"env", "algo", "library"}
-        if member in (js.train, js.resume)
-        else ()
+        config.every_setting().keys() - {"env", "algo", "library"} if member in (js.train, js.resume) else ()
     )
     if not inspect.isclass(member):
         yield from ["", "```text", _signature(name, member, hidden=settings), "```"]
@@ -175,7 +173,7 @@ def _kind_in_words(described: Setting) -> str:
 def api_module() -> str:
     """`api.py`, with a keyword and a line of the docstring for each setting."""
     settings = {
-        name: x for name, x in catalogue.every_setting().items() if name not in ("library", "env", "algo")
+        name: x for name, x in config.every_setting().items() if name not in ("library", "env", "algo")
     }
     resumable = {name: settings[name] for name in [*RESUMABLE, *settings_of(Membership)]}
     train, marker, resume = API.read_text(encoding="utf-8").partition("\ndef resume(")

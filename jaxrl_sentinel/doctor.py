@@ -18,11 +18,12 @@ from jax import lax
 from jaxrl_sentinel import installation
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.installation import Finding, Status, Verdict
-from jaxrl_sentinel.training import caller_state, launch
+from jaxrl_sentinel.training import caller_state
 from jaxrl_sentinel.training.devices import DETERMINISM_FLAG, SPLIT, choose, is_deterministic, mapped, mesh_of
 from jaxrl_sentinel.training.health import simulator
+from jaxrl_sentinel.training.jobs import launch
 from jaxrl_sentinel.training.processes import joining
-from jaxrl_sentinel.training.runs import resolve
+from jaxrl_sentinel.training.settings.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 
 
@@ -50,8 +51,8 @@ _STATUS: dict[str, Status] = {"agrees": "ok", "kink": "warn", "wrong": "fail", "
 @caller_state.borrowed()
 def gradient(env: str, given: Mapping[str, object], sink: Sink) -> Finding:
     """Checks a named environment's gradient, as APG does when it starts."""
-    settings, loadable = resolve(env, {**given, "algo": "apg"}, sink)
-    with launch.create(settings, loadable, joining.current(), sink) as job:
+    settings = resolve({**given, "env": env, "algo": "apg"}, sink)
+    with launch.create(settings, joining.current(), sink) as job:
         sink.phase("checking the simulator's gradient")
         try:
             report = simulator.check(job.algorithm.envs.env, settings.run.seed)

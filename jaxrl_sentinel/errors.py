@@ -16,10 +16,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, suggesting the nearest one."""
     choices = sorted(known)
     folded = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(str(name).lower(), folded, n=1):
+    nearest = difflib.get_close_matches(str(name).lower(), folded, n=1)
+    if nearest:
         hint = f"Did you mean {folded[nearest[0]]!r}?"
     else:
-        hint = f"Choose from: {', '.join(choices[:_MOST_CHOICES])}{', ..' * (len(choices) > _MOST_CHOICES)}."
+        end = ", ..." if len(choices) > _MOST_CHOICES else "."
+        hint = f"Choose from: {', '.join(choices[:_MOST_CHOICES])}{end}"
     return UsageError(f"Unknown {kind} {name!r}. {hint}")
 
 

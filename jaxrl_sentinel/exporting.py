@@ -17,8 +17,7 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.training import caller_state
-from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.sinks.caller import Caller
+from jaxrl_sentinel.training.sinks.base import Caller, Sink
 from jaxrl_sentinel.training.storage import policy
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder, output_file, write_output
 

@@ -88,9 +88,8 @@ class Schema:
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """A config from those of `values` that are its own settings."""
         own = settings_of(cls)
-        if missing := [
-            name for name in own if own[name].default is dataclasses.MISSING and name not in values
-        ]:
+        missing = [name for name in own if own[name].default is dataclasses.MISSING and name not in values]
+        if missing:
             raise UsageError(f"{', '.join(missing)} must be given, since {cls.__qualname__} has no default.")
         return cls(**{name: values[name] for name in own if name in values})
 
@@ -146,14 +145,15 @@ def _require_dataclass(schema: type[Schema]) -> None:
         if fields and annotated and "__dataclass_fields__" not in vars(base):
             raise UsageError(f"Put @dataclasses.dataclass(frozen=True) above the class {base.__qualname__}.")
         settings = {field.name for field in dataclasses.fields(base)} if fields else set()
-        if bare := [name for name in vars(base) if name in settings and name not in annotated]:
+        bare = [name for name in vars(base) if name in settings and name not in annotated]
+        if bare:
             raise UsageError(f"{base.__qualname__}.{bare[0]} needs a type annotation to be a setting.")
 
 
 def _kind(annotation: Any) -> Any:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (types.UnionType, typing.Union) and len(others := set(arguments) - {types.NoneType}) == 1:
-        return _kind(others.pop())
+    if origin in (types.UnionType, typing.Union) and len(arguments) == 2 and types.NoneType in arguments:
+        return _kind(next(each for each in arguments if each is not types.NoneType))
     if origin in (tuple, list, Sequence) and set(arguments) - {...} in ({int}, {float}, {str}):
         return types.GenericAlias(tuple, (arguments[0], ...))
     return annotation if origin is Literal or annotation in (int, float, bool, str, tables.Table) else object

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError, unknown
 
 _UNASKED = "<unasked "
@@ -28,12 +29,12 @@ def is_reference(name: str) -> bool:
     return ":" in name or name.endswith(".py")
 
 
-def names_code(value: Any) -> bool:
+def names_code(value: object) -> bool:
     """Whether a setting's value is a reference, or the stand-in for a Python object."""
     return isinstance(value, str) and (is_reference(value) or value.startswith("<"))
 
 
-def label(thing: Any) -> str:
+def label(thing: object) -> str:
     """What to call an environment, a class or a function in a message."""
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
 
@@ -64,7 +65,7 @@ def importing() -> Iterator[None]:
 
 
 @importing()
-def load(reference: str) -> Any:
+def load(reference: str) -> UserObject:
     source, _, attribute = reference.rpartition(":")
     if not source or not attribute or attribute.endswith(".py"):
         raise UsageError(f"Name the class or factory too, as in {reference.rstrip(':')}:Name.")
@@ -75,7 +76,7 @@ def load(reference: str) -> Any:
     return getattr(module, attribute)
 
 
-def stand_in(thing: Any) -> str:
+def stand_in(thing: object) -> str:
     """What a config file says in place of a Python object."""
     return f"<{label(thing)}>"
 
@@ -85,11 +86,11 @@ def unasked(reference: str) -> str:
     return f"{_UNASKED}{reference}>"
 
 
-def is_unasked(value: Any) -> bool:
+def is_unasked(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_UNASKED)
 
 
-def name_of(given: Any, registry: Mapping[str, str]) -> str:
+def name_of(given: UserObject, registry: Mapping[str, str]) -> str:
     """What a config file says for a class, or for a name of one. `registry` has `module:Name` by name."""
     if isinstance(given, str):
         return absolute(given)
@@ -113,7 +114,7 @@ def _reference_to(kind: type) -> str:
     return absolute(f"{file}:{name}") if by_file and is_users(file) else f"{kind.__module__}:{name}"
 
 
-def import_source(thing: Any) -> str | None:
+def import_source(thing: UserObject) -> str | None:
     """Python that imports a class or a function under its own name. None if it is in a script or notebook."""
     reference = _reference_to(thing) if hasattr(thing, "__qualname__") else "<>"
     source, _, name = reference.rpartition(":")
@@ -125,7 +126,7 @@ def import_source(thing: Any) -> str | None:
     return f"import runpy\nimport sys\n\n{neighbours}\n{name} = runpy.run_path({source!r})[{name!r}]"
 
 
-def obtain(setting: str, given: Any) -> Any:
+def obtain(setting: str, given: UserObject) -> UserObject:
     """The object that a setting holds or names."""
     if not isinstance(given, str):
         return given
@@ -148,13 +149,14 @@ def obtain(setting: str, given: Any) -> Any:
     return load(given)
 
 
-def subclass(setting: str, found: Any, base: Any) -> Any:
+def subclass(setting: str, found: UserObject, base: Any) -> UserObject:
     """`found`, if it is a class that can serve as a `base`."""
     if isinstance(found, base):
         raise UsageError(f"{setting} must be a class. Pass {label(found)} itself, and not an instance.")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UsageError(f"{setting} must be a subclass of js.{base.__name__}, and {label(found)} is not.")
-    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+    missing = sorted(getattr(found, "__abstractmethods__", ()))
+    if missing:
         raise UsageError(
             f"{found.__name__} must define {' and '.join(missing)}, as every js.{base.__name__} does."
         )

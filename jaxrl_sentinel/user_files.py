@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.aliases import UserObject
 
 
-def behind(things: Iterable[Any]) -> list[Path]:
+def behind(things: Iterable[UserObject]) -> list[Path]:
     """`things` are objects, or references that have been loaded. Anything else has no file."""
     pending, found = [source for thing in things for source in _sources(thing)], []
     while pending:
@@ -22,21 +23,25 @@ def behind(things: Iterable[Any]) -> list[Path]:
     return sorted(found)
 
 
-def _sources(thing: Any) -> Iterator[tuple[Path, str | None]]:
+def _sources(thing: UserObject) -> Iterator[tuple[Path, str | None]]:
     """Each is a file, and the package in which its relative imports start."""
     if not isinstance(thing, str):
         thing = getattr(thing, "func", thing)  # of a partial
         kinds = (thing if isinstance(thing, type) else type(thing)).__mro__
         for each in (thing, *kinds):
             yield from _of_module(getattr(each, "__module__", None))
-    elif (source := thing.rpartition(":")[0]).endswith(".py"):
+        return
+    source = thing.rpartition(":")[0]
+    if source.endswith(".py"):
         yield Path(source).expanduser().resolve(), None
     else:
         yield from _of_module(source)
 
 
 def _of_module(name: Any) -> Iterator[tuple[Path, str | None]]:
-    if file := getattr(module := sys.modules.get(name), "__file__", None):
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None)
+    if file:
         yield Path(file).resolve(), getattr(module, "__package__", None)
 
 
@@ -46,5 +51,6 @@ def _imports(file: Path, package: str | None) -> Iterator[str]:
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield (parent := importlib.util.resolve_name("." * node.level + (node.module or ""), package))
+                parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield parent
                 yield from (f"{parent}.{alias.name}" for alias in node.names)

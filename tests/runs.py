@@ -6,6 +6,8 @@ import json
 import runpy
 from pathlib import Path
 
+from jaxrl_sentinel.training.settings.config import Settings
+from jaxrl_sentinel.training.settings.resolving import with_preset
 from tests.toys import SMALL, STEPS
 
 USER_ENVS = Path(__file__).with_name("user_envs.py")
@@ -42,6 +44,10 @@ def repro(run_dir, number=1):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(run_dir / "incidents" / str(number) / "repro.py"))
     return printed.getvalue()
+
+
+def preset(given, accelerator):
+    return with_preset(Settings.parse(given), given, accelerator)
 
 
 def flags(**settings):

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests.toys import Point, small_ppo
+from tests.toys import Point, on_devices, small_ppo
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -83,7 +83,7 @@ def test_the_benchmarks_can_still_take_the_sentinel_out(load):
         with load("speed.our_trainer").sentinel_switched(on):
             ppo = small_ppo(Point())
             state = jax.eval_shape(ppo.init, jax.random.key(0))
-            return jax.jit(ppo.step).lower(state).as_text().count("is_finite")
+            return on_devices(ppo.step, 2).lower(state).as_text().count("is_finite")
 
     assert checks(on=False) < checks(on=True) / 4
 

@@ -8,7 +8,7 @@ import jax
 
 from checkup.learning import PENDULUM
 from checkup.rows import Outcome, Skipped, Status, attempted, devices_present, require
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from speed import our_trainer
 from speed.figures import Figure
 from speed.settings import for_both, job_of, settings_for

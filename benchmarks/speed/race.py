@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.settings.resolving import resolve
 from speed.figures import Figure
 from speed.settings import for_both, steps_per_update
 from speed.turns import NO_CACHE, Entry, Reading, launched

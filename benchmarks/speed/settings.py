@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any
 
-from jaxrl_sentinel.training import launch
-from jaxrl_sentinel.training.processes.single import Processes
-from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.jobs import launch
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.settings.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 
 UPDATES = 1000
@@ -32,4 +32,4 @@ def steps_per_update(ppo: dict[str, Any]) -> int:
 
 
 def job_of(settings: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-    return launch.create(resolve(settings), None, Processes(), Sink())
+    return launch.create(resolve(settings), Processes(), Sink())

@@ -15,7 +15,7 @@ import optax
 
 from jaxrl_sentinel import networks, user_code
 from jaxrl_sentinel.algorithms.agent import Agent
-from jaxrl_sentinel.algorithms.config import AlgorithmConfig, Scaling
+from jaxrl_sentinel.algorithms.config import AlgorithmConfig, Layout, Scaling
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.packing import is_privileged
@@ -90,12 +90,12 @@ class AgentConfig(AlgorithmConfig):
             )
         return own
 
-    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
+    def fit(self, layout: Layout, fixed: Collection[str]) -> Self:
         if is_ready_made(self.optimizer) and {"learning_rate", "decay_steps"} & set(fixed):
             raise UsageError(
                 "A ready-made optimizer has its own learning rate. To set it here, pass a factory."
             )
-        return super().fit(devices, fixed, on_host)
+        return super().fit(layout, fixed)
 
     def make_optimizer(self, descents: int, steps: int, **adam: Any) -> optax.GradientTransformation:
         """For an update that takes `descents` steps of the optimiser, and `steps` of the environments."""

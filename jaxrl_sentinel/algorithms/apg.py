@@ -25,7 +25,7 @@ from jaxrl_sentinel.algorithms.agent import Agent, AgentPolicy, Learner, Learner
 from jaxrl_sentinel.algorithms.agent_config import AgentConfig
 from jaxrl_sentinel.algorithms.axis import AXIS, as_varying, average
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, WHOLE_RUN, Preset
 from jaxrl_sentinel.algorithms.descent import Point, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
 from jaxrl_sentinel.algorithms.rollout import Batch, Steps, split_each
@@ -151,7 +151,7 @@ class APG(Algorithm):
     name, differentiates_env = "apg", True
     tolerates: ClassVar[Mapping[str, Tolerance]] = {"dropped": _DROPPED}
 
-    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = EPISODE_LENGTH) -> None:
         if config is not None and config.float64 and not jax.config.values["jax_enable_x64"]:
             raise UsageError("float64 needs jax.enable_x64, from before the environment is made.")
         super().__init__(env, config, episode_length)

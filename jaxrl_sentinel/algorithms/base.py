@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms import audited, axis, quarantine, rollout, signs
 from jaxrl_sentinel.algorithms.axis import AXIS
-from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, Layout, Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
 from jaxrl_sentinel.algorithms.rollout import Batch, Experience, split_each
 from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Local, Proposal, State, Tolerance, Update
@@ -79,7 +79,7 @@ class Algorithm(abc.ABC):
     tolerates: ClassVar[Mapping[str, Tolerance]] = {}
     """By the name under which each is counted in the metrics."""
 
-    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = EPISODE_LENGTH) -> None:
         self.config = self.Config() if config is None else config
         self.envs: Any = None
         if not isinstance(env, Spec):
@@ -201,7 +201,7 @@ class Algorithm(abc.ABC):
         """
         if not axis.is_mapped():
             return self._whole_state(key)
-        self.config.require_divisible(lax.axis_size(AXIS), on_host=self.envs is None)
+        self.config.require_divisible(self._layout)
         state = self._whole_state(axis.first_devices_key(key))
         return state._replace(local=axis.own_share(state.local))
 
@@ -287,7 +287,7 @@ class Algorithm(abc.ABC):
 
     def _mapped_step(self, state: State, batch: Trajectories | None) -> tuple[State, Update]:
         devices = lax.axis_size(AXIS)
-        self.config.require_divisible(devices, on_host=self.envs is None)
+        self.config.require_divisible(self._layout)
         if isinstance(state.local, Local) and len(state.local.keys) * devices != self._rows:
             raise UsageError(
                 f"Each of the {devices} devices should hold {self._rows // devices} of the {self._rows} "
@@ -295,6 +295,10 @@ class Algorithm(abc.ABC):
                 "jax.pmap(algorithm.init, axis_name=js.AXIS)."
             )
         return audited.apply_if_sound(state, self.propose(state, batch), self.steps_per_update)
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(lax.axis_size(AXIS), on_host=self.envs is None)
 
     @property
     def _rows(self) -> int:

@@ -14,14 +14,25 @@ from jaxrl_sentinel.schema import Schema, setting
 Preset = dict[str, Any]
 """Values for some of a run's settings, by name."""
 
-WHOLE_RUN = "the whole run"
-"""In a preset, this value stands for the run's `steps`."""
+EPISODE_LENGTH = 1000
+"""The time limit of an episode, if neither the user nor the task gives one."""
 
 
 class Derived(NamedTuple):
     """In a preset, a value that depends on other settings, which the user may have changed."""
 
     from_others: Callable[[Preset], Any]
+
+
+WHOLE_RUN = Derived(lambda settings: settings["steps"])
+
+
+class Layout(NamedTuple):
+    """What a batch must be divided among."""
+
+    devices: int
+    on_host: bool = False
+    """There a batch takes its trajectories from any environments, so the devices share only the batch."""
 
 
 class Scaling(NamedTuple):
@@ -57,18 +68,19 @@ class AlgorithmConfig(Schema, abc.ABC):
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(True) if self.dtype == "float64" else contextlib.nullcontext()
 
-    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
+    def fit(self, layout: Layout, fixed: Collection[str]) -> Self:
         """The nearest config whose batch divides among the devices. Settings that are `fixed` do not move."""
-        fitted = dataclasses.replace(self, **self._nearest_sizes(devices, fixed, on_host))
-        fitted.require_divisible(devices, on_host)
+        fitted = dataclasses.replace(self, **self._nearest_sizes(layout, fixed))
+        fitted.require_divisible(layout)
         return fitted
 
-    def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> Preset:
+    def _nearest_sizes(self, layout: Layout, fixed: Collection[str]) -> Preset:
+        devices = layout.devices
         return {} if "num_envs" in fixed else {"num_envs": devices * max(1, round(self.num_envs / devices))}
 
-    def require_divisible(self, devices: int, on_host: bool = False) -> None:
-        if self.num_envs % devices:
-            raise UsageError(f"num_envs ({self.num_envs}) must be divisible by the {devices} devices.")
+    def require_divisible(self, layout: Layout) -> None:
+        if self.num_envs % layout.devices:
+            raise UsageError(f"num_envs ({self.num_envs}) must be divisible by the {layout.devices} devices.")
         if self.steps_per_update >= 2**31:
             raise UsageError(f"One update would hold {self.steps_per_update:,} steps. The limit is 2**31.")
 

@@ -18,7 +18,7 @@ from jaxrl_sentinel.algorithms.agent import Agent, AgentPolicy, Learner, Recurre
 from jaxrl_sentinel.algorithms.agent_config import NETWORKS, AgentConfig, own_network
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import Preset, RolloutConfig, Scaling
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, Layout, Preset, RolloutConfig, Scaling
 from jaxrl_sentinel.algorithms.descent import Point, after_normalizer
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch, shifted
@@ -76,9 +76,9 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
     def scaling(self) -> Scaling:
         return super().scaling._replace(normalize_rewards=self.normalize_rewards)
 
-    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
+    def fit(self, layout: Layout, fixed: Collection[str]) -> Self:
         """`normalize_rewards` replaces a preset's scale."""
-        fitted = super().fit(devices, fixed, on_host)
+        fitted = super().fit(layout, fixed)
         if not self.normalize_rewards or "reward_scaling" in fixed:
             return fitted
         return dataclasses.replace(fitted, reward_scaling=1.0)
@@ -130,8 +130,9 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
             raise UsageError(f"The {self.network} network needs {images}, not observations of shape {shape}.")
         return torso
 
-    def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> Preset:
+    def _nearest_sizes(self, layout: Layout, fixed: Collection[str]) -> Preset:
         """Only `num_envs` and `batch_size` move."""
+        devices = layout.devices
 
         def batch_size_for(shared_among: int) -> int:
             whole_unrolls = shared_among // math.gcd(shared_among, self.minibatches)
@@ -145,14 +146,15 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
             change = 2 * abs(math.log(size / self.batch_size)) + abs(math.log(num_envs / self.num_envs))
             return size * self.minibatches % num_envs != 0, change
 
-        if on_host:  # where a batch takes trajectories from any environments
+        if layout.on_host:
             return {"batch_size": batch_size_for(devices)}
         options = range(devices, 2 * self.num_envs + devices, devices)
         num_envs = self.num_envs if "num_envs" in fixed else min(options, key=distance)
         return {"num_envs": num_envs, "batch_size": batch_size_for(num_envs)}
 
-    def require_divisible(self, devices: int, on_host: bool = False) -> None:
-        super().require_divisible(1 if on_host else devices)  # on the host, devices share only the batch
+    def require_divisible(self, layout: Layout) -> None:
+        devices, on_host = layout
+        super().require_divisible(Layout(1) if on_host else layout)
         batch = f"batch_size ({self.batch_size})"
         if self.minibatches > 1:
             batch = f"batch_size × num_minibatches ({self.batch_size} × {self.minibatches})"
@@ -207,7 +209,7 @@ class LearnerWithReturns(NamedTuple):
 class ModelFree(Algorithm):
     config: ModelFreeConfig
 
-    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = EPISODE_LENGTH) -> None:
         super().__init__(env, config, episode_length)
         self.agent = self.config.agent(self.spec)
         self.optimizer = self.config.make_optimizer(self.config.descents_per_update, self.steps_per_update)

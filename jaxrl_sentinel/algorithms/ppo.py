@@ -16,7 +16,7 @@ from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.agent import RecurrentAgent, restarts
 from jaxrl_sentinel.algorithms.agent_config import is_ready_made
 from jaxrl_sentinel.algorithms.axis import AXIS
-from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Preset
+from jaxrl_sentinel.algorithms.config import WHOLE_RUN, Layout, Preset
 from jaxrl_sentinel.algorithms.descent import Point, descend, shuffled_epochs
 from jaxrl_sentinel.algorithms.model_free import ModelFree, ModelFreeConfig
 from jaxrl_sentinel.algorithms.rollout import Batch
@@ -57,9 +57,9 @@ class Config(ModelFreeConfig):
     def descents_per_update(self) -> int:
         return self.num_updates_per_batch * self.num_minibatches
 
-    def fit(self, devices: int, fixed: Collection[str], on_host: bool = False) -> Self:
+    def fit(self, layout: Layout, fixed: Collection[str]) -> Self:
         """`desired_kl` replaces a preset's decay."""
-        fitted = super().fit(devices, fixed, on_host)
+        fitted = super().fit(layout, fixed)
         if self.desired_kl is None or "decay_steps" in fixed:
             return fitted
         return dataclasses.replace(fitted, decay_steps=None)

@@ -23,7 +23,7 @@ from jaxrl_sentinel.algorithms.agent import Agent, AgentPolicy, LearnerWithTarge
 from jaxrl_sentinel.algorithms.agent_config import AgentConfig
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import Derived, Preset, RolloutConfig
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, Derived, Layout, Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch, split_each
 from jaxrl_sentinel.algorithms.state import Diagnostics
@@ -73,17 +73,18 @@ class Config(RolloutConfig, AgentConfig):
         network = self.separate_networks(spec, "SAC", None)
         return Agent(spec, network, self.normalize_observations, observation_clip=self.observation_clip)
 
-    def _nearest_sizes(self, devices: int, fixed: Collection[str], on_host: bool) -> Preset:
-        sizes = {"num_envs": self.num_envs} | super()._nearest_sizes(devices, fixed, on_host)
+    def _nearest_sizes(self, layout: Layout, fixed: Collection[str]) -> Preset:
+        sizes = {"num_envs": self.num_envs} | super()._nearest_sizes(layout, fixed)
         if "batch_size" not in fixed:
             sizes["batch_size"] = sizes["num_envs"] * max(1, round(self.batch_size / sizes["num_envs"]))
         elif "num_envs" not in fixed:
-            options = (n for n in range(devices, sizes["num_envs"] + 1, devices) if self.batch_size % n == 0)
+            even = range(layout.devices, sizes["num_envs"] + 1, layout.devices)
+            options = (n for n in even if self.batch_size % n == 0)
             sizes["num_envs"] = max(options, default=sizes["num_envs"])
         return sizes
 
-    def require_divisible(self, devices: int, on_host: bool = False) -> None:
-        super().require_divisible(devices)
+    def require_divisible(self, layout: Layout) -> None:
+        super().require_divisible(layout)
         if self.min_replay_size > self.max_replay_size:
             raise UsageError(
                 f"min_replay_size ({self.min_replay_size}) is above max_replay_size ({self.max_replay_size})."
@@ -221,7 +222,7 @@ class SAC(Algorithm):
     Config = Config
     name = "sac"
 
-    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = 1000) -> None:
+    def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = EPISODE_LENGTH) -> None:
         super().__init__(env, config, episode_length)
         config = self.config
         self.agent = config.agent(self.spec)

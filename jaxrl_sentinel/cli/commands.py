@@ -16,13 +16,14 @@ from jaxrl_sentinel.cli.streams import print_result
 from jaxrl_sentinel.doctor import examine
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites import registry as suites
-from jaxrl_sentinel.training import rendering, runs, seeds
+from jaxrl_sentinel.training import runs, seeds
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
+from jaxrl_sentinel.training.jobs import rendering
 from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.processes import joining
-from jaxrl_sentinel.training.settings import presets
-from jaxrl_sentinel.training.settings.given import over_their_file
+from jaxrl_sentinel.training.settings.config import Settings
+from jaxrl_sentinel.training.settings.resolving import over_their_file, with_preset
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
@@ -92,11 +93,14 @@ def export(run_dir: str, out: str | None, json: bool, **own_code: Any) -> bool:
         return True
     takes = " and ".join(f"{name} {kind}" for name, kind in inputs.items())
     _print(f"The policy is in {path}. It takes {takes}, and gives {' and '.join(interface.outputs)}.")
-    if entries := interface.metadata().get("obs_entries"):
+    entries = interface.metadata().get("obs_entries")
+    if entries:
         _print(f"obs joins these entries, flattened, with these sizes: {entries}")
-    if ranges := interface.metadata().get("one_hot"):
+    ranges = interface.metadata().get("one_hot")
+    if ranges:
         _print(f"Integers go into obs as one-hot vectors, over these ranges: {ranges}")
-    if repeat := interface.metadata().get("action_repeat"):
+    repeat = interface.metadata().get("action_repeat")
+    if repeat:
         _print(f"Hold each action for {repeat} steps of the environment, as training did.")
     _print(f"In onnxruntime it differs from the policy in JAX by at most {difference:.1g}.")
     return True
@@ -106,7 +110,8 @@ def list_environments(library: str, json: bool) -> bool:
     suite = suites.find(library)()
 
     def steps(env: str, accelerator: bool) -> int:
-        return presets.apply({"library": library, "env": env}, accelerator).run.steps
+        asked = Settings.parse({"library": library, "env": env})
+        return with_preset(asked, (), accelerator).run.steps
 
     rows: list[dict[str, Any]] = [
         {"library": library, "env": env}
@@ -128,7 +133,7 @@ def list_environments(library: str, json: bool) -> bool:
     return True
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return (
         " ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
     )
@@ -184,7 +189,8 @@ def _follow_seeds(env: str, several: Any, settings: dict[str, Any], json: bool) 
     finished: list[bool] = []
 
     def note(seed: int, outcome: seeds.Outcome) -> None:
-        summaries.append(summary := {"seed": seed} | _summary(display))
+        summary = {"seed": seed} | _summary(display)
+        summaries.append(summary)
         finished.append(isinstance(outcome, runs.Result))
         if isinstance(outcome, runs.Result):
             lines.append(f"Seed {seed} finished {_describe(outcome, summary)}.")
@@ -223,10 +229,11 @@ def _summary(display: Display) -> dict[str, Any]:
 
 def _describe(result: runs.Result, summary: dict[str, Any]) -> str:
     counts = "".join(f", {summary[name]:,} {name}" for name in SET_ASIDE if summary.get(name))
-    if warnings := len(summary.get("warnings", ())):
-        counts += f", with {warnings} warning{'s' * (warnings > 1)}"
+    warnings = len(summary.get("warnings", ()))
+    if warnings:
+        counts += ", with 1 warning" if warnings == 1 else f", with {warnings} warnings"
     return f"{result.metrics['env_steps']:,} steps{counts}: {describe_evaluation(result.metrics)}"
 
 
-def _print(output: Any) -> None:
+def _print(output: object) -> None:
     print_result(output if isinstance(output, str) else jsonlib.dumps(output, allow_nan=False))

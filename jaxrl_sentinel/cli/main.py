@@ -18,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Without `arguments` it is the process's own command, and may end the process."""
     # XLA reads this when JAX is imported, and would otherwise log about CPU features on every cache hit.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if owns_process := arguments is None:
+    owns_process = arguments is None
+    if owns_process:
         streams.make_forgiving()
         signals.enforce()
         # JAX says this for every program on a full disk, of which the run gives one message.

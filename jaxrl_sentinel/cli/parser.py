@@ -1,6 +1,5 @@
 """Builds the flags from the config classes. Values stay text, for the same parser that reads config files."""
 
-import argparse
 import contextlib
 import dataclasses
 import sys
@@ -18,8 +17,8 @@ from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.tables import Table
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import catalogue, given
-from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig
+from jaxrl_sentinel.training.settings import resolving
+from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig, every_setting
 
 Argument = tuple[Any, ...]
 """A field for `dataclasses.make_dataclass`."""
@@ -30,7 +29,7 @@ _OF_AN_ENVIRONMENT = ("backend", "env_config", "solver_iterations", "action_repe
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and its arguments. A flag that was not given is None."""
-    settings = catalogue.every_setting(_own_classes(arguments))
+    settings = every_setting(_own_classes(arguments))
 
     def flags(names: Iterable[str]) -> list[Argument]:
         return [_flag(settings[name]) for name in names]
@@ -122,14 +121,14 @@ def _joined(groups: list[list[str]]) -> list[str] | None:
     return [word for group in groups for word in group] or None
 
 
-def _own_classes(arguments: Sequence[str]) -> list[Any]:
+def _own_classes(arguments: Sequence[str]) -> list[type]:
     """The user's own algorithm and suite, if the arguments name any. Their settings become flags too."""
-    scout = argparse.ArgumentParser(prog="jaxrl-sentinel", add_help=False, allow_abbrev=False)
-    for flag in ("--algo", "--config", "--devices"):
-        scout.add_argument(flag, nargs="?")
-    found, words = scout.parse_known_args(arguments)
+    early: Any = _command("", *(_option(name, "", "") for name in ("algo", "config", "devices")))
+    found, words = tyro.cli(
+        early, prog="jaxrl-sentinel", args=arguments, return_unknown_args=True, add_help=False
+    )
     config = Path(found.config or ".").expanduser()
-    values = given.in_file(config) if config.is_file() else {}  # a pipe can be read only once
+    values = resolving.in_file(config) if config.is_file() else {}  # a pipe can be read only once
     values |= {name: value for name, value in vars(found).items() if value}
     run = RunConfig.pick({name: values[name] for name in ("algo", "devices") if name in values})
     library = words[1] if words[:1] == ["train"] and words[1:] and not words[1].startswith("-") else None

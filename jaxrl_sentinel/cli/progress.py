@@ -50,7 +50,8 @@ class Display(Sink):
         self._figures, self._began = {"env_steps": run.env_steps}, None
         self._total_steps, self.run_dir = run.total_steps, run.run_dir
         self.say(
-            f"{run.description}, in {run.run_dir}" + f", from step {run.env_steps:,}" * bool(run.env_steps)
+            f"{run.description}, in {run.run_dir}"
+            + (f", from step {run.env_steps:,}" if run.env_steps else "")
         )
         for note in run.notes:
             self.say(f"note: {note}")

@@ -51,7 +51,8 @@ def enforce() -> None:
     def watch() -> None:
         user, is_saving = stopping.Insistence(), False
         while True:
-            if (number := os.read(reader, 1)[0]) in stopping.SIGNALS:
+            number = os.read(reader, 1)[0]
+            if number in stopping.SIGNALS:
                 is_saving |= stopping.holding.is_set()
                 if user.insists(number) or not is_saving:
                     time.sleep(_SECONDS_TO_TIDY_UP)
@@ -66,7 +67,8 @@ def leave(status: int) -> NoReturn:
     """A normal exit waits for threads and child processes, and for JAX's devices and peers."""
     for process in multiprocessing.active_children():
         process.kill()
-    sys.stderr.write(_SHOW_CURSOR * sys.stderr.isatty())
+    if sys.stderr.isatty():
+        sys.stderr.write(_SHOW_CURSOR)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.algorithms.policy import Policy
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.host.pool import Task
 from jaxrl_sentinel.schema import Schema
@@ -48,7 +49,7 @@ class Request(NamedTuple):
 class Loaded(NamedTuple):
     """What `Suite.load` may return in place of the bare environment."""
 
-    env: Any
+    env: UserObject
     config: dict[str, Any] | None = None
     """The environment's whole config, for the run to record."""
     settings: Preset = {}  # noqa: RUF012
@@ -57,7 +58,7 @@ class Loaded(NamedTuple):
     """For the user, at the start of training: where the run departs from the library's own trainer."""
     source: str | None = None
     """Python that makes the environment as `env`, without this package, for an incident's `repro.py`."""
-    code: tuple[Any, ...] = ()
+    code: tuple[UserObject, ...] = ()
     """What a name stood for, such as a registered class, so that an edit to its file is noticed."""
 
 
@@ -102,7 +103,7 @@ class Suite(abc.ABC):
         self.config = self.Config() if config is None else config
 
     @abc.abstractmethod
-    def load(self, env: Any, request: Request) -> Env | Task | Loaded:
+    def load(self, env: UserObject, request: Request) -> Env | Task | Loaded:
         """Makes an environment.
 
         Args:
@@ -147,7 +148,7 @@ class Suite(abc.ABC):
         return False
 
     @classmethod
-    def quietly(cls) -> contextlib.AbstractContextManager[Any]:
+    def quietly(cls) -> contextlib.AbstractContextManager[object]:
         """Surrounds a user's code that may import the library or make one of its environments."""
         return contextlib.nullcontext()
 
@@ -164,7 +165,7 @@ class Suite(abc.ABC):
         """
         return {}
 
-    def render(self, env: Any, policy: Policy, path: Path, seed: int, steps: int) -> None:
+    def render(self, env: UserObject, policy: Policy, path: Path, seed: int, steps: int) -> None:
         """Draws one episode. By default from the environment's `render(state)` or a pool's frames.
 
         Args:
@@ -178,12 +179,12 @@ class Suite(abc.ABC):
         video.save((frames.on_host if self.on_host else frames.on_device)(env, policy, seed, steps), path)
 
 
-def is_name(env: Any) -> bool:
+def is_name(env: object) -> bool:
     """False for an object, and for `file.py:Name` and `module:Name`."""
     return isinstance(env, str) and not user_code.names_code(env)
 
 
-def is_factory(env: Any) -> bool:
+def is_factory(env: object) -> bool:
     """True for a class too."""
     return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl_sentinel import tables, user_code
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.suites.base import Loaded, SuiteConfig, is_factory
@@ -19,7 +20,7 @@ class Configurable(SuiteConfig):
     )
 
 
-def construct(env: Any, env_config: Table | None, **fixed: Any) -> Loaded:
+def construct(env: UserObject, env_config: Table | None, **fixed: Any) -> Loaded:
     """`env` is an instance, a class or a factory, or a reference to one. `fixed` are further keywords."""
     found, label = user_code.obtain("env", env), user_code.label(env)
     if not is_factory(found):
@@ -31,10 +32,11 @@ def construct(env: Any, env_config: Table | None, **fixed: Any) -> Loaded:
         return Loaded(found(**fixed | keywords), whole | fixed, source=as_source(found, fixed | keywords))
 
 
-def as_source(env: Any, keywords: dict[str, Any]) -> str | None:
+def as_source(env: UserObject, keywords: dict[str, Any]) -> str | None:
     """Python that calls a class or a factory. For an instance it calls its class, and says so."""
     maker = env if is_factory(env) else type(env)
-    if (imported := user_code.import_source(maker)) is None:
+    imported = user_code.import_source(maker)
+    if imported is None:
         return None
     call = (
         f"env = {maker.__name__}({', '.join(f'{key}={tables.as_source(x)}' for key, x in keywords.items())})"
@@ -55,7 +57,8 @@ def arguments(
     changes = tables.checked("env_config", env_config or {}, free | flat, closed=closed)
     whole, keywords = flat | changes, tables.nested(changes)
     for name in keywords.keys() & defaults.keys():
-        if tables.is_table(default := defaults[name]):  # the keys that were not named keep their defaults
+        default = defaults[name]
+        if tables.is_table(default):  # the keys that were not named keep their defaults
             own = {key: value for key, value in whole.items() if key.startswith(f"{name}.")}
             keywords[name] = type(default)(tables.nested(own)[name])
     # What a constructor passes on to its base class is not known, so the base's defaults are not recorded.
@@ -66,7 +69,7 @@ def _is_open(default: Any) -> bool:
     return default is None or (tables.is_table(default) and not len(default))
 
 
-def parameters(factory: Any, inherited: bool = True) -> tuple[dict[str, Any], bool]:
+def parameters(factory: UserObject, inherited: bool = True) -> tuple[dict[str, Any], bool]:
     """The default of each keyword, and whether there are no others. `**kwargs` go on to the base classes."""
     own_inits = [base for base in getattr(factory, "__mro__", ()) if "__init__" in vars(base)]
     defaults: dict[str, Any] = {}

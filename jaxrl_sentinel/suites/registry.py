@@ -4,9 +4,9 @@ import functools
 import importlib.metadata
 import pkgutil
 import warnings
-from typing import Any
 
 from jaxrl_sentinel import user_code
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites.base import Suite, is_name
 
@@ -40,7 +40,7 @@ def available() -> dict[str, type[Suite]]:
     return found
 
 
-def find(library: Any) -> type[Suite]:
+def find(library: UserObject) -> type[Suite]:
     """`library` is a name from the registry, `file.py:Name`, `module:Name`, or the class itself."""
     if not is_name(library):
         return user_code.subclass("library", user_code.obtain("library", library), Suite)

@@ -10,8 +10,8 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.suites.base import Suite
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.runs import Result
+from jaxrl_sentinel.training.sinks.base import Caller, ProgressFn
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
-from jaxrl_sentinel.training.sinks.caller import Caller, ProgressFn
 from jaxrl_sentinel.training.storage.run_folder import PathLike
 
 
@@ -144,7 +144,7 @@ def train(
         lanes: Batch the physics with the environment axis last. By default where faster.
         stall_timeout: Stop after this many seconds without progress.
         num_evals: Evaluations, evenly spaced from the start to the end.
-        num_eval_envs: Episodes in an evaluation.
+        num_eval_envs: Episodes in an evaluation. In JAX, up to 128 if they are short.
         eval_env: An environment for evaluation, from the same library.
         deterministic_eval: Evaluate the likeliest action, and not a sampled one.
         run_evals: Whether evaluations play any episodes.

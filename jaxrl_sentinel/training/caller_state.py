@@ -47,7 +47,8 @@ def _compilation_cache() -> Iterator[None]:
     """A cache that the caller has set up, or turned off, is left as it is."""
     config = jax.config.values
     wanted = config["jax_compilation_cache_dir"] is None and config["jax_enable_compilation_cache"]
-    if not wanted or (folder := _prepared_cache()) is None:
+    folder = _prepared_cache() if wanted else None
+    if folder is None:
         yield
         return
     limit = config["jax_compilation_cache_max_size"]
@@ -65,7 +66,8 @@ def _compilation_cache() -> Iterator[None]:
 def _prepared_cache() -> Path | None:
     """None if the folder cannot be made."""
     try:
-        (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
+        folder = cache_folder()
+        folder.mkdir(parents=True, exist_ok=True)
         # JAX evicts by a second file beside each entry, and caches nothing more once it misses one.
         for entry in folder.glob("*-cache"):
             if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.algorithms.state import AXIS, State
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.audit.remote import spans_processes
 
@@ -23,29 +24,31 @@ BATCH = jax.P(None, AXIS)
 DETERMINISM_FLAG = "--xla_gpu_deterministic_ops=true"
 
 
-def choose(count: int | None, on_host: bool = False) -> list[Any]:
+def choose(count: int | None, leave_one: bool = False) -> list[jax.Device]:
     """All accelerators or, with none, one CPU device for each core. `count` overrides a process's number.
 
-    With environments `on_host`, the default leaves the actor a device of its own, if there are several.
+    With `leave_one`, the default leaves an actor a device of its own, if there are several.
     """
     # Processes must have equally many devices, even on hosts with different numbers of cores.
-    found = _start(
-        (count or 1) + on_host, exactly=jax.distributed.is_initialized() and bool(count or on_host)
-    )
+    exactly = jax.distributed.is_initialized() and bool(count or leave_one)
+    found = _start((count or 1) + leave_one, exactly)
     each = [jax.local_devices(process) for process in range(jax.process_count())]
     if count is None:
-        count = _for_the_learner(found) if on_host else len(found)
+        count = _for_the_learner(found) if leave_one else len(found)
         _require_alike(each)
-    if count > (fewest := min(map(len, each))):
-        hint = " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
-        platform, where = found[0].platform, " in one of the processes" * (len(each) > 1)
-        raise UsageError(
-            f"devices is {count}, but JAX has {fewest} ({platform}){where}.{hint * (platform == 'cpu')}"
-        )
+    fewest = min(map(len, each))
+    if count > fewest:
+        platform, where = found[0].platform, " in one of the processes" if len(each) > 1 else ""
+        message = f"devices is {count}, but JAX has {fewest} ({platform}){where}."
+        if platform == "cpu":
+            message += (
+                " For more, call jax.config.update('jax_num_cpu_devices', n) before any other use of JAX."
+            )
+        raise UsageError(message)
     return [device for theirs in each for device in theirs[:count]]
 
 
-def _for_the_learner(found: Sequence[Any]) -> int:
+def _for_the_learner(found: Sequence[jax.Device]) -> int:
     """Environments on the host need cores too, so on a CPU it is one device, which has many threads.
 
     Of several accelerators it is a divisor of their number, so a batch that fits them all fits these too.
@@ -55,15 +58,16 @@ def _for_the_learner(found: Sequence[Any]) -> int:
     return max((n for n in range(1, len(found)) if len(found) % n == 0), default=1)
 
 
-def _require_alike(each: Sequence[Sequence[Any]]) -> None:
-    if len(set(counts := [len(theirs) for theirs in each])) > 1:
+def _require_alike(each: Sequence[Sequence[jax.Device]]) -> None:
+    counts = [len(theirs) for theirs in each]
+    if len(set(counts)) > 1:
         raise UsageError(
             f"The processes have between {min(counts)} and {max(counts)} devices, and each must use as many. "
             f"Pass --devices {min(counts)}."
         )
 
 
-def is_deterministic(device: Any) -> bool:
+def is_deterministic(device: jax.Device) -> bool:
     """Whether XLA promises the same bits on every run. On a GPU, scatters add in any order by default."""
     given = re.findall(r"--xla_gpu_deterministic_ops(?:=(\S*))?", os.getenv("XLA_FLAGS", ""))
     return device.platform != "gpu" or (bool(given) and given[-1].lower() in ("", "true", "1"))
@@ -97,7 +101,7 @@ def up_to(count: int) -> int:
     return max(n for n in range(1, len(_start(count)) + 1) if count % n == 0)
 
 
-def _start(cpu_devices: int, exactly: bool = False) -> list[Any]:
+def _start(cpu_devices: int, exactly: bool = False) -> list[jax.Device]:
     _ask_for_cpu_devices(cpu_devices, exactly)
     return jax.local_devices()
 
@@ -109,7 +113,7 @@ def _ask_for_cpu_devices(count: int, exactly: bool = False) -> None:
         jax.config.update("jax_num_cpu_devices", max(count, configured or (1 if exactly else usable_cores())))
 
 
-def spare(mesh: jax.sharding.Mesh) -> Any:
+def spare(mesh: jax.sharding.Mesh) -> jax.Device:
     """A device to act on. A device runs one program at a time, so one outside the mesh is best."""
     local = jax.local_devices()
     return next((device for device in local if device not in mesh.devices), local[0])
@@ -124,18 +128,20 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     return cores
 
 
-def mesh_of(devices: Sequence[Any]) -> jax.sharding.Mesh:
+def mesh_of(devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(devices), (AXIS,))
 
 
-def mapped(fn: Callable[..., Any], mesh: jax.sharding.Mesh, in_specs: Any, out_specs: Any) -> Any:
+def mapped(
+    fn: Callable[..., Any], mesh: jax.sharding.Mesh, in_specs: PyTree, out_specs: PyTree
+) -> jax.stages.Wrapped:
     """Replication is audited rather than inferred: simulators have loops that `check_vma` rejects."""
     sharded = jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     # Left to itself XLA replicates empty arrays, which MJX has, and the output would not fit the next call.
     return jax.jit(sharded, out_shardings=shardings(out_specs, mesh, out_specs))
 
 
-def shardings(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
+def shardings(tree: PyTree, mesh: jax.sharding.Mesh, specs: PyTree) -> PyTree:
     """A sharding for each leaf of `tree`, from specs for its subtrees."""
     return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), jax.tree.broadcast(specs, tree))
 
@@ -147,7 +153,7 @@ def place(values: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Arr
     return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
 
 
-def gathered(tree: Any) -> Any:
+def gathered(tree: PyTree) -> PyTree:
     """`tree` with every leaf readable in this process. Every process must call this."""
     leaves, structure = jax.tree.flatten(tree)
     split = [i for i, x in enumerate(leaves) if spans_processes(x) and not x.is_fully_replicated]
@@ -159,5 +165,5 @@ def gathered(tree: Any) -> Any:
 
 
 @functools.cache
-def _gather(mesh: jax.sharding.Mesh) -> Any:
+def _gather(mesh: jax.sharding.Mesh) -> jax.stages.Wrapped:
     return jax.jit(lambda leaves: leaves, out_shardings=jax.NamedSharding(mesh, REPLICATED))

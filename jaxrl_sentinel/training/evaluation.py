@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.rows import finite_rows, select_rows
@@ -31,7 +32,7 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool
     totals = {name: jnp.zeros_like(first.reward) for name in ["reward", *first.metrics]}
     broken = ~finite_rows(first.obs)
 
-    def advance(before: tuple[Any, Any, Array, Scores]) -> tuple[Any, Any, Array, Scores]:
+    def advance(before: tuple[PyTree, PyTree, Array, Scores]) -> tuple[PyTree, PyTree, Array, Scores]:
         state, carry, obs, scores = before
         action_keys = None if deterministic else jax.vmap(jax.random.fold_in)(keys, scores.length + 2**16)
         carry, action = jax.vmap(policy.act)(carry, obs, action_keys)

@@ -8,23 +8,25 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_sentinel import tables, user_code, user_files
+from jaxrl_sentinel import tables, user_files
 from jaxrl_sentinel.algorithms import privileged
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.schema import parts_of
-from jaxrl_sentinel.training import caller_state, init_from, launch, loop, rendering
+from jaxrl_sentinel.training import caller_state, loop
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.faults.recovery import Halted
-from jaxrl_sentinel.training.job import Job, blaming
+from jaxrl_sentinel.training.jobs import init_from, launch, rendering
+from jaxrl_sentinel.training.jobs.base import Job, blaming
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import library, presets, schedule
-from jaxrl_sentinel.training.settings.given import over_their_file
-from jaxrl_sentinel.training.settings.run import FOR_EVALUATION, RESUMABLE, RunConfig, Settings
+from jaxrl_sentinel.training.settings import schedule
+from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig
+from jaxrl_sentinel.training.settings.resolving import over_their_file, resolve, restore
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import sources, store, trust, versions
@@ -45,10 +47,10 @@ class Result:
 
 @caller_state.borrowed()
 def start(
-    env: Any,
+    env: UserObject,
     given: Mapping[str, Any],
     sinks: Broadcast,
-    warm_start: Callable[[Any], Any] | None = None,
+    warm_start: Callable[[PyTree], PyTree] | None = None,
 ) -> Result:
     """`warm_start` makes the first learner from a newly initialised one."""
     with new_job(env, given, sinks, lambda out, name: [RunFolder.unused(out, name)]) as (job, (folder,)):
@@ -58,7 +60,7 @@ def start(
 
 @contextlib.contextmanager
 def new_job(
-    env: Any, given: Mapping[str, Any], sink: Sink, unused: Callable[[Any, str], list[RunFolder]]
+    env: UserObject, given: Mapping[str, Any], sink: Sink, unused: Callable[[Any, str], list[RunFolder]]
 ) -> Iterator[tuple[Job, list[RunFolder]]]:
     """The traced job, and the folders that `unused(out, env)` finds for it. Nothing has been written."""
     values = over_their_file(given)
@@ -66,7 +68,7 @@ def new_job(
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
     with _joining(membership, values, sink):
-        settings, env = resolve(env, values, sink)
+        settings = resolve(values | {"env": env}, sink)
     if settings.run.wandb:
         require_extra("wandb", "wandb")
     processes = joining.current()
@@ -74,7 +76,7 @@ def new_job(
         processes.require_same(settings.to_dict() | versions.installed())
         paths = processes.on_first(lambda: [str(folder.path) for folder in unused(out, settings.run.env)])
         with processes.together():
-            job = stack.enter_context(launch.create(settings, env, processes, sink))
+            job = stack.enter_context(launch.create(settings, processes, sink))
             init_from.attach(job, sink)
             sink.phase("compiling")
             job.trace()
@@ -91,30 +93,16 @@ def train_new(folder: RunFolder, job: Job, sinks: Broadcast) -> Result:
 
 
 @caller_state.borrowed()
-def dry_run(env: Any, given: Mapping[str, Any], sink: Sink) -> dict[str, Any]:
+def dry_run(env: UserObject, given: Mapping[str, Any], sink: Sink) -> dict[str, Any]:
     """The settings that `start` would use. A named environment is not loaded."""
     values = over_their_file(given)
     values.pop("out", None)
     Membership.take_from(values)
-    return resolve(env, values, sink)[0].to_dict()
-
-
-def resolve(env: Any, values: Mapping[str, Any], sink: Sink) -> tuple[Settings, Any]:
-    """A new run's settings, and what its suite should load."""
-    if "seeds" in values:
-        raise UsageError("To train several seeds from Python, call js.train_seeds(env, seeds, ...).")
-    values = init_from.with_inherited(values)
-    name = env if isinstance(env, str) else user_code.stand_in(env)
-    found, env = library.detect(env, {**values, "env": name})
-    if found != values.get("library", found):
-        sink.warning(
-            "library", f"{name.strip('<>')} is not from {values['library']}, so the library is {found}."
-        )
-    return presets.resolve({**values, "env": name, "library": found}), env
+    return resolve(values | {"env": env}, sink).to_dict()
 
 
 @caller_state.borrowed()
-def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadcast) -> Result:
+def resume(run_dir: PathLike, env: UserObject, given: Mapping[str, Any], sinks: Broadcast) -> Result:
     changes = dict(given)
     membership, folder = Membership.take_from(changes), RunFolder.existing(run_dir)
     values = folder.read_settings(changes, may_change=RESUMABLE)
@@ -125,13 +113,13 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
     ):
         values["checkpoint_every"] = schedule.default_interval(RunConfig.pick(values).steps)
     with _joining(membership, values, sinks):
-        settings = launch.settings_again(values, env)
+        settings = restore(values, env)
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
         processes.on_first(lambda: stack.enter_context(folder.claimed()))
         with processes.together():
-            job = stack.enter_context(launch.create(settings, env, processes, sinks))
-            settings.algorithm.require_divisible(job.mesh.size, settings.suite.on_host)
+            job = stack.enter_context(launch.create(settings, processes, sinks))
+            settings.algorithm.require_divisible(settings.source.layout(job.mesh.size))
             checkpoint = folder.checkpoints.newest(sinks)
             if checkpoint is None and folder.read_summary().get("env_steps"):
                 raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
@@ -152,7 +140,7 @@ def resume(run_dir: PathLike, env: Any, given: Mapping[str, Any], sinks: Broadca
 
 @contextlib.contextmanager
 def newest(
-    run_dir: PathLike, env: Any, changes: Mapping[str, Any], sink: Sink
+    run_dir: PathLike, env: UserObject, changes: Mapping[str, Any], sink: Sink
 ) -> Iterator[tuple[Job, State]]:
     """A run's job, and the replicated state of its newest intact checkpoint."""
     folder = RunFolder.existing(run_dir)
@@ -188,8 +176,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     processes.on_first(folder.writing()(begin))
     processes.connect(job.mesh)
     run = RunInfo(
-        description=str(job)
-        + ", with environments started afresh" * (settings.suite.on_host and bool(state)),
+        description=job.describe(is_resumed=state is not None),
         run_dir=folder.path,
         settings=settings.to_dict(),
         env_steps=int(state.counters.env_steps) if state else 0,

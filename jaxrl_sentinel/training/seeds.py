@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.training import caller_state, runs
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.runs import Result
-from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.settings.config import RunConfig
+from jaxrl_sentinel.training.sinks.base import Caller, ProgressFn
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
-from jaxrl_sentinel.training.sinks.caller import Caller, ProgressFn
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
 Outcome = Result | TrainingFault | TrainingStalled
@@ -63,14 +64,19 @@ def train_seeds(
 
     start(env, seeds, settings | {"algo": algo}, Broadcast(caller, sinks), note)
     results = {seed: outcome for seed, outcome in outcomes.items() if isinstance(outcome, Result)}
-    if not results and isinstance(last := outcomes.popitem()[1], Exception):
+    _, last = outcomes.popitem()
+    if not results and isinstance(last, Exception):
         raise last
     return results
 
 
 @caller_state.borrowed()
 def start(
-    env: Any, seeds: Any, given: Mapping[str, Any], sinks: Broadcast, on_end: Callable[[int, Outcome], None]
+    env: UserObject,
+    seeds: Any,
+    given: Mapping[str, Any],
+    sinks: Broadcast,
+    on_end: Callable[[int, Outcome], None],
 ) -> None:
     if given.get("seed") is not None:
         raise UsageError("Give either seed or seeds.")
@@ -92,7 +98,7 @@ def start(
             on_end(seed, outcome)
 
 
-def parse(given: Any) -> list[int]:
+def parse(given: object) -> list[int]:
     if not isinstance(given, Iterable):
         raise UsageError(
             f'seeds must be a list, or text such as "0-4", not {given!r}. For one run, set seed.'
@@ -100,7 +106,8 @@ def parse(given: Any) -> list[int]:
     seeds: list[int] = []
     for word in given.split(",") if isinstance(given, str) else given:
         match = re.fullmatch(r"\s*(\d+)\s*(?:[-–]\s*(\d+)\s*)?", str(word))
-        if not (named := match and range(int(match[1]), int(match[2] or match[1]) + 1)):
+        named = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+        if not named:
             raise UsageError(f"seeds must be whole numbers or ranges, as in 0-4 or 0,2,7, not {word!r}.")
         seeds += named[: _MOST + 1]
         if len(seeds) > _MOST:

@@ -15,7 +15,7 @@ from jaxrl_sentinel import tables
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.training.evaluation import nonfinite_share
 from jaxrl_sentinel.training.metrics import History
-from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.settings.config import RunConfig
 from jaxrl_sentinel.training.sinks.base import Row
 from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.run_folder import RunFolder

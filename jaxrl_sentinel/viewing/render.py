@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from jaxrl_sentinel.training import rendering, runs
-from jaxrl_sentinel.training.sinks.caller import Caller
+from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training.jobs import rendering
+from jaxrl_sentinel.training.sinks.base import Caller
 from jaxrl_sentinel.training.storage.run_folder import PathLike
 
 

@@ -12,8 +12,7 @@ import jinja2
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.evaluation import nonfinite_share
 from jaxrl_sentinel.training.faults.incidents import Incident
-from jaxrl_sentinel.training.sinks.base import Row
-from jaxrl_sentinel.training.sinks.caller import Caller
+from jaxrl_sentinel.training.sinks.base import Caller, Row
 from jaxrl_sentinel.training.storage.checkpoints import numbered
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder, output_file, write_output
 from jaxrl_sentinel.viewing import charts, comparison

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel.algorithms.config import Layout
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.suites.base import Request
 from jaxrl_sentinel.suites.brax import setup
 from jaxrl_sentinel.training import runs
-from jaxrl_sentinel.training.settings import presets
-from tests.runs import summary
+from tests.runs import preset, summary
 from tests.user_algorithms import Reinforce
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -58,7 +58,7 @@ def test_all_54_presets_are_playgrounds_own_and_scale_down_for_a_cpu():
     tasks = dict(published())
     assert len(tasks) == 54
     for task, theirs in tasks.items():
-        whole, small = (presets.apply({"library": "playground", "env": task}, x) for x in (True, False))
+        whole, small = (preset({"library": "playground", "env": task}, x) for x in (True, False))
         ours, resets = whole.to_dict(), theirs.pop("num_resets_per_eval")
         theirs["max_grad_norm"] = theirs["max_grad_norm"] or np.inf
         assert {name: ours[name] for name in theirs} == theirs, task
@@ -67,7 +67,7 @@ def test_all_54_presets_are_playgrounds_own_and_scale_down_for_a_cpu():
             0 <= ours["reset_every"] * ours["num_envs"] - ours["steps"] / stretches < whole.steps_per_update
         )
 
-        small.algorithm.require_divisible(2)
+        small.algorithm.require_divisible(Layout(2))
         assert small.run.steps <= 3e6 and small.algorithm.num_envs <= 128
         same = {"episode_length", "action_repeat", "discounting", "policy_obs_key", "value_obs_key"} & set(
             theirs
@@ -77,7 +77,7 @@ def test_all_54_presets_are_playgrounds_own_and_scale_down_for_a_cpu():
 
 def test_the_interval_between_resets_follows_the_users_steps():
     given = {"library": "playground", "env": "CartpoleBalance"}
-    assert [presets.apply(given | {"steps": x}, True).run.reset_every for x in ("60M", "300M")] == [480, 1920]
+    assert [preset(given | {"steps": x}, True).run.reset_every for x in ("60M", "300M")] == [480, 1920]
 
 
 def test_reacher_loads_although_playground_misreads_mujocos_version():

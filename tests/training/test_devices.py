@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.host.inference import Inference
+from jaxrl_sentinel.training.jobs.inference import Inference
 from tests.user_algorithms import Reinforce
 
 

@@ -11,11 +11,11 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import descent, ppo, rollout
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import runs
-from jaxrl_sentinel.training.job import DeviceJob
-from jaxrl_sentinel.training.processes.single import Processes
-from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.jobs.on_device import DeviceJob
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.sinks.base import Caller
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
-from jaxrl_sentinel.training.sinks.caller import Caller
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests.runs import TINY, incident, repro, rows, summary
@@ -39,7 +39,7 @@ class Planted(ppo.PPO):
 
 
 def make_job(plant=None, **changes):
-    settings = resolve(TINY | {"env": "<Point>", "devices": 4, "num_evals": 1} | changes)
+    settings = resolve(TINY | {"env": Point(), "devices": 4, "num_evals": 1} | changes)
     algorithm = Planted(Point(), settings.algorithm, settings.run.episode_length)
     algorithm.plant = plant
     return DeviceJob(settings, Loaded(Point()), algorithm, Processes(), algorithm.envs.env)

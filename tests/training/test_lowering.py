@@ -7,10 +7,11 @@ import jax
 import pytest
 
 from jaxrl_sentinel.algorithms import registry
-from jaxrl_sentinel.training import devices, launch
+from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, STATE
-from jaxrl_sentinel.training.processes.single import Processes
-from jaxrl_sentinel.training.settings.presets import resolve
+from jaxrl_sentinel.training.jobs import launch
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.settings.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 from tests.toys import Point
 
@@ -32,10 +33,10 @@ def askers(platform, monkeypatch):
     return modules
 
 
-def lowered(platform, made=None, **given):
+def lowered(platform, **given):
     """The job, and the text of its step. Export refuses a call that only the CPU's runtime has."""
     settings = resolve({"preset": "accelerator", "devices": 4} | given)
-    with launch.create(settings, made, Processes(), Sink()) as job:
+    with launch.create(settings, Processes(), Sink()) as job:
         step = devices.mapped(job.algorithm.step, job.mesh, (STATE, BATCH), (STATE, REPLICATED))
         exported = jax.export.export(step, platforms=[platform])(job.template, job.batch_template)
     text = exported.mlir_module()
@@ -46,13 +47,13 @@ def lowered(platform, made=None, **given):
 
 
 def test_fresh_resets_lower_in_their_form_for_accelerators(platform, askers):
-    lowered(platform, Point(), env="<Point>", library="jax", resets="fresh")
+    lowered(platform, env=Point(), library="jax", resets="fresh")
     assert "envs.starts" in askers
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_step_on_the_device_lowers(platform, algo, askers):
-    job, text = lowered(platform, Point(), env="<Point>", library="jax", algo=algo)
+    job, text = lowered(platform, env=Point(), library="jax", algo=algo)
     preset = ALGORITHMS[algo].preset(accelerator=True, on_host=False)
     assert job.algorithm.config.num_envs == preset["num_envs"]
     products = re.findall(r"stablehlo\.dot_general.*", text)
@@ -60,7 +61,7 @@ def test_a_step_on_the_device_lowers(platform, algo, askers):
 
 
 def test_a_recurrent_step_with_an_adaptive_rate_lowers(platform, askers):
-    job, _ = lowered(platform, Point(), env="<Point>", library="jax", network="lstm", desired_kl=0.01)
+    job, _ = lowered(platform, env=Point(), library="jax", network="lstm", desired_kl=0.01)
     assert jax.tree.leaves(job.template.local.carry)
 
 

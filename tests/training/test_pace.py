@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from tests import user_envs
 from tests.runs import TINY
 from tests.toys import STEPS, Point, on_devices, small_ppo

@@ -14,7 +14,7 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.faults import explain
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from tests.runs import incident
 from tests.toys import flip_bit
 from tests.user_algorithms import Kinked, Reinforce, Target

@@ -5,14 +5,16 @@ import numpy as np
 import pytest
 
 from jaxrl_sentinel.algorithms import ppo
+from jaxrl_sentinel.algorithms.config import Layout
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.brax import presets as brax_presets
 from jaxrl_sentinel.suites.brax.suite import BUNDLED
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.settings import config_file, presets
-from jaxrl_sentinel.training.settings.presets import resolve
-from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.settings import config_file
+from jaxrl_sentinel.training.settings.config import Settings
+from jaxrl_sentinel.training.settings.resolving import resolve
 from jaxrl_sentinel.training.settings.schedule import Schedule
+from tests import runs
 
 
 @pytest.mark.parametrize("text", ["10M", "10m", "1e7", "10_000_000", "10000k", "0.01B", 1e7, np.int64(10**7)])
@@ -84,7 +86,7 @@ def test_an_evaluation_plays_more_episodes_if_they_are_short(length, episodes):
 
 
 def test_the_accelerator_preset_for_humanoidstandup_is_braxs():
-    settings = presets.apply({"env": "humanoidstandup"}, accelerator=True).to_dict()
+    settings = runs.preset({"env": "humanoidstandup"}, accelerator=True).to_dict()
     names = "steps num_envs unroll_length num_minibatches batch_size num_updates_per_batch".split()
     assert [settings[name] for name in names] == [100_000_000, 2048, 15, 32, 1024, 8]
     names = "discounting learning_rate entropy_cost reward_scaling".split()
@@ -95,8 +97,8 @@ def test_every_preset_fits_any_number_of_devices():
     for env, accelerator, count in itertools.product(
         [*BUNDLED, "own.py:Env"], (False, True), (1, 2, 6, 8, 10, 13, 96)
     ):
-        preset = presets.apply({"env": env}, accelerator).algorithm
-        fitted = preset.fit(count, fixed=())
+        preset = runs.preset({"env": env}, accelerator).algorithm
+        fitted = preset.fit(Layout(count), fixed=())
         assert fitted.num_envs % count == 0 and 0.7 < fitted.steps_per_update / preset.steps_per_update < 1.3
         assert fitted == preset or count not in (1, 2, 8)
 

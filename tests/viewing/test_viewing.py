@@ -15,7 +15,7 @@ from scipy import stats
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.suites import video
-from jaxrl_sentinel.training import rendering
+from jaxrl_sentinel.training.jobs import rendering
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from jaxrl_sentinel.viewing import comparison
 from tests import host_envs

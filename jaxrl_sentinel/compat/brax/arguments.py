@@ -15,8 +15,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training.sinks.base import Row, RunInfo
-from jaxrl_sentinel.training.sinks.caller import Caller, ProgressFn
+from jaxrl_sentinel.training.sinks.base import Caller, ProgressFn, Row, RunInfo
 
 
 def refuse(**reasons: object) -> None:

@@ -20,7 +20,7 @@ from jaxrl_sentinel.training.faults import env_steps, explain
 from jaxrl_sentinel.training.faults.detection import Attempt, Fault
 from jaxrl_sentinel.training.faults.env_steps import Break, Finding, StepReplay
 from jaxrl_sentinel.training.faults.incidents import Incident
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from jaxrl_sentinel.algorithms.state import Counters, State, Update
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
-from jaxrl_sentinel.training.job import Job
-from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.jobs.base import Job
+from jaxrl_sentinel.training.settings.config import RunConfig
 
 
 class Attempt(NamedTuple):

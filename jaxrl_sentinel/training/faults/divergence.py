@@ -17,7 +17,7 @@ from jaxrl_sentinel.training.devices import BATCH, REPLICATED, STATE
 from jaxrl_sentinel.training.faults import replays
 from jaxrl_sentinel.training.faults.incidents import replica_digests
 from jaxrl_sentinel.training.faults.replays import Replay
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 
 _RESUME = (
     "Resume the run. If the same device is named again, run `jaxrl-sentinel doctor` there, and stop using it."

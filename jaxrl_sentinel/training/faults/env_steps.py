@@ -21,7 +21,7 @@ from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 
 _ACTION, _TIME_STEP = "args[1]", ["output['obs']", "output['reward']"]
 

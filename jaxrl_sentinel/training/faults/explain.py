@@ -10,13 +10,14 @@ from typing import Any
 
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.locate import locate_progress
-from jaxrl_sentinel.training import caller_state, devices, launch
+from jaxrl_sentinel.training import caller_state, devices
 from jaxrl_sentinel.training.faults import divergence, nonfinite, replays, repro
 from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.faults.env_steps import Finding, StepReplay
 from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.faults.replays import Replay
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs import launch
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.checkpoints import numbered

@@ -14,7 +14,7 @@ from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.sentinel.audit import remote
 from jaxrl_sentinel.training.faults import env_steps, outcomes
 from jaxrl_sentinel.training.faults.detection import Fault
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.checkpoints import numbered
 from jaxrl_sentinel.training.storage.durable import put_in_place

@@ -12,7 +12,7 @@ from jaxrl_sentinel.sentinel.locate import locate
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose_without_running
 from jaxrl_sentinel.training.faults.replays import RUNS, Replay
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 
 _FINITE = "The replay from the same state stayed finite"
 _FROM_HOST = (

@@ -10,7 +10,7 @@ from jaxrl_sentinel.sentinel.audit import copies, remote
 from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.faults.detection import Fault
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.storage import store, versions
 
 

@@ -8,7 +8,7 @@ from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.faults.explain import how_to_ask
 from jaxrl_sentinel.training.faults.incidents import Incident
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import SET_ASIDE, counted
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage.recorder import Recorder

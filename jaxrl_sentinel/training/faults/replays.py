@@ -13,7 +13,7 @@ from jaxrl_sentinel.sentinel.audit import copies
 from jaxrl_sentinel.sentinel.report import Report
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.faults import outcomes
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 
 RUNS = 3
 

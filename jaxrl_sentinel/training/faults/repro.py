@@ -15,7 +15,7 @@ from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
 from jaxrl_sentinel.sentinel.watch.api import Watched
 from jaxrl_sentinel.training.faults.incidents import Incident
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.storage import store
 
 

@@ -10,7 +10,7 @@ from jaxrl_sentinel.algorithms.state import Update
 from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.training.health import simulator, symptoms
 from jaxrl_sentinel.training.health.window import Window
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.sinks.base import Row, Sink
 
 _WINDOW = 10  # updates

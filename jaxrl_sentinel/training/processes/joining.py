@@ -14,8 +14,7 @@ from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import Schema, setting
 from jaxrl_sentinel.training import caller_state, devices
 from jaxrl_sentinel.training.processes import slurm, stopping
-from jaxrl_sentinel.training.processes.cluster import STALL_TIMEOUT, Cluster
-from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.processes.group import STALL_TIMEOUT, Cluster, Processes
 
 _UNDETECTED = re.compile(r"(should|must) be defined")
 

@@ -14,9 +14,11 @@ def own_gpus() -> list[int] | None:
     JAX would take the one GPU that has the task's number on its node. That wastes the others if the node has
     fewer tasks than GPUs, and names no GPU at all if SLURM shows each task only its own.
     """
-    if "JAX_LOCAL_DEVICE_IDS" in os.environ or (tasks := _tasks_on_this_node()) is None:
+    tasks = None if "JAX_LOCAL_DEVICE_IDS" in os.environ else _tasks_on_this_node()
+    if tasks is None:
         return None
-    if not (visible := _visible_gpus()):
+    visible = _visible_gpus()
+    if not visible:
         return [] if tasks == 1 else None
     bound = visible < _count("SLURM_GPUS_ON_NODE") or visible <= _count("SLURM_GPUS_PER_TASK")
     if bound or visible < tasks:
@@ -31,7 +33,7 @@ def notes() -> list[str]:
     if jax.process_count() == 1:
         tasks = _count("SLURM_STEP_NUM_TASKS")
         alone = f"SLURM started {tasks} tasks, and each trains alone. To join them, pass --detect-cluster."
-        return [alone] * (tasks > 1)
+        return [alone] if tasks > 1 else []
     given, used = own_gpus() or [], jax.local_device_count()
     if jax.default_backend() != "gpu" or used >= len(given):
         return []
@@ -43,7 +45,8 @@ def notes() -> list[str]:
 
 def _tasks_on_this_node() -> int | None:
     """None unless `srun` started this process. The list has the form "2(x3),1"."""
-    if not (listed := os.getenv("SLURM_STEP_TASKS_PER_NODE")):
+    listed = os.getenv("SLURM_STEP_TASKS_PER_NODE")
+    if not listed:
         return None
     runs, node = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed), _count("SLURM_NODEID")
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]

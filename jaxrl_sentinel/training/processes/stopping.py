@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsInt
 
 from jaxrl_sentinel.errors import UsageError
 
@@ -49,10 +49,10 @@ class Stopper:
         with self._deferred():
             yield
 
-    def poll(self) -> Any:
+    def poll(self) -> SupportsInt | None:
         """Called as an update starts. `must_stop` gets the result when that update has ended."""
 
-    def must_stop(self, polled: Any) -> bool:
+    def must_stop(self, polled: SupportsInt | None) -> bool:
         self.reason = self.received
         return bool(self.reason)
 
@@ -90,7 +90,8 @@ class Stopper:
         finally:
             holding.clear()
             install(previous)
-        if number := self.reason or self.received:
+        number = self.reason or self.received
+        if number:
             signal.raise_signal(number)
             raise KeyboardInterrupt  # the signal's own handler let it pass, but the run has stopped short
 

@@ -8,15 +8,17 @@ import jax
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry as algorithms
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.suites.base import is_factory, is_name
 from jaxrl_sentinel.suites.construction import Configurable, construct, parameters
 from jaxrl_sentinel.tables import Table, nested
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.settings.run import RunConfig, libraries_with
+from jaxrl_sentinel.training.settings.config import RunConfig, libraries_with
+from jaxrl_sentinel.training.settings.experience import OnDevice, Source
 
 
-def detect(env: Any, given: Mapping[str, Any]) -> tuple[Any, Any]:
+def detect(env: UserObject, given: Mapping[str, Any]) -> tuple[object, UserObject]:
     """The library, and what its suite should load. A library other than the default is taken as given.
 
     A factory has to be called to see what it makes. On the device its result is kept, so it is called once.
@@ -40,24 +42,25 @@ def detect(env: Any, given: Mapping[str, Any]) -> tuple[Any, Any]:
         if _takes_other_arguments(found, passed, given):
             return run.library, env
         made = construct(env, passed).env
-    if (library := _library_of(made)) is None:
+    library = _library_of(made)
+    if library is None:
         return run.library, env
-    if not suites.find(library).on_host:
+    if isinstance(Source.of(suites.find(library)), OnDevice):
         return library, env if env_config else made
     with user_code.blamed(f"Closing {user_code.label(env)}"):
         getattr(made, "close", lambda: None)()
     return library, env
 
 
-def _is_function(env: Any) -> bool:
+def _is_function(env: UserObject) -> bool:
     return is_factory(env) and not isinstance(env, type)
 
 
-def _library_of(env: Any) -> str | None:
+def _library_of(env: UserObject) -> str | None:
     return suites.recognize(env if isinstance(env, type) else type(env))
 
 
-def _takes_other_arguments(factory: Any, passed: Table, given: Mapping[str, Any]) -> bool:
+def _takes_other_arguments(factory: UserObject, passed: Table, given: Mapping[str, Any]) -> bool:
     """Whether the factory needs more than is `passed`, or may be given a setting of the default library."""
     try:
         inspect.signature(factory).bind(**nested(passed))

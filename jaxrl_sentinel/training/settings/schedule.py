@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.settings.config import Settings
 
 _MOST_ROWS, _CHECKPOINTS_BY_DEFAULT = 1000, 10
 

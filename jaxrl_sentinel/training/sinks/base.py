@@ -1,7 +1,11 @@
-"""The `Sink` protocol."""
+"""The `Sink` protocol, and the sink of a Python caller. The command line has a display in its place."""
 
+import itertools
+import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from jaxrl_sentinel.algorithms.policy import Policy
@@ -22,7 +26,7 @@ class RunInfo(NamedTuple):
     total_steps: int
     notes: tuple[str, ...] = ()
     """Where the run departs from what the library's own trainer would do."""
-    render: Callable[[Policy, Path], Any] | None = None
+    render: Callable[[Policy, Path], object] | None = None
     """Draws an episode of a policy into a file, as `js.render` does."""
 
 
@@ -96,3 +100,29 @@ class Sink:
 
     def close(self) -> None:
         """Called last, however the run ended."""
+
+
+ProgressFn = Callable[[int, Row], object]
+
+
+class Caller(Sink):
+    """As in Brax, `progress_fn` hears only of evaluations, and an error in it ends the run."""
+
+    def __init__(self, progress_fn: ProgressFn | None = None) -> None:
+        self._progress_fn = progress_fn
+
+    def start(self, run: RunInfo) -> None:
+        for note in run.notes:
+            print(f"jaxrl-sentinel: {note}", file=sys.stderr)
+
+    def write(self, env_steps: int, row: Row) -> None:
+        if self._progress_fn is not None and "eval/episodes" in row:
+            self._progress_fn(env_steps, row)
+
+    def warning(self, topic: str, message: str) -> None:
+        """It points at the caller's own line, which is the first frame outside the package."""
+        ours = (
+            frame.f_globals.get("__name__", "").startswith("jaxrl_sentinel.")
+            for frame, _ in walk_stack(sys._getframe())
+        )
+        warnings.warn(message, stacklevel=1 + sum(itertools.takewhile(bool, ours)))

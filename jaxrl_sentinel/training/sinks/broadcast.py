@@ -1,6 +1,8 @@
 """Passes each event on to all of a run's sinks, and keeps a failing logger from ending the run."""
 
+import contextlib
 import copy
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,11 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Row, RunInfo, Sink
-from jaxrl_sentinel.training.sinks.jsonl import JsonLines
 from jaxrl_sentinel.training.sinks.wandb import WandB
-from jaxrl_sentinel.training.sinks.warnings import SavedWarnings
+from jaxrl_sentinel.training.storage.durable import write_atomically
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 
-Sinks = Iterable[Sink | Callable[[int, Row], Any]]
+Sinks = Iterable[Sink | Callable[[int, Row], object]]
 
 
 class Broadcast(Sink):
@@ -32,7 +34,8 @@ class Broadcast(Sink):
         from jaxrl_sentinel.training.sinks.tensorboard import TensorBoard  # slow to import
 
         self._console.start(run)
-        self._may_fail = [WandB(project)] if (project := run.settings.get("wandb")) else []
+        project = run.settings.get("wandb")
+        self._may_fail = [WandB(project)] if project else []
         self._may_fail += self._given
         self._is_open, self._failed = True, set()
         for sink in [JsonLines(), SavedWarnings(), TensorBoard(), *self._may_fail] if is_first else []:
@@ -84,14 +87,14 @@ class Broadcast(Sink):
 
 
 class _Function(Sink):
-    def __init__(self, fn: Callable[[int, Row], Any]) -> None:
+    def __init__(self, fn: Callable[[int, Row], object]) -> None:
         self._fn, self.__name__ = fn, user_code.label(fn)
 
     def write(self, env_steps: int, row: Row) -> None:
         self._fn(env_steps, row)
 
 
-def _as_sink(given: Any) -> Sink:
+def _as_sink(given: object) -> Sink:
     if isinstance(given, Sink):
         return given
     if isinstance(given, type) and issubclass(given, Sink):
@@ -99,3 +102,38 @@ def _as_sink(given: Any) -> Sink:
     if not callable(given):
         raise UsageError(f"A sink must be a js.Sink, or a function of (env_steps, row), not {given!r}.")
     return _Function(given)
+
+
+class JsonLines(Sink):
+    """Rows of metrics as `metrics.jsonl`."""
+
+    def start(self, run: RunInfo) -> None:
+        """Drops the rows after `run.env_steps`, which a killed run left. They are about to come again."""
+        self._folder = RunFolder(run.run_dir)
+        with self._folder.writing():
+            write_atomically(
+                self._folder.metrics, "".join(map(_line, self._folder.rows_up_to(run.env_steps)))
+            )
+
+    def write(self, env_steps: int, row: Row) -> None:
+        with self._folder.writing(), self._folder.metrics.open("a") as file:
+            file.write(_line(row))
+
+
+def _line(row: Row) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"
+
+
+class SavedWarnings(Sink):
+    """Warnings as the list `warnings` in `summary.json`."""
+
+    def start(self, run: RunInfo) -> None:
+        self._folder = RunFolder(run.run_dir)
+        self._all = self._folder.read_summary().get("warnings", [])
+
+    def warning(self, topic: str, message: str) -> None:
+        entry = {"topic": topic, "message": message}
+        if entry not in self._all:
+            self._all.append(entry)
+            with contextlib.suppress(OSError):  # the next checkpoint reports a full disk, in every process
+                self._folder.add_to_summary({"warnings": self._all})

@@ -68,8 +68,9 @@ class WandB(Sink):
         if self._policy is None or self._info.render is None:
             return
         with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "episode.mp4")
             try:
-                self._info.render(self._policy, path := Path(scratch, "episode.mp4"))
+                self._info.render(self._policy, path)
             except UsageError as error:  # many environments cannot be drawn
                 self._run.summary["no video"] = str(error)
             else:

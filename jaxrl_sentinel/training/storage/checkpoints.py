@@ -30,7 +30,8 @@ class Checkpoints:
 
     def save(self, env_steps: int, leaves: store.Leaves) -> Path:
         """Earlier ones are pruned only once this one has been read back."""
-        if not (target := self.folder / str(env_steps)).exists():
+        target = self.folder / str(env_steps)
+        if not target.exists():
             store.save(target, leaves)
         for old in [*numbered(self.folder)[:-KEPT], *self.folder.glob("*.partial")]:
             shutil.rmtree(old)
@@ -49,7 +50,8 @@ class Checkpoints:
         return None
 
     def require_newest(self, sink: Sink) -> Checkpoint:
-        if (found := self.newest(sink)) is None:
+        found = self.newest(sink)
+        if found is None:
             raise UsageError(f"There is no checkpoint in {self.folder} yet.")
         return found
 

@@ -88,7 +88,7 @@ def _is_users(code: type | types.FunctionType) -> bool:
     return user_code.is_users(file) if file else code.__module__ not in sys.builtin_module_names
 
 
-def _of_array(value: Any) -> str:
+def _of_array(value: jax.typing.ArrayLike) -> str:
     array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
     return hashlib.sha256(array.tobytes()).hexdigest()
 

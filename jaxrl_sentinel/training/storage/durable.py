@@ -26,7 +26,7 @@ def put_in_place(draft: Path, target: Path) -> Path:
 
 def sync(path: Path) -> None:
     # Some file systems cannot sync a folder.
-    with contextlib.suppress(*[OSError] * path.is_dir()):
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
             os.fsync(descriptor)

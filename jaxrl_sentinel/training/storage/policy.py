@@ -8,12 +8,12 @@ import jax
 from jaxrl_sentinel import user_code, user_files
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.schema import parts_of, settings_of
-from jaxrl_sentinel.training.settings.run import RunConfig
-from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.sinks.caller import Caller
+from jaxrl_sentinel.training.settings.config import RunConfig
+from jaxrl_sentinel.training.sinks.base import Caller, Sink
 from jaxrl_sentinel.training.storage import sources, store
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 from jaxrl_sentinel.training.storage.witness import Witness
@@ -54,7 +54,8 @@ def load_policy(
 def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: Any) -> Policy:
     """`changes` to the settings are made after the policy has been checked, since they may alter it."""
     checkpoint, leaves = folder.checkpoints.require_newest(sink)
-    kind = registry.find(algo := RunConfig.pick(values).algo)
+    algo = RunConfig.pick(values).algo
+    kind = registry.find(algo)
     needed = {
         name: values[name]
         for name, x in settings_of(kind.Config).items()
@@ -63,7 +64,7 @@ def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: An
 
     def make(settings: Mapping[str, Any]) -> Algorithm:
         config = kind.Config.pick(settings).with_own_code()
-        return kind(folder.read_spec(), config, values.get("episode_length", 1000))
+        return kind(folder.read_spec(), config, values.get("episode_length", EPISODE_LENGTH))
 
     with kind.Config.pick(needed).precision():
         algorithm = make(needed)

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from jaxrl_sentinel.algorithms.state import State
+from jaxrl_sentinel.background import Result
 from jaxrl_sentinel.errors import TrainingStalled
 from jaxrl_sentinel.training import evaluation
 from jaxrl_sentinel.training.faults import incidents
 from jaxrl_sentinel.training.faults.detection import Fault
 from jaxrl_sentinel.training.faults.incidents import Incident
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, counted
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import durable, store, witness
@@ -31,7 +31,8 @@ class Recorder:
         facts["eval/episode_reward"] = evaluated.get("eval/episode_reward")
         facts[evaluation.SHARE] = evaluation.nonfinite_share(evaluated)
         facts["state_digest"] = store.digest(store.flatten(state.replicated))
-        if bottleneck := self._job.bottleneck():
+        bottleneck = self._job.bottleneck()
+        if bottleneck:
             facts["bottleneck"] = bottleneck
 
         def write() -> None:
@@ -66,5 +67,5 @@ class Recorder:
             f"To continue from the last checkpoint, run: jaxrl-sentinel resume {self._folder.path}"
         )
 
-    def _write(self, action: Callable[[], Any]) -> Any:
+    def _write(self, action: Callable[[], Result]) -> Result:
         return self._job.processes.on_first(self._folder.writing()(action))

@@ -30,7 +30,8 @@ Status = Literal["finished", "interrupted", "fault", "stalled"]
 
 def output_file(given: PathLike | None, default: Path) -> Path:
     """Where a command should write its result."""
-    if (path := Path(given).expanduser() if given else default).is_dir():
+    path = Path(given).expanduser() if given else default
+    if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file, as in {path / default.name}.")
     return path
 
@@ -157,8 +158,9 @@ class RunFolder:
         stored = self.vetted(self.stored_settings())
         made = {name: value for name, value in changes.items() if value is not None}
         allowed = [*may_change, *(name for name, value in stored.items() if user_code.names_code(value))]
-        if fixed := sorted(made.keys() - allowed):
-            others = f" These can: {', '.join(allowed)}." * bool(allowed)
+        fixed = sorted(made.keys() - allowed)
+        if fixed:
+            others = f" These can: {', '.join(allowed)}." if allowed else ""
             raise UsageError(f"{', '.join(fixed)} cannot change once a run has started.{others}")
         return stored | made
 
@@ -180,7 +182,8 @@ class RunFolder:
         return [row for row in self.read_rows() if env_steps and row["env_steps"] <= env_steps]
 
     def read_spec(self) -> Spec:
-        if (spec := read_json(self.summary).get("spec")) is None:
+        spec = read_json(self.summary).get("spec")
+        if spec is None:
             raise UsageError(f"{self.summary} has lost its spec. `jaxrl-sentinel resume` writes it again.")
         return Spec(**spec | {"observation_shape": tuple(spec["observation_shape"])})
 

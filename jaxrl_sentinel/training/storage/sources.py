@@ -45,7 +45,8 @@ def read(run_dir: Path) -> list[Source] | None:
 
 def changed(run_dir: Path, files: Digests) -> list[Path]:
     """The files that are not as they were when the run last trained, as far as that is known."""
-    if (entries := read(run_dir)) is None:
+    entries = read(run_dir)
+    if entries is None:
         return []
     known = {entry.sha256 for entry in entries}
     return [file for file, digest in files.items() if digest not in known]

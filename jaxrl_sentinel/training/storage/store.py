@@ -6,9 +6,11 @@ Orbax by itself restores flipped bits without complaint, and writes diverged rep
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,11 +18,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging as absl_logging
 
+from jaxrl_sentinel import upstream
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.storage import orbax_io
 from jaxrl_sentinel.training.storage.durable import put_in_place
 
 Leaves = dict[str, np.ndarray]
@@ -42,7 +46,7 @@ class DamagedError(Exception):
     """The files do not hold what was written to them."""
 
 
-def flatten(tree: Any) -> Leaves:
+def flatten(tree: PyTree) -> Leaves:
     """Every process must call this, if the tree is split over several."""
     paths = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
     leaves = devices.gathered([jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)])
@@ -69,7 +73,7 @@ def save(folder: Path, leaves: Leaves) -> None:
     draft.mkdir(parents=True)
     try:
         # Orbax refuses empty arrays; the manifest says all there is to say about those.
-        with orbax_io.checkpointer(saving=True) as orbax:
+        with checkpointer(saving=True) as orbax:
             orbax.save(draft / _ARRAYS, {str(i): x for i, x in enumerate(leaves.values()) if x.size})
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         load(draft)
@@ -87,7 +91,7 @@ def load(folder: Path) -> Leaves:
     leaves = {}
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
-        with orbax_io.checkpointer() as orbax, _with_dot_files(folder.resolve() / _ARRAYS, manifest) as path:
+        with checkpointer() as orbax, _with_dot_files(folder.resolve() / _ARRAYS, manifest) as path:
             arrays = orbax.restore(path)
         for i, entry in enumerate(manifest):
             empty = 0 in entry["shape"]
@@ -100,7 +104,7 @@ def load(folder: Path) -> Leaves:
     return leaves
 
 
-def rebuild(template: Any, leaves: Leaves) -> Any:
+def rebuild(template: PyTree, leaves: Leaves) -> PyTree:
     """The stored leaves in the structure of `template`, on the devices that its shardings name."""
 
     def place(keys: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
@@ -136,3 +140,53 @@ def _with_dot_files(arrays: Path, manifest: list[dict[str, Any]]) -> Iterator[Pa
             layout = {"shape": entry["shape"], "chunks": entry["shape"], "dtype": dtype}
             (mended / name / ".zarray").write_text(json.dumps(_ZARR_2 | layout))
         yield mended
+
+
+@contextlib.contextmanager
+def checkpointer(saving: bool = False) -> Iterator[Any]:
+    with _orbax_quiet(), contextlib.ExitStack() as stack:
+        import orbax.checkpoint as ocp  # takes seconds, which a usage error should not wait for
+
+        # The arrays are whole and on the host by now, so the other processes need not take part.
+        me = jax.process_index()
+        if saving and jax.process_count() > 1 and (me != 0 or not jax.distributed.is_initialized()):
+            stack.enter_context(upstream.orbax_as_only_process())
+            me = 0
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        # The default OCDBT layout silently writes an unreadable checkpoint under a path with brackets in it.
+        # Zarr 2 keeps its metadata in dot files, which many ways of copying a folder leave out.
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, multiprocessing_options=alone)
+        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@contextlib.contextmanager
+def _orbax_quiet() -> Iterator[None]:
+    """Drops what Orbax logs within the block, since its failures reach us as exceptions."""
+
+    def not_orbax(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
+    # While the root logger has no handler, absl gives it one, and a later `logging.basicConfig` does nothing.
+    logger, stand_in = absl_logging.get_absl_logger(), logging.NullHandler()
+    logger.addFilter(not_orbax)
+    logging.root.addHandler(stand_in)
+    hook = sys.unraisablehook
+    if not isinstance(hook, _WithoutLateErrors):
+        sys.unraisablehook = _WithoutLateErrors(hook)
+    try:
+        yield
+        sys.unraisablehook = hook  # after a failure it has to stay, for those that are still under way
+    finally:
+        logging.root.removeHandler(stand_in)
+        logger.removeFilter(not_orbax)
+
+
+class _WithoutLateErrors:
+    """Once one of Orbax's reads or writes has failed, each of the others ends with a traceback of its own."""
+
+    def __init__(self, hook: Any) -> None:
+        self._hook = hook
+
+    def __call__(self, report: Any) -> None:
+        if (report.exc_type, str(report.exc_value)) != (RuntimeError, "Event loop is closed"):
+            self._hook(report)

@@ -26,7 +26,8 @@ def remember(run_dir: Path, stored: Mapping[str, Any]) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         for name, value in stored.items():
             if _is_reference(value):
-                (mark := _mark(run_dir, stored, name)).parent.mkdir(parents=True, exist_ok=True)
+                mark = _mark(run_dir, stored, name)
+                mark.parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
 
 
@@ -39,7 +40,8 @@ def vetted(run_dir: Path, stored: Mapping[str, Any], whole: Path) -> dict[str, A
     def vet(name: str) -> str:
         source, _, attribute = stored[name].rpartition(":")
         found = source
-        if entry := _entry(run_dir, source):
+        entry = _entry(run_dir, source)
+        if entry:
             # The folder's path is taken as it is written, since `runs` may be a link to another disk.
             beside = os.path.normpath(run_dir.absolute() / entry.path)
             found = beside if Path(beside).is_file() else source
@@ -56,7 +58,7 @@ def vetted(run_dir: Path, stored: Mapping[str, Any], whole: Path) -> dict[str, A
     return {name: vet(name) if _is_reference(value) else value for name, value in stored.items()}
 
 
-def _is_reference(value: Any) -> bool:
+def _is_reference(value: object) -> bool:
     return isinstance(value, str) and ":" in value and not value.startswith("<")
 
 

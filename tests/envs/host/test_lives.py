@@ -11,8 +11,8 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.suites import frames
 from jaxrl_sentinel.suites.envpool import EnvPoolTask
-from jaxrl_sentinel.training.host.evaluator import Evaluator
-from jaxrl_sentinel.training.host.inference import Inference
+from jaxrl_sentinel.training.jobs.actor import Evaluator
+from jaxrl_sentinel.training.jobs.inference import Inference
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -25,7 +25,7 @@ from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.sentinel.processes import share
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.storage import store
 from tests.runs import USER_ENVS, flags
 from tests.toys import SMALL, Point, flip_bit

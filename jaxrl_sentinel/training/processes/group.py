@@ -1,4 +1,4 @@
-"""Several processes as one run: agreeing, waiting for each other, and stopping together."""
+"""The processes of a run: one alone, or several that agree, wait for each other and stop together."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsInt
 
 import jax
 import numpy as np
@@ -17,10 +17,54 @@ from jaxrl_sentinel.background import Result
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.sentinel.processes import number, renumber, share
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.processes import watchdog
-from jaxrl_sentinel.training.processes.single import Processes
+from jaxrl_sentinel.training.processes import slurm, watchdog
 from jaxrl_sentinel.training.processes.stopping import Stopper
 from jaxrl_sentinel.training.processes.watchdog import Watchdog
+
+
+class Processes:
+    """The processes of a run. Each must call these methods in the same order."""
+
+    count = 1
+    index = 0
+
+    @property
+    def is_first(self) -> bool:
+        """Process 0 alone writes to the run folder."""
+        return self.index == 0
+
+    def notes(self) -> list[str]:
+        """What the user should know about how the processes were started."""
+        return slurm.notes()
+
+    def share(self, value: Result) -> list[Result]:
+        """Every process's value, which JSON must hold. It returns once all have given theirs."""
+        return [value]
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Waits for every process to get through the block. Bad input to one is an error in all."""
+        return contextlib.nullcontext()
+
+    def on_first(self, action: Callable[[], Result]) -> Result:
+        """Runs `action` in process 0, and gives every process its result, which JSON must hold."""
+        return action()
+
+    def require_same(self, facts: Mapping[str, Any]) -> None:
+        """Raises `UsageError` if another process has other facts."""
+
+    def connect(self, mesh: jax.sharding.Mesh) -> None:
+        """Makes the first collective among the devices of `mesh`."""
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, the loss of another process raises `TrainingStalled`."""
+        return contextlib.nullcontext()
+
+    def watchdog(self, timeout: float | None, mesh: jax.sharding.Mesh) -> Watchdog:
+        return Watchdog(timeout)
+
+    def stopper(self, mesh: jax.sharding.Mesh, watchdog: Watchdog) -> Stopper:
+        return Stopper()
+
 
 STALL_TIMEOUT = 600.0
 """The default with several processes, where a run without one could wait for ever."""
@@ -37,9 +81,9 @@ class Cluster(Processes):
     def notes(self) -> list[str]:
         hosts = share(socket.gethostname())
         where = f"This is process {self.index}. Process 0, on {hosts[0]}, writes the run folder."
-        return super().notes() + [where] * (len(set(hosts)) > 1)
+        return super().notes() + ([where] if len(set(hosts)) > 1 else [])
 
-    def share(self, value: Any) -> list[Any]:
+    def share(self, value: Result) -> list[Result]:
         return share(value)
 
     @contextlib.contextmanager
@@ -53,7 +97,7 @@ class Cluster(Processes):
             if message is not None:
                 raise UsageError(f"In process {process}: {message}")
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
+    def on_first(self, action: Callable[[], Result]) -> Result:
         with self.together():
             result = action() if self.is_first else None
         return share(result)[0]
@@ -61,7 +105,8 @@ class Cluster(Processes):
     def require_same(self, facts: Mapping[str, Any]) -> None:
         first, *others = share(dict(facts))
         for process, theirs in enumerate(others, start=1):
-            if names := sorted(name for name in first | theirs if first.get(name) != theirs.get(name)):
+            names = sorted(name for name in first | theirs if first.get(name) != theirs.get(name))
+            if names:
                 differences = (f"{name} is {theirs.get(name)} against {first.get(name)}" for name in names)
                 raise UsageError(f"Process {process} differs from process 0: {'; '.join(differences)}.")
 
@@ -117,7 +162,7 @@ class _ClusterWatchdog(Watchdog):
         meanwhile: Callable[[], object] | None = None,
         uneven: bool = False,
     ) -> Result:
-        def act() -> Any:
+        def act() -> Result:
             return jax.block_until_ready(action()) if self._in_turn else action()
 
         timeout = max(self.timeout, watchdog.PATIENCE * uneven)
@@ -146,15 +191,15 @@ class _ClusterStopper(Stopper):
             warm_up()
             yield
 
-    def poll(self) -> Any:
+    def poll(self) -> jax.Array | None:
         if not self._started:  # each process's environments take their own time to start
             self._watchdog.with_others(lambda: share(None), "starting")
             self._started = True
         own = _CANNOT_WRITE if self._write_error else self.received
         return self._watchdog.watch(lambda: _largest(own, self._mesh), "starting an update")
 
-    def must_stop(self, polled: Any) -> bool:
-        self.reason = int(polled)
+    def must_stop(self, polled: SupportsInt | None) -> bool:
+        self.reason = 0 if polled is None else int(polled)
         return bool(self.reason)
 
     def cannot_write(self, error: UsageError) -> None:
@@ -169,7 +214,7 @@ class _ClusterStopper(Stopper):
         self._watchdog.with_others(raise_any_error, "stopping")
 
 
-def _largest(own: int, mesh: jax.sharding.Mesh) -> Any:
+def _largest(own: int, mesh: jax.sharding.Mesh) -> jax.Array:
     """The largest of the processes' numbers. It is computed on the devices, in turn with the steps."""
     split = jax.NamedSharding(mesh, devices.SPLIT)
     return _maximum(mesh)(
@@ -178,7 +223,7 @@ def _largest(own: int, mesh: jax.sharding.Mesh) -> Any:
 
 
 @functools.cache
-def _maximum(mesh: jax.sharding.Mesh) -> Any:
+def _maximum(mesh: jax.sharding.Mesh) -> jax.stages.Wrapped:
     return jax.jit(lambda numbers: numbers.max(), out_shardings=jax.NamedSharding(mesh, devices.REPLICATED))
 
 

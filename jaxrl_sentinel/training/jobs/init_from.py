@@ -1,22 +1,16 @@
 """Starts a new run from another's weights and normaliser."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxrl_sentinel import tables, user_code
-from jaxrl_sentinel.algorithms import registry
+from jaxrl_sentinel import tables
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.schema import settings_of
 from jaxrl_sentinel.sentinel.replay import jaxprs
-from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.job import Job, blaming
-from jaxrl_sentinel.training.settings.run import RunConfig
+from jaxrl_sentinel.training.jobs.base import Job, blaming
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources, store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
@@ -24,40 +18,23 @@ from jaxrl_sentinel.training.storage.run_folder import RunFolder
 _LEARNER, _OPTIMIZER = ".learner", "opt_state"
 
 
-def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values`, over the other run's algorithm and the settings that give its weights their meaning."""
-    if (run := RunConfig.pick(values)).init_from is None:
-        return dict(values)
-    folder = RunFolder.existing(run.init_from)
-    theirs = folder.read_settings({})
-    with devices.reserved(run.devices):
-        config = registry.find(algo := values.get("algo", theirs["algo"])).Config
-    known, names = settings_of(config), config.network_settings
-    inherited = {name: x for name in names if (x := theirs.get(name, known[name].default)) is not None}
-    for name, value in inherited.items():
-        if name not in values and user_code.is_unasked(value):
-            user_code.obtain(name, value)  # which says how to ask for it
-        if name not in values and str(value).startswith("<"):
-            raise UsageError(
-                f"The {name} of {folder.path} was a Python object, {value}. Give it to this run too."
-            )
-    return inherited | {"algo": algo, **values, "init_from": str(folder.path.resolve())}
-
-
 def attach(job: Job, sink: Sink) -> None:
     """Has `job` begin from the weights that its settings name. Raises `UsageError` if they do not fit."""
-    if (source := job.settings.run.init_from) is None:
+    source = job.settings.run.init_from
+    if source is None:
         return
-    leaves = (folder := RunFolder.existing(source)).checkpoints.require_newest(sink).leaves
+    folder = RunFolder.existing(source)
+    leaves = folder.checkpoints.require_newest(sink).leaves
     stored = {path.removeprefix(_LEARNER): x for path, x in leaves.items() if path.startswith(_LEARNER)}
     taken, fresh = _match(job.algorithm, job.template.learner, stored, source)
-    if changes := _changes_of_meaning(job, folder):
+    changes = _changes_of_meaning(job, folder)
+    if changes:
         sink.warning(
             "init_from",
             f"The weights from {source} fit, but may mean something else here: {'; '.join(changes)}.",
         )
 
-    def warm_start(learner: Any) -> Any:
+    def warm_start(learner: PyTree) -> PyTree:
         return jax.tree.map_with_path(lambda keys, x: taken.get(keystr(keys), x), learner)
 
     afresh = ", ".join(["the optimiser", *(f"learner{part}" for part in fresh)])
@@ -80,7 +57,7 @@ def _changes_of_meaning(job: Job, source: RunFolder) -> list[str]:
 
 
 def _match(
-    algorithm: Algorithm, learner: Any, stored: store.Leaves, source: str
+    algorithm: Algorithm, learner: PyTree, stored: store.Leaves, source: str
 ) -> tuple[store.Leaves, list[str]]:
     """The stored leaves to use, and the parts that have none.
 
@@ -118,12 +95,12 @@ def _match(
     return taken, sorted(fresh)
 
 
-def _is_from_optax(node: Any) -> bool:
+def _is_from_optax(node: object) -> bool:
     return type(node).__module__.startswith("optax")
 
 
-def _read_by_the_policy(algorithm: Algorithm, learner: Any) -> set[str]:
-    def act(learner: Any) -> Any:
+def _read_by_the_policy(algorithm: Algorithm, learner: PyTree) -> set[str]:
+    def act(learner: PyTree) -> PyTree:
         spec, policy = algorithm.spec, algorithm.policy(learner)
         obs = jnp.zeros(spec.observation_shape, spec.observation_dtype)
         return policy.act(policy.initial_carry(), obs, jax.random.key(0))

@@ -1,5 +1,6 @@
-"""An algorithm bound to a task on the host."""
+"""The job whose environments run on the host, and where its time goes."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -11,19 +12,25 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.config import RolloutConfig
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs.host.pool import Task, pool_seed
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
-from jaxrl_sentinel.suites.base import Loaded
+from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.suites.base import Loaded, SuiteConfig
 from jaxrl_sentinel.training import devices, evaluation
-from jaxrl_sentinel.training.host import inference
-from jaxrl_sentinel.training.host.actor import Actor
-from jaxrl_sentinel.training.host.evaluator import Evaluator
-from jaxrl_sentinel.training.host.inference import Inference
-from jaxrl_sentinel.training.host.timing import Timing
-from jaxrl_sentinel.training.job import Job, blaming
-from jaxrl_sentinel.training.processes.single import Processes
-from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.jobs import inference
+from jaxrl_sentinel.training.jobs.actor import INFERRING, STEPPING, TRANSFERRING, Actor, Evaluator
+from jaxrl_sentinel.training.jobs.base import Footprint, Job, blaming, load_environment, make_algorithm
+from jaxrl_sentinel.training.jobs.inference import Inference
+from jaxrl_sentinel.training.processes import watchdog
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.settings.config import Settings
+from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.storage import code_digest
+
+_SMALLEST_ENVIRONMENT = 2500
+"""Bytes: the state of EnvPool's random generator alone."""
 
 
 class HostJob(Job):
@@ -39,9 +46,26 @@ class HostJob(Job):
         self._actor: Actor | None = None
         self._inferences: dict[tuple[int, bool], Inference] = {}
 
-    def __str__(self) -> str:
-        apart = self._acting_device.platform != "cpu" and self._acting_device not in self.mesh.devices
-        return super().__str__() + f", acting on {self._acting_device}" * apart
+    @classmethod
+    def load(cls, settings: Settings, processes: Processes, sink: Sink) -> Self:
+        num_envs = settings.algorithm.num_envs
+        if num_envs % processes.count:
+            raise UsageError(f"num_envs ({num_envs}) must be divisible by the {processes.count} processes.")
+        load = functools.partial(load_environment, settings, settings.env, processes)
+        loaded = watchdog.watched(load, settings.run.stall_timeout, "the actor", watchdog.STARTING)
+        job = cls(settings, loaded, make_algorithm(settings, loaded.env.spec), processes)
+        if not isinstance(settings.env, str):
+            job.untraced = [code_digest.of_object(settings.env)]
+        return job
+
+    def describe(self, is_resumed: bool) -> str:
+        text = super().describe(is_resumed)
+        if self._acting_device.platform != "cpu" and self._acting_device not in self.mesh.devices:
+            text += f", acting on {self._acting_device}"
+        return f"{text}, with environments started afresh" if is_resumed else text
+
+    def footprint(self) -> Footprint:
+        return Footprint(_SMALLEST_ENVIRONMENT, self._config.unroll_length, needs_host=True)
 
     def with_seed(self, seed: int) -> Self:
         job = super().with_seed(seed)
@@ -90,14 +114,14 @@ class HostJob(Job):
         self._timing.add_acting(acting)
         return batch
 
-    def step(self, state: State, batch: Any) -> tuple[State, Update]:
+    def step(self, state: State, batch: Trajectories | None) -> tuple[State, Update]:
         began = time.perf_counter()
         result, update = super().step(state, batch)
         self.wait_for(update.nonfinite_sum, "computing an update")
         self._timing.add("learning", time.perf_counter() - began)
         return result, update
 
-    def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
+    def evaluate(self, state: State, meanwhile: Callable[[], object] | None = None) -> dict[str, float]:
         run = self.settings.run
         seed = pool_seed(run.seed, 0, training=False)
         open_pool = functools.partial(self._task.open, run.num_eval_envs, seed, training=False)
@@ -122,9 +146,57 @@ class HostJob(Job):
             return inference.one_step(self.algorithm, self.template.learner)
 
     def _inference(self, count: int, key: jax.Array | None) -> Inference:
-        if (kind := (count, key is None)) not in self._inferences:
+        kind = (count, key is None)
+        if kind not in self._inferences:
             with blaming(type(self.algorithm)):
                 self._inferences[kind] = Inference(
                     self.algorithm, self.template.learner, self._acting_device, count, key
                 )
         return self._inferences[kind].with_key(key)
+
+
+_ACTING = {"environments": STEPPING, "inference": INFERRING, "transfer": TRANSFERRING}
+_ADVICE = {
+    "environments": "Raise --num-envs while there are idle cores.",
+    "inference": "Raise --num-envs, so that each call of the policy serves more environments.",
+    "transfer": "Make each batch larger, so that there are fewer transfers.",
+    "learning": "On accelerators, try more --devices.",
+}
+
+
+class Timing:
+    """Shares are of the learner's time, which it spends learning or waiting. The actor works alongside."""
+
+    def __init__(self) -> None:
+        self._recent: dict[str, float] = collections.defaultdict(float)
+        self._total: dict[str, float] = collections.defaultdict(float)
+
+    def add(self, part: str, seconds: float) -> None:
+        self._recent[part] += seconds
+        self._total[part] += seconds
+
+    def add_acting(self, seconds: dict[str, float]) -> None:
+        for part, activity in _ACTING.items():
+            self.add(part, seconds.get(activity, 0))
+
+    def take(self) -> dict[str, float]:
+        """The shares since the last call."""
+        shares = _shares(self._recent)
+        self._recent.clear()
+        return {f"time/{part}": share for part, share in shares.items()}
+
+    def bottleneck(self, algorithm: RolloutConfig, suite: SuiteConfig) -> str | None:
+        shares = _shares(self._total)
+        if not shares:
+            return None
+        acting = [shares[part] for part in _ACTING]
+        # Where they overlap, the learner is held up by all of the actor's work, and not by one part of it.
+        rival = sum(acting) if algorithm.batches_ahead else max(acting)
+        part = "learning" if shares["learning"] > rival else max(_ACTING, key=shares.__getitem__)
+        advice = _ADVICE | algorithm.speed_advice() | suite.speed_advice()
+        return f"Bottleneck: {part}, {shares[part]:.0%} of the time. {advice[part]}"
+
+
+def _shares(seconds: dict[str, float]) -> dict[str, float]:
+    whole = seconds.get("learning", 0) + seconds.get("waiting", 0)
+    return {part: min(spent / whole, 1) for part, spent in seconds.items()} if whole else {}

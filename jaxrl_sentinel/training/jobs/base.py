@@ -4,8 +4,8 @@ import abc
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -13,30 +13,45 @@ import numpy as np
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
-from jaxrl_sentinel.envs import lanes
-from jaxrl_sentinel.envs.base import Env
-from jaxrl_sentinel.envs.batch import EnvBatch
+from jaxrl_sentinel.aliases import PyTree, UserObject
+from jaxrl_sentinel.background import Background
+from jaxrl_sentinel.envs.base import Env, Spec
+from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.audit.copies import is_key
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
-from jaxrl_sentinel.sentinel.replay import endless
-from jaxrl_sentinel.suites.base import Loaded
-from jaxrl_sentinel.training import devices, evaluation
+from jaxrl_sentinel.sentinel.replay.compiling import quick_options
+from jaxrl_sentinel.suites.base import Loaded, Request
+from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
-from jaxrl_sentinel.training.processes.single import Processes
-from jaxrl_sentinel.training.programs import Programs
-from jaxrl_sentinel.training.settings.run import Settings
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.settings.config import Settings
+from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import code_digest
 from jaxrl_sentinel.training.storage.sources import Digests
 from jaxrl_sentinel.training.storage.witness import Witness
 
 
+class Footprint(NamedTuple):
+    """What each of a job's environments takes of memory, at least."""
+
+    environment: float
+    """Bytes of its state."""
+    pending_steps: int
+    """Observations that it holds for an unfinished trajectory."""
+    needs_host: bool
+    """Whether that is in the host's memory, even where there are accelerators."""
+
+
 class Job(abc.ABC):
+    """There is a subclass for each source of experience."""
+
     looks_ahead = True
     """Whether the loop starts an update before it has read the result of the last."""
-    warm_starts: tuple[Callable[[Any], Any], ...] = ()
+    warm_starts: tuple[Callable[[PyTree], PyTree], ...] = ()
     """In turn, they make the learner that a new run begins with from a newly initialised one."""
     is_repeat = False
     """Whether another seed has run before it."""
@@ -57,14 +72,26 @@ class Job(abc.ABC):
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
         self.programs = Programs(blamed, run_once=("init",))
 
-    def __str__(self) -> str:
-        kind, count, variant = type(self.algorithm), self.mesh.size, self.settings.suite.config.variant()
-        env = self.settings.run.env.rpartition(":")[2] + (f" ({variant})" if variant else "")
-        hardware = f"{count} {self.mesh.devices[0].platform.upper()} device{'s' * (count > 1)}"
-        hardware += f" in {self.processes.count} processes" * (self.processes.count > 1)
-        repeat = self.settings.run.action_repeat or 1
-        held = f", each action held for {repeat} steps" * (repeat > 1)
-        return f"{vars(kind).get('title', kind.__name__)} on {env}, {hardware}{held}"
+    @classmethod
+    @abc.abstractmethod
+    def load(cls, settings: Settings, processes: Processes, sink: Sink) -> Self:
+        """Has the suite load the environment, and makes the algorithm for it."""
+
+    def describe(self, is_resumed: bool) -> str:
+        kind, run, variant = type(self.algorithm), self.settings.run, self.settings.suite.config.variant()
+        text = f"{vars(kind).get('title', kind.__name__)} on {run.env.rpartition(':')[2]}"
+        if variant:
+            text += f" ({variant})"
+        platform = self.mesh.devices[0].platform.upper()
+        text += f", {self.mesh.size} {platform} {'device' if self.mesh.size == 1 else 'devices'}"
+        if self.processes.count > 1:
+            text += f" in {self.processes.count} processes"
+        if (run.action_repeat or 1) > 1:
+            text += f", each action held for {run.action_repeat} steps"
+        return text
+
+    @abc.abstractmethod
+    def footprint(self) -> Footprint: ...
 
     @property
     def uses_lanes(self) -> bool:
@@ -82,7 +109,7 @@ class Job(abc.ABC):
         )
 
     @property
-    def batch_template(self) -> Any:
+    def batch_template(self) -> Trajectories | None:
         """Likewise, of what `feed` returns."""
         return None
 
@@ -96,15 +123,15 @@ class Job(abc.ABC):
     def with_seed(self, seed: int) -> Self:
         """The job of another run, which shares this one's environment and compiled programs."""
         job = copy.copy(self)
-        job.settings, job.is_repeat = self.settings.with_run(seed=seed), True
+        job.settings, job.is_repeat = self.settings.updated({"seed": seed}), True
         return job
 
     def policy(self, state: State) -> Policy:
         """With its weights on the host."""
         return self.algorithm.policy(jax.device_get(state.learner))
 
-    def _tracers(self) -> dict[str, Callable[[], Any]]:
-        def trace_init() -> Any:
+    def _tracers(self) -> dict[str, Callable[[], jax.stages.Traced]]:
+        def trace_init() -> jax.stages.Traced:
             placed = [leaf.sharding for leaf in jax.tree.leaves(self.template)]
 
             def init(key: jax.Array) -> list[jax.Array]:
@@ -112,7 +139,7 @@ class Job(abc.ABC):
 
             return jax.jit(init, out_shardings=placed).trace(jax.random.key(0))
 
-        def trace_step() -> Any:
+        def trace_step() -> jax.stages.Traced:
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
             return step.trace(self.template, self.batch_template)
 
@@ -128,7 +155,7 @@ class Job(abc.ABC):
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""
         self.programs.compile("step", "init")
-        init, key = self.programs["init"], _key(self.settings.run.seed, stream=0)
+        init, key = self.programs["init"], seeded_key(self.settings.run.seed, stream=0)
         leaves = self.watchdog.watch(lambda: jax.block_until_ready(init(key)), "starting", uneven=True)
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
@@ -137,7 +164,7 @@ class Job(abc.ABC):
             state = state._replace(learner=jax.tree.map(_placed_as, learner, self.template.learner))
         return state
 
-    def trace(self) -> Any:
+    def trace(self) -> jax.stages.Traced:
         """The traced step. Raises `UsageError` if the algorithm cannot work with this environment."""
         return self.programs.traced("step")
 
@@ -150,11 +177,11 @@ class Job(abc.ABC):
         with blaming(type(self.algorithm)):
             self.witness.testimony(state.learner)  # so that saving never has to compile
 
-    def feed(self, state: State) -> Any:
+    def feed(self, state: State) -> Trajectories | None:
         """The batch for the next update. Environments on the device need none."""
         return None
 
-    def step(self, state: State, batch: Any) -> tuple[State, Update]:
+    def step(self, state: State, batch: Trajectories | None) -> tuple[State, Update]:
         """May return before the devices are done. `state` is not donated: it is the last good one."""
         step = self.programs["step"]
         return self.watchdog.watch(lambda: step(state, batch), "computing an update")
@@ -174,16 +201,18 @@ class Job(abc.ABC):
         self.watchdog.watch(array.block_until_ready, activity, meanwhile=raise_any_error)
         self.watchdog.has_timed_an_update = True
 
-    def inspector(self, select: Callable[[Proposal], Any]) -> Callable[[State, Any], Any]:
+    def inspector(
+        self, select: Callable[[Proposal], PyTree]
+    ) -> Callable[[State, Trajectories | None], PyTree]:
         """A program that gives part of every device's proposal, stacked, for replaying a fault."""
 
-        def inspect(state: State, batch: Any) -> Any:
+        def inspect(state: State, batch: Trajectories | None) -> PyTree:
             return jax.tree.map(lambda x: x[None], select(self.algorithm.propose(state, batch)))
 
         return devices.mapped(inspect, self.mesh, (STATE, BATCH), SPLIT)
 
     @abc.abstractmethod
-    def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
+    def evaluate(self, state: State, meanwhile: Callable[[], object] | None = None) -> dict[str, float]:
         """Every evaluation of a run starts from the same states, so that returns can be compared.
 
         If the evaluation can be abandoned, it calls `meanwhile` now and then, which may raise.
@@ -200,79 +229,37 @@ class Job(abc.ABC):
         """Ends the job's threads and processes."""
 
 
-class DeviceJob(Job):
-    """The environments are part of the step."""
+def load_environment(
+    settings: Settings, env: UserObject, processes: Processes, setting: str = "env"
+) -> Loaded:
+    if isinstance(env, str) and env.startswith("<"):
+        user_code.obtain(setting, env)  # which says why it cannot
+    run, config, algorithm = settings.run, settings.algorithm, settings.algorithm_class
+    request = Request(
+        episode_length=run.episode_length,
+        num_envs=config.num_envs,
+        dtype=config.dtype,
+        processes=processes.count,
+        algo=algorithm.name,
+        differentiable=algorithm.differentiates_env,
+        preset=run.preset,
+        resets=run.resets or "fresh",
+        action_repeat=run.action_repeat or 1,
+    )
+    with user_code.blamed(f"Making {user_code.label(env)}"):
+        loaded = settings.suite.load(env, request)
+    return loaded if isinstance(loaded, Loaded) else Loaded(loaded)
 
-    def __init__(
-        self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes, evaluated: Env
-    ) -> None:
-        super().__init__(settings, loaded, algorithm, processes)
-        self.shown, self._evaluated = evaluated, EnvBatch(evaluated, algorithm.envs.episode_length)
 
-    @property
-    def uses_lanes(self) -> bool:
-        return self.algorithm.envs.env.vmap is lanes.vmap
+def make_algorithm(settings: Settings, env: Env | Spec) -> Algorithm:
+    with blaming(settings.algorithm_class):
+        config = settings.algorithm.with_own_code()
+        return settings.algorithm_class(env, config, settings.run.episode_length or EPISODE_LENGTH)
 
-    def trace(self) -> Any:
-        step = super().trace()
-        if self.settings.run.run_evals:
-            self.programs.traced("play")
-        return step
 
-    def compile(self) -> None:
-        self._expect_endless_loops()
-        super().compile()
-
-    def begin(self) -> State:
-        self._expect_endless_loops()
-        if (
-            self.settings.run.run_evals and self.settings.run.num_evals > 1
-        ):  # the first is of the untrained policy
-            self.programs.compile("step", "play", "init")
-        return super().begin()
-
-    def evaluate(self, state: State, meanwhile: Callable[[], Any] | None = None) -> dict[str, float]:
-        self._expect_endless_loops()
-        self.programs.compile("play", meanwhile=meanwhile)
-        program, keys = self.programs["play"], self._evaluation_keys
-
-        def play() -> evaluation.Scores:
-            return jax.device_get(devices.gathered(program(state.learner, keys)))
-
-        scores = self.watchdog.watch(play, "evaluating", uneven=True)
-        return evaluation.summarize(jax.tree.map(lambda x: x[: self.settings.run.num_eval_envs], scores))
-
-    def _expect_endless_loops(self) -> None:
-        """An environment with a `while` loop can hang the devices, so it always has a timeout."""
-        if self.watchdog.suspects is not None:
-            return
-        envs, run = (self.algorithm.envs.env, self._evaluated.env), self.settings.run
-        programs = [traced.jaxpr for env in envs for traced in (env.traced_reset, env.traced_step)]
-        self.watchdog.suspects = endless.describe_loops(*programs)
-        if self.watchdog.suspects and self.watchdog.timeout is None:
-            reset, step = (endless.allowance(program, run.num_eval_envs) for program in programs[2:])
-            update = endless.allowance(self.programs.traced("step").jaxpr)
-            uneven = update + reset + self._evaluated.episode_length * step
-            self.watchdog.expect(endless.patience(), update, uneven)
-
-    def _tracers(self) -> dict[str, Callable[[], Any]]:
-        def play(learner: Any, keys: jax.Array) -> evaluation.Scores:
-            policy, deterministic = self.algorithm.policy(learner), self.settings.run.deterministic_eval
-            return evaluation.play(self._evaluated, policy, jax.random.wrap_key_data(keys), deterministic)
-
-        def trace_play() -> Any:
-            mapped = devices.mapped(play, self.mesh, (REPLICATED, SPLIT), SPLIT)
-            return mapped.trace(self.template.learner, self._evaluation_keys)
-
-        return super()._tracers() | {"play": trace_play}
-
-    @property
-    def _evaluation_keys(self) -> jax.Array:
-        """Repeated, if need be, to fill the devices evenly."""
-        episodes = self.settings.run.num_eval_envs
-        keys = jax.random.key_data(jax.random.split(_key(self.settings.run.seed, stream=1), episodes))
-        padded = np.arange(episodes + -episodes % self.mesh.size) % episodes
-        return devices.place(np.asarray(keys)[padded], jax.NamedSharding(self.mesh, SPLIT))
+def size_of(tree: PyTree) -> int:
+    """In bytes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager
@@ -283,11 +270,65 @@ def blaming(algorithm: type[Algorithm]) -> Iterator[None]:
         yield
 
 
-def _placed_as(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _placed_as(values: PyTree, like: jax.ShapeDtypeStruct) -> jax.Array:
     if is_key(values):
         return jax.device_put(values, like.sharding)
     return devices.place(np.asarray(values, like.dtype), like.sharding)
 
 
-def _key(seed: int, stream: int) -> jax.Array:
+def seeded_key(seed: int, stream: int) -> jax.Array:
     return jax.random.fold_in(jax.random.key(np.uint32(seed)), stream)
+
+
+class Programs:
+    """Each is traced and compiled once, by name. `tracers` give what `jax.jit(f).trace` does.
+
+    On a CPU, those that `run_once` are optimised less, so that they compile sooner.
+    """
+
+    def __init__(
+        self, tracers: Mapping[str, Callable[[], jax.stages.Traced]], run_once: tuple[str, ...]
+    ) -> None:
+        self._tracers, self._run_once = tracers, run_once
+        self._traced: dict[str, jax.stages.Traced] = {}
+        self._compiled: dict[str, jax.stages.Compiled] = {}
+
+    def __getitem__(self, name: str) -> jax.stages.Compiled:
+        self.compile(name)
+        return self._compiled[name]
+
+    def traced(self, name: str) -> jax.stages.Traced:
+        if name not in self._traced:
+            self._traced[name] = self._tracers[name]()
+        return self._traced[name]
+
+    def compile(self, *names: str, meanwhile: Callable[[], object] | None = None) -> None:
+        """Side by side, since one compilation leaves cores idle. Name the longest first.
+
+        It calls `meanwhile` now and then, which may raise to give up waiting.
+        """
+        missing = [name for name in names if name not in self._compiled]
+        if not missing:
+            return
+        try:
+            started = {name: self._start(name) for name in missing}
+            for work in started.values():
+                for _ in work.waiting():
+                    if meanwhile is not None:
+                        meanwhile()
+        except KeyboardInterrupt as stop:
+            stop.add_note("XLA cannot stop a compilation, so Python will wait for it before it exits.")
+            raise
+        self._compiled |= {name: work.result() for name, work in started.items()}
+
+    def release(self) -> None:
+        """Each program holds hundreds of memory mappings, and Linux allows a process 65,530.
+
+        A sweep would reach that limit if it waited for the garbage collector to find its earlier jobs.
+        """
+        self._traced.clear()
+        self._compiled.clear()
+
+    def _start(self, name: str) -> Background[jax.stages.Compiled]:
+        options = (quick_options() or None) if name in self._run_once else None
+        return Background("the compiler", functools.partial(self.traced(name).lower().compile, options))

@@ -10,25 +10,26 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import initial_carries, reset_carries
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.rows import finite_rows, select_rows
 from jaxrl_sentinel.errors import UsageError
 
 
 class Decision(NamedTuple):
-    sample: Any
-    log_prob: Any
+    sample: PyTree
+    log_prob: PyTree
     """Not finite if the policy was not."""
-    action: Any
+    action: PyTree
     """Always finite: where the policy's was not, this is a stand-in that the environment accepts."""
-    carry: Any
+    carry: PyTree
     """The policy's, before it acted."""
-    next_carry: Any
+    next_carry: PyTree
 
 
-def one_step(algorithm: Algorithm, learner: Any) -> dict[str, Any]:
+def one_step(algorithm: Algorithm, learner: PyTree) -> dict[str, Any]:
     """The shapes of what a trajectory records of the policy at each step."""
 
-    def record(learner: Any) -> dict[str, Any]:
+    def record(learner: PyTree) -> dict[str, Any]:
         spec, policy = algorithm.spec, algorithm.policy(learner)
         carry = jax.tree.map(lambda x: x[0], initial_carries(policy, 1))
         obs = jnp.zeros(spec.observation_shape, spec.observation_dtype)
@@ -41,7 +42,7 @@ class Inference:
     """Compiled for `count` observations on one device. Without a `key` it takes the likeliest actions."""
 
     def __init__(
-        self, algorithm: Algorithm, learner: Any, device: Any, count: int, key: PRNGKeyArray | None
+        self, algorithm: Algorithm, learner: PyTree, device: jax.Device, count: int, key: PRNGKeyArray | None
     ) -> None:
         """Of `learner`, only the shapes are used."""
         self._algorithm, self._key, spec = algorithm, key, algorithm.spec
@@ -67,21 +68,21 @@ class Inference:
         other._key = key
         return other
 
-    def blank_carries(self, count: int) -> Any:
+    def blank_carries(self, count: int) -> PyTree:
         return jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), self._carry)
 
-    def weights(self, learner: Any) -> Any:
+    def weights(self, learner: PyTree) -> PyTree:
         """What the policy needs of a replicated learner, and the key, on this device."""
         one_copy = jax.tree.map(lambda x: x.addressable_data(0), self._algorithm.policy_state(learner))
         return jax.device_put((one_copy, self._key), self._sharding)
 
     def __call__(
-        self, weights: Any, carry: Any, fresh: np.ndarray, obs: np.ndarray, tickets: np.ndarray
+        self, weights: PyTree, carry: PyTree, fresh: np.ndarray, obs: np.ndarray, tickets: np.ndarray
     ) -> Decision:
         """A `fresh` row starts an episode. A row's ticket fixes its random draw, in any batch."""
         return jax.tree.map(np.asarray, self._compiled(weights, carry, fresh, obs, tickets))
 
-    def _decide(self, weights: Any, carry: Any, fresh: Array, obs: Array, tickets: Array) -> Decision:
+    def _decide(self, weights: PyTree, carry: PyTree, fresh: Array, obs: Array, tickets: Array) -> Decision:
         learner, key = weights
         spec, policy = self._algorithm.spec, self._algorithm.policy(learner)
         keys = None if key is None else jax.vmap(lambda ticket: jax.random.fold_in(key, ticket))(tickets)
@@ -103,7 +104,7 @@ class Carries:
     def __init__(self, infer: Inference, count: int) -> None:
         self._infer, self._carries, self._fresh = infer, infer.blank_carries(count), np.ones(count, bool)
 
-    def decide(self, weights: Any, env_id: np.ndarray, obs: np.ndarray, tickets: np.ndarray) -> Decision:
+    def decide(self, weights: PyTree, env_id: np.ndarray, obs: np.ndarray, tickets: np.ndarray) -> Decision:
         carry = jax.tree.map(lambda x: x[env_id], self._carries)
         decision = self._infer(weights, carry, self._fresh[env_id], obs, tickets)
         jax.tree.map(lambda x, rows: x.__setitem__(env_id, rows), self._carries, decision.next_carry)

@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.errors import UsageError, require_extra
-from jaxrl_sentinel.training.job import Job
+from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.storage.run_folder import PathLike
 
 _MOST_STEPS = 1000

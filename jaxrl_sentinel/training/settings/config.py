@@ -1,20 +1,22 @@
-"""The three groups of settings: the run's, the library's and the algorithm's."""
+"""What can be set: the run's own settings, and those of its library and its algorithm."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import AlgorithmConfig
+from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError, unknown
-from jaxrl_sentinel.schema import Schema, part, parts_of, setting, settings_of
+from jaxrl_sentinel.schema import Schema, Setting, part, parts_of, setting, settings_of
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.suites.base import Suite, SuiteConfig
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes.joining import Membership
+from jaxrl_sentinel.training.settings.experience import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,14 +101,21 @@ FOR_EVALUATION = ("num_eval_envs", "episode_length", "seed", "devices", "determi
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """Everything that a run is made from. `resolve` gives a new run's, and `restore` an earlier run's."""
+
     run: RunConfig
     suite: Suite
     """Its `config` holds the library's settings."""
     algorithm_class: type[Algorithm]
     algorithm: AlgorithmConfig
+    env: UserObject
+    """What the suite is to load: `run.env`, or the Python object that it stands for."""
+
+    def __post_init__(self) -> None:
+        self.source.require_support(self.algorithm_class, vars(self.run))
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], env: UserObject = None) -> Self:
         """Checks the values as they are, with no preset. This loads an algorithm or suite of the user's."""
         run = RunConfig.pick(values)
         with devices.reserved(run.devices):
@@ -114,15 +123,21 @@ class Settings:
         _require_config(suite, SuiteConfig)
         _require_config(algorithm, AlgorithmConfig)
         _require_known(values, run, suite.Config, algorithm.Config)
-        if suite.on_host and algorithm.differentiates_env:
-            others = (
-                f"--algo {name}" for name, x in algorithms.shipped().items() if not x.differentiates_env
-            )
-            raise UsageError(
-                f"{algorithm.__name__} differentiates the simulator, and {user_code.label(run.library)} "
-                f"environments are not differentiable: they run outside JAX. Use {' or '.join(others)}."
-            )
-        return cls(run, suite(suite.Config.pick(values)), algorithm, algorithm.Config.pick(values))
+        env = run.env if env is None or isinstance(env, str) else env
+        return cls(run, suite(suite.Config.pick(values)), algorithm, algorithm.Config.pick(values), env)
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """With other values for some of the run's, the library's or the algorithm's settings."""
+        configs: list[Any] = [self.run, self.suite.config, self.algorithm]
+        _require_known(changes, self.run, *map(type, configs[1:]))
+        run, library, algorithm = (config.pick(vars(config) | dict(changes)) for config in configs)
+        is_affected = changes.keys() & settings_of(type(library)).keys()
+        suite = type(self.suite)(library) if is_affected else self.suite
+        return dataclasses.replace(self, run=run, suite=suite, algorithm=algorithm)
+
+    @property
+    def source(self) -> Source:
+        return Source.of(self.suite)
 
     def to_dict(self) -> dict[str, Any]:
         """As a config file holds them."""
@@ -133,16 +148,13 @@ class Settings:
         }
         return named | self.run.to_dict() | named | self.suite.config.to_dict() | self.algorithm.to_dict()
 
-    def own_code(self) -> list[Any]:
+    def own_code(self) -> list[UserObject]:
         """The values of the settings that may hold or name the user's code."""
         configs = self.run, self.suite.config, self.algorithm
         return [
             self.run.env,
             *(getattr(config, name) for config in configs for name in parts_of(type(config))),
         ]
-
-    def with_run(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes))
 
     @property
     def steps_per_update(self) -> int:
@@ -162,7 +174,7 @@ def libraries_with(name: str) -> list[str]:
     return [library for library, kind in suites.available().items() if name in settings_of(kind.Config)]
 
 
-def _require_config(owner: Any, base: type[Schema]) -> None:
+def _require_config(owner: type[Suite] | type[Algorithm], base: type[Schema]) -> None:
     if not (isinstance(owner.Config, type) and issubclass(owner.Config, base)):
         parent = "js.Suite" if base is SuiteConfig else "js.Algorithm"
         raise UsageError(f"{owner.__name__}.Config must be a subclass of {parent}.Config.")
@@ -171,17 +183,43 @@ def _require_config(owner: Any, base: type[Schema]) -> None:
 def _require_known(values: Mapping[str, Any], run: RunConfig, *configs: type[Schema]) -> None:
     known = [*settings_of(RunConfig)]
     for config in configs:
-        if taken := sorted(settings_of(config).keys() & {*known, *LAUNCH}):
+        taken = sorted(settings_of(config).keys() & {*known, *LAUNCH})
+        if taken:
             raise UsageError(
                 f"{config.__qualname__} cannot have a field {taken[0]}: the run has that setting."
             )
         known += settings_of(config)
     for name in (name for name in values if name not in known):
-        if owners := algorithms_with(name):
+        owners = algorithms_with(name)
+        if owners:
             algo = user_code.label(run.algo)
             raise UsageError(f"{name} is a setting of {' and '.join(owners)}, but algo is {algo}.")
-        if not (owners := libraries_with(name)):
+        owners = libraries_with(name)
+        if not owners:
             raise unknown("setting", name, known)
         if str(values[name]).lower() != "false":  # turning off what is not there is no mistake
             library = user_code.label(run.library)
             raise UsageError(f"{name} is a setting of {' and '.join(owners)}, but the library is {library}.")
+
+
+def every_setting(own_classes: Iterable[UserObject] = ()) -> dict[str, Setting]:
+    """A description starts with the libraries or algorithms that have the setting, unless all of them do."""
+    found = (
+        settings_of(RunConfig) | settings_of(Membership) | _of(suites.available()) | _of(algorithms.shipped())
+    )
+    for kind in own_classes:
+        for name, described in settings_of(kind.Config).items():
+            if name not in found or described.kind != found[name].kind:
+                doc = described.doc or f"By default {described.default}."
+                found[name] = described._replace(doc=f"({kind.__name__}) {doc}")
+    return found
+
+
+def _of(classes: Mapping[str, Any]) -> dict[str, Setting]:
+    found: dict[str, Setting] = {}
+    for kind in classes.values():
+        for name, described in settings_of(kind.Config).items():
+            owners = [label for label, other in classes.items() if name in settings_of(other.Config)]
+            prefix = f"({', '.join(owners)}) " if len(owners) < len(classes) else ""
+            found.setdefault(name, described._replace(doc=prefix + described.doc))
+    return found

@@ -4,24 +4,21 @@ import contextlib
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.training.job import Job
-
-_SMALLEST_HOST_ENV = 2500
-"""Bytes: the state of EnvPool's random generator alone."""
+from jaxrl_sentinel.training.jobs.base import Job, size_of
 
 
 def require_room(job: Job) -> None:
     """The estimate is a lower bound, so whatever is refused would have failed."""
-    needs, room = _needs(job), _room(job.mesh, job.settings.suite.on_host)
-    if (total := sum(needs.values())) > room:
+    needs, room = _needs(job), _room(job.mesh, job.footprint().needs_host)
+    total = sum(needs.values())
+    if total > room:
         largest = max(needs, key=needs.__getitem__)
-        where = " within the ulimit" * (_within_ulimits() < 1.01 * room)
+        where = " within the ulimit" if _within_ulimits() < 1.01 * room else ""
         raise UsageError(
             f"These settings need at least {total / 1e9:,.1f} GB of memory, and there are "
             f"{room / 1e9:,.1f} GB{where}. Most of it is for {largest}."
@@ -31,15 +28,13 @@ def require_room(job: Job) -> None:
 def _needs(job: Job) -> dict[str, float]:
     run, config, spec = job.settings.run, job.algorithm.config, job.algorithm.spec
     observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
-    buffer = _size(getattr(job.template.local, "buffer", None))
-    environment = (_size(job.template.local) - buffer) / config.num_envs
-    pending = 0  # an environment's unfinished trajectory, on the host
-    if job.settings.suite.on_host:
-        environment, pending = _SMALLEST_HOST_ENV, observation * config.unroll_length
+    buffer = size_of(getattr(job.template.local, "buffer", None))
+    environment, pending_steps, _ = job.footprint()
+    pending = observation * pending_steps
     step, batch = config.batch_memory(observation, environment)
     return {
         # The last good state is kept beside the new one.
-        "the networks: lower their hidden sizes": 2 * _size(job.template.learner) * job.mesh.size,
+        "the networks: lower their hidden sizes": 2 * size_of(job.template.learner) * job.mesh.size,
         "the replay buffer: lower max_replay_size": 2 * buffer,
         "the environments: lower num_envs": config.num_envs * (environment + pending),
         "evaluation: lower num_eval_envs": run.num_eval_envs * environment,
@@ -47,16 +42,12 @@ def _needs(job: Job) -> dict[str, float]:
     }
 
 
-def _size(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
 def _room(
-    mesh: jax.sharding.Mesh, on_host: bool, limit_file: Path = Path("/sys/fs/cgroup/memory.max")
+    mesh: jax.sharding.Mesh, needs_host: bool, limit_file: Path = Path("/sys/fs/cgroup/memory.max")
 ) -> float:
     """Over all processes, taking each to have what this one has."""
     accelerators = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0) * mesh.size
-    if accelerators and not on_host:
+    if accelerators and not needs_host:
         return accelerators
     room = math.inf
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not every system has these

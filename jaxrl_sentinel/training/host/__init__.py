@@ -1,1 +1,0 @@
-"""Training on environments that run on the host: acting, evaluating, and where the time goes."""

@@ -71,8 +71,8 @@ def bit_flips(count: int, rng: np.random.Generator) -> Counter[str]:
             attempt = detection.Attempt(damaged, None, *job.step(damaged, None))
             found = [
                 (fault.kind, leaf.path, leaf.devices)
-                for fault in detection.judge(attempt, 1, None, job.settings.run)
-                for leaf in fault.report.leaves
+                for fault in detection.judge(attempt, 1, None, job)
+                for leaf in fault.audit.leaves
             ]
             planted = "diverged", jax.tree_util.keystr(named[chosen][0]), (str(job.mesh.devices[replica]),)
             tally["caught, with the right leaf and device" if found == [planted] else "FAILED"] += 1

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.audit import NonFiniteError as NonFiniteError
     from jaxrl_sentinel.sentinel.audit import assert_is_replicated as assert_is_replicated
     from jaxrl_sentinel.sentinel.audit import audit as audit
-    from jaxrl_sentinel.sentinel.audit.check import check as check
+    from jaxrl_sentinel.sentinel.audit import check as check
     from jaxrl_sentinel.sentinel.compare import compare as compare
     from jaxrl_sentinel.sentinel.debug_nans import debug_nans as debug_nans
     from jaxrl_sentinel.sentinel.divergence import locate_divergence as locate_divergence
@@ -63,7 +63,7 @@ _MODULES = {
     "VTrace": "algorithms.vtrace",
     "assert_is_replicated": "sentinel.audit",
     "audit": "sentinel.audit",
-    "check": "sentinel.audit.check",
+    "check": "sentinel.audit",
     "check_gradient": "sentinel.gradient",
     "compare": "sentinel.compare",
     "debug_nans": "sentinel.debug_nans",

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel import jaxprs
 
 OPSET = 18
 

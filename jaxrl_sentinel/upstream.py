@@ -75,6 +75,21 @@ def lines_of_custom_rules() -> Iterator[None]:
         yield
 
 
+def quick_options() -> dict[str, str | int | bool]:
+    """XLA's options that shorten the compilation, on a CPU, of a program that runs only a few times.
+
+    They can change how it rounds.
+    """
+    if jax.default_backend() != "cpu" or jax.config.values["jax_disable_most_optimizations"]:
+        return {}
+    # At level 0, some of MJX's steps take minutes.
+    options: dict[str, str | int | bool] = {"xla_backend_optimization_level": 1}
+    # The older code generator, which later versions lack, takes half as long.
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
 def restore_cpu_devices_option(count: int) -> None:
     """JAX keeps the devices that it started with, and so `jax.config.update` refuses this option."""
     xla_bridge.num_cpu_devices.set_global(count)

@@ -16,7 +16,7 @@ from jaxrl_sentinel.algorithms import audited, base
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs import batch
 from jaxrl_sentinel.envs.host import trajectories
-from jaxrl_sentinel.sentinel.audit.check import Check
+from jaxrl_sentinel.sentinel.audit import Check
 from jaxrl_sentinel.training.faults import detection
 from jaxrl_sentinel.training.health import monitor
 from jaxrl_sentinel.training.settings.schedule import Schedule

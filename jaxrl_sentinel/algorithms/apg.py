@@ -41,7 +41,7 @@ from jaxrl_sentinel.rl.gradients import clip_by_global_norm
 from jaxrl_sentinel.rl.returns import gae
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.schema import setting
-from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import fingerprint, nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 

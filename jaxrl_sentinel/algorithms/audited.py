@@ -13,8 +13,7 @@ from jaxrl_sentinel.algorithms.axis import AXIS, average
 from jaxrl_sentinel.algorithms.state import Counters, Diagnostics, Proposal, State, Tally, Update
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.audit.check import checks
-from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import checks, nonfinite_sum
 
 _RECENT_EPISODES = 100
 

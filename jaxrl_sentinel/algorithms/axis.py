@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PRNGKeyArray
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.sentinel.audit.copies import is_key
+from jaxrl_sentinel.leaves import is_key
 
 AXIS = "devices"
 """The name of the axis that spans the devices, as in `jax.lax.pmean(gradients, js.AXIS)`."""

@@ -24,7 +24,7 @@ from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.envs.rows import repeat_rows
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import nonfinite_sum
 
 
 class Algorithm(abc.ABC):

@@ -18,7 +18,7 @@ from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.rl.gradients import clip_by_global_norm
-from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import fingerprint, nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 Loss = Callable[[PyTree, PyTree], tuple[Array, dict[str, Array]]]

@@ -29,7 +29,7 @@ from jaxrl_sentinel.rl.returns import gae
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.rl.statistics import Normalizer, moments
 from jaxrl_sentinel.schema import setting
-from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 

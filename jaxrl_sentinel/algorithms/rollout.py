@@ -16,7 +16,7 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
-from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import nonfinite_sum
 
 
 class Batch(NamedTuple):

@@ -35,7 +35,7 @@ from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks import MLP, Activation, ObsKeys, inputs
 from jaxrl_sentinel.rl.spikes import tempered
 from jaxrl_sentinel.schema import setting
-from jaxrl_sentinel.sentinel.audit.fingerprint import nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
 
 

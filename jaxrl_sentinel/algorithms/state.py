@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 from jaxrl_sentinel.algorithms.axis import AXIS as AXIS
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.rl.statistics import Counter
-from jaxrl_sentinel.sentinel.audit.check import Check
+from jaxrl_sentinel.sentinel.audit import Check
 
 
 class Counters(NamedTuple):

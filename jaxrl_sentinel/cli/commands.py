@@ -70,8 +70,7 @@ def evaluate(run_dir: str, env: str | None, json: bool, render: str | None, **ch
 def explain_incident(run_dir: str, env: str | None, json: bool, **own_code: Any) -> bool:
     with Display() as display:
         incident, diagnosis = explain.later(run_dir, env, own_code, display)
-    report = incident.read()
-    _print(report if json else f"{incident.path}: {report['message']}\n\n{diagnosis}")
+    _print(incident.to_dict() if json else f"{incident.path}: {incident.message}\n\n{diagnosis}")
     return True
 
 

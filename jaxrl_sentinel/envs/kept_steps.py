@@ -14,12 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt8, UInt32
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.rows import keep_rows, select_rows
-from jaxrl_sentinel.sentinel.audit.copies import is_key
-from jaxrl_sentinel.sentinel.replay import jaxprs
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.leaves import is_float, is_key
 
 if TYPE_CHECKING:
     from jaxrl_sentinel.envs.batch import Episodes

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.leaves import holds_floats
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose
-from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, inputs_of, named_outputs
+from jaxrl_sentinel.sentinel.replay.call import Call, inputs_of, named_outputs
 from jaxrl_sentinel.sentinel.replay.context import is_replaying, replaying
 
 P = ParamSpec("P")

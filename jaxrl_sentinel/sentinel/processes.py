@@ -33,6 +33,10 @@ def name(device: Any) -> str:
     return f"{device} in process {number(device.process_index)}" if jax.process_count() > 1 else str(device)
 
 
+def spans_processes(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+
+
 def share(value: Any) -> list[Any]:
     """Every process's `value`, in the order of their numbers. All must call this together, with JSON data.
 

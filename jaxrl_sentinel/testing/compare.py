@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.audit.copies import is_inexact
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.testing.snapshot import Snapshot
 
 _RTOL_BY_BITS = {64: 1e-9, 32: 1e-4}
@@ -32,7 +32,7 @@ class Tolerance:
 
         A mask can raise it only so far: a repeated value counts once, and a size above 1 counts as 1.
         """
-        if not is_inexact(expected):
+        if not is_float(expected.dtype):
             return 0, 0
         info = jnp.finfo(np.float32 if _came_from_float32(actual, expected) else expected.dtype)
         rtol = _RTOL_BY_BITS.get(info.bits, float(info.eps)) if self.rtol is None else self.rtol
@@ -112,7 +112,7 @@ def _move(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Cha
 
 def _wide(values: np.ndarray) -> np.ndarray:
     """In a type in which differences neither wrap nor round."""
-    if not is_inexact(values):
+    if not is_float(values.dtype):
         return values.astype(np.int64 if values.itemsize < 8 else object)
     return values.astype(np.complex128 if np.iscomplexobj(values) else np.float64)
 

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_sentinel.sentinel.audit import audit
-from jaxrl_sentinel.sentinel.compare import compare
-from jaxrl_sentinel.sentinel.compare.sides import Against
+from jaxrl_sentinel.sentinel.compare import Against, compare
 from jaxrl_sentinel.sentinel.gradient import check_gradient
 from jaxrl_sentinel.sentinel.locate import locate
 from jaxrl_sentinel.testing.compare import Tolerance, differences

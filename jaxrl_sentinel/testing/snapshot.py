@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel.audit import copies
+from jaxrl_sentinel.leaves import is_key, is_numeric
 
 FORMAT_VERSION = 1
 
@@ -84,8 +84,8 @@ def read(path: Path) -> tuple[list[Snapshot], str]:
 
 def _array(path: str, leaf: Any) -> np.ndarray:
     # A copy, since the next step may be given this buffer to overwrite.
-    values = np.array(jax.random.key_data(leaf) if copies.is_key(leaf) else leaf)
-    if not (copies.is_numeric(values) or values.dtype.kind == "U"):
+    values = np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    if not (is_numeric(values) or values.dtype.kind == "U"):
         raise TypeError(
             f"{path or 'The tree'} is a {type(leaf).__name__} that no array of numbers or text holds."
         )
@@ -98,7 +98,7 @@ def _type_name(values: np.ndarray) -> str:
 
 def _outline(structure: Any, leaves: Iterator[Any]) -> str:
     if (node := structure.node_data()) is None:
-        return str(leaf.dtype) if copies.is_key(leaf := next(leaves)) else "*"
+        return str(leaf.dtype) if is_key(leaf := next(leaves)) else "*"
     children = [_outline(child, leaves) for child in structure.children()]
     if node[0] is dict:
         children = [f"{key}: {child}" for key, child in zip(node[1], children, strict=True)]

@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl_sentinel.algorithms.state import AXIS, State
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.audit.remote import spans_processes
+from jaxrl_sentinel.sentinel.processes import spans_processes
 
 REPLICATED, SPLIT = jax.P(), jax.P(AXIS)
 STATE: Any = State(learner=REPLICATED, counters=REPLICATED, local=SPLIT)  # type: ignore[arg-type]

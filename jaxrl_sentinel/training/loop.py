@@ -9,9 +9,8 @@ import numpy as np
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.training.faults import detection
-from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.detection import Attempt
-from jaxrl_sentinel.training.faults.recovery import Halted, Recovery
+from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted, Recovery
 from jaxrl_sentinel.training.health.monitor import Monitor
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
@@ -64,7 +63,7 @@ class _Loop:
         self.stopper = job.processes.stopper(job.mesh, job.watchdog)
         self.attempts, self.recovery = (
             Attempts(job, self.stopper),
-            Recovery(job, self.recorder, diagnoses, sink),
+            Recovery(job, folder, self.recorder, diagnoses, sink),
         )
         self.previous: Attempt | None = None
         self.health = Monitor(
@@ -124,11 +123,11 @@ class _Loop:
     def accept(self, attempt: Attempt) -> bool:
         """False if the run was rolled back, and the update has to be made again."""
         self.health.after_update(attempt.update, self.done + 1)
-        for fault in detection.judge(attempt, self.done + 1, self.previous, self.job):
-            if fault.halts:
-                self.state = self.recovery.roll_back_or_halt(fault)
+        for incident in detection.judge(attempt, self.done + 1, self.previous, self.job):
+            if incident.halted:
+                self.state = self.recovery.roll_back_or_halt(incident)
                 return False
-            self.recovery.note(fault)
+            self.recovery.note(incident)
         self.diagnoses.after_update(attempt)
         self.meter.add(attempt.update)
         self.state, self.done, self.previous = attempt.result, self.done + 1, attempt
@@ -171,7 +170,7 @@ class _Loop:
     def save(self, status: Status) -> None:
         while (report := self.job.audit(self.state)).verdict != "healthy":
             self.state = self.recovery.roll_back_or_halt(
-                detection.corrupted(report, self.state, self.done + 1, self.previous)
+                detection.corrupted(report, self.state, self.done + 1, self.previous, self.job)
             )
         self.job.watchdog.with_others(
             lambda: self.recorder.checkpoint(status, self.state), "saving a checkpoint"

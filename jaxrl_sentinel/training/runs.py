@@ -17,9 +17,8 @@ from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.schema import parts_of
 from jaxrl_sentinel.training import caller_state, loop
 from jaxrl_sentinel.training.faults import explain
-from jaxrl_sentinel.training.faults.automatic import Diagnoses
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
-from jaxrl_sentinel.training.faults.recovery import Halted
+from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted
 from jaxrl_sentinel.training.jobs import init_from, launch, rendering
 from jaxrl_sentinel.training.jobs.base import Job, blaming
 from jaxrl_sentinel.training.processes import joining
@@ -192,8 +191,9 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
             state, metrics = loop.run(job, folder, state, diagnoses, sinks)
         except Halted as halted:
             diagnoses.finish()
-            diagnosis = explain.in_training(job, halted.fault, halted.incident, sinks)
-            raise TrainingFault(f"{halted.fault}\n\n{diagnosis}", halted.incident.path, diagnosis) from None
+            incident = halted.incident
+            diagnosis = explain.in_training(job, incident, sinks)
+            raise TrainingFault(f"{incident.message}\n\n{diagnosis}", incident.path, diagnosis) from None
         diagnoses.finish()
     return Result(job.policy(state), state, metrics, folder.path)
 

@@ -10,6 +10,8 @@ from typing import Any
 import jinja2
 
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel.audit import LeafFinding
+from jaxrl_sentinel.sentinel.locate import Frame
 from jaxrl_sentinel.training.evaluation import nonfinite_share
 from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.sinks.base import Caller, Row
@@ -76,7 +78,7 @@ def _of_one(folder: RunFolder) -> dict[str, Any]:
         "nonfinite": nonfinite_share(latest),
         "sections": charts.sections(rows, functools.partial(charts.of_one_run, rows)),
         "shares": _time_shares(rows),
-        "incidents": [_incident(Incident(each)) for each in numbered(folder.incidents)],
+        "incidents": [_incident(each) for each in numbered(folder.incidents)],
     }
 
 
@@ -91,40 +93,39 @@ def _time_shares(rows: Sequence[Row]) -> dict[str, float]:
     return {part: spent / whole for part, spent in seconds.items()} if whole else {}
 
 
-def _incident(incident: Incident) -> dict[str, Any]:
+def _incident(path: Path) -> dict[str, Any]:
     try:
-        return {"number": incident.path.name} | _illustrated(incident.read())
+        return {"number": path.name} | _illustrated(Incident.read(path))
     except (UsageError, KeyError, TypeError) as error:
         return {
-            "number": incident.path.name,
+            "number": path.name,
             "kind": "unreadable",
             "message": f"Its report is damaged: {error}",
         }
 
 
-def _illustrated(told: dict[str, Any]) -> dict[str, Any]:
-    origin = (told["locate"] or {}).get("origin") or {}
-    frames = origin.get("frames", [])
-    callers = [frame for frame in frames[1:] if "jaxrl_sentinel" not in Path(frame["file"]).parts]
-    devices = range(len(told["devices"]))
-    return told | {
-        "excerpts": [_excerpt(frame) for frame in frames[:1] + callers[:1]],
-        "map": [(leaf["path"], [_health(leaf, n) for n in devices]) for leaf in told["audit"]["leaves"]],
+def _illustrated(incident: Incident) -> dict[str, Any]:
+    frames = incident.locate.origin.frames if incident.locate and incident.locate.origin else ()
+    callers = [frame for frame in frames[1:] if "jaxrl_sentinel" not in Path(frame.file).parts]
+    devices = range(len(incident.devices))
+    return incident.to_dict() | {
+        "excerpts": [_excerpt(frame) for frame in [*frames[:1], *callers[:1]]],
+        "map": [(leaf.path, [_health(leaf, n) for n in devices]) for leaf in incident.audit.leaves],
     }
 
 
-def _excerpt(frame: dict[str, Any]) -> dict[str, Any]:
+def _excerpt(frame: Frame) -> dict[str, Any]:
     """The lines around the fault, if the file still has that line; otherwise the line as it was recorded."""
-    file, line = frame["file"], frame["line"]
+    file, line = frame.file, frame.line
     linecache.checkcache(file)
     source = linecache.getlines(file) if file.endswith(".py") else []
-    if frame["code"] and 0 < line <= len(source) and source[line - 1].strip() == frame["code"].strip():
+    if frame.code and 0 < line <= len(source) and source[line - 1].strip() == frame.code.strip():
         numbers = range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(source)) + 1)
-        return frame | {"lines": [(number, source[number - 1].rstrip()) for number in numbers]}
-    return frame | {"lines": [(line, frame["code"])]}
+        return vars(frame) | {"lines": [(number, source[number - 1].rstrip()) for number in numbers]}
+    return vars(frame) | {"lines": [(line, frame.code)]}
 
 
-def _health(leaf: dict[str, Any], replica: int) -> str:
-    if replica in leaf["nonfinite_replicas"]:
+def _health(leaf: LeafFinding, replica: int) -> str:
+    if replica in leaf.nonfinite_replicas:
         return "non-finite"
-    return "differs" if replica in leaf["replicas"] else "ok"
+    return "differs" if replica in leaf.replicas else "ok"

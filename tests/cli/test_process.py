@@ -109,7 +109,7 @@ def test_a_run_survives_a_hang_up_sigterm_and_sigkill_with_the_same_digest(unbro
 def test_explain_names_the_line_of_a_quarantine_in_a_new_process(unbroken):
     out, shown = unbroken
     assert "# the NaN" in shown
-    Incident(out / "incidents" / "1").amend({"locate": None, "diagnosis": None})
+    Incident.read(out / "incidents" / "1").amended(locate=None, diagnosis=None)
     done = call("explain", out / "incidents" / "1", "--json")
     assert done.returncode == 0, done.stderr
     assert strict(done.stdout) == incident(out)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.sentinel.audit import copies, on_device
+from jaxrl_sentinel.sentinel.audit import comparing, copies
 from tests.toys import flip_bit
 
 GRID = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
-SIZE = on_device._PIECE + 1000  # two pieces, which overlap
+SIZE = comparing._DEVICE_PIECE + 1000  # two pieces, which overlap
 
 
 def placed(values, *spec):
@@ -19,8 +19,8 @@ def placed(values, *spec):
 
 @pytest.fixture(autouse=True)
 def as_on_an_accelerator_but_smaller(monkeypatch):
-    monkeypatch.setattr(on_device, "_READ_IN_PLACE", set())
-    monkeypatch.setattr(on_device, "_LARGE", 2**15)
+    monkeypatch.setattr(comparing, "_READ_IN_PLACE", set())
+    monkeypatch.setattr(comparing, "_LARGE", 2**15)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.sentinel.audit import fingerprint, nonfinite_sum
 
 checked = jax.pmap(lambda same, others=None: js.check(same, "i", finite=others), "i")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.sentinel.audit import on_host
+from jaxrl_sentinel.sentinel.audit import comparing
 from jaxrl_sentinel.testing.numerics import Numerics
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -27,7 +27,7 @@ def random_tree(rng, depth=3):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_changed_element_is_counted_and_the_first_is_named(seed, monkeypatch, tmp_path):
-    monkeypatch.setattr(on_host, "_PIECE", 7)
+    monkeypatch.setattr(comparing, "_HOST_PIECE", 7)
     rng, expected = np.random.default_rng(seed), {}
     tree = random_tree(rng)
     assert js.audit(tree, stacked=True).verdict == "healthy"

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.algorithms.config import Layout
 from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.suites.base import Request
 from jaxrl_sentinel.suites.brax import setup

@@ -109,8 +109,12 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path, capsys):
 
 
 def test_the_first_and_the_newest_incidents_are_kept(tmp_path):
+    facts = {"kind": "nonfinite", "halted": False, "devices": (), "headline": "", "details": ""}
     for update in range(1, 14):
-        incidents.Incident.record(RunFolder(tmp_path), {"update": update}, {})
+        incident = incidents.Incident(
+            **facts, update=update, audit=js.audit({}), replica_digests={}, recorded=None
+        )
+        incident.record(RunFolder(tmp_path), {})
     assert sorted(int(path.name) for path in (tmp_path / "incidents").iterdir()) == [1, *range(5, 14)]
 
 

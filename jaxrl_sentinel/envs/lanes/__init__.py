@@ -15,10 +15,10 @@ from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.lanes import rules
 from jaxrl_sentinel.envs.lanes.rules import Memory, Variable, aval
-from jaxrl_sentinel.sentinel.replay import jaxprs
 
 
 def vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:

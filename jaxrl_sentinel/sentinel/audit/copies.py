@@ -1,14 +1,19 @@
 """Finds the copies that an array has on its devices, and reads each from its own buffer.
 
 `np.asarray` is not enough, because it reads only the first device of an array that is declared replicated.
+If an array spans several processes, each of them must make the same calls.
 """
 
+import base64
+import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrl_sentinel.leaves import is_float, is_key
 from jaxrl_sentinel.sentinel import processes
 
 
@@ -21,26 +26,12 @@ class Copy(NamedTuple):
     values: np.ndarray
 
 
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def is_numeric(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype == bool or jax.dtypes.issubdtype(leaf.dtype, np.number)
-    return isinstance(leaf, jax.Array | int | float | complex)
-
-
 def is_on_mesh(leaf: Any) -> bool:
     return isinstance(getattr(leaf, "sharding", None), jax.NamedSharding)
 
 
-def is_inexact(values: np.ndarray) -> bool:
-    return jax.dtypes.issubdtype(values.dtype, np.inexact)
-
-
 def finite(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.isfinite(values)) if is_inexact(values) else np.broadcast_to(True, values.shape)
+    return np.asarray(np.isfinite(values)) if is_float(values.dtype) else np.broadcast_to(True, values.shape)
 
 
 def is_stacked(leaf: Any, stacked: bool | None) -> bool:
@@ -96,3 +87,56 @@ def _rows(shard: Copy) -> list[Copy]:
         shard._replace(replica=shard.offset[0] + row, offset=shard.offset[1:], values=np.asarray(values))
         for row, values in enumerate(shard.values)
     ]
+
+
+def sound_in_all_processes(leaves: Sequence[Any], stacked: bool | None) -> list[int | None]:
+    """For each leaf, its number of copies if hashes show them all finite and identical, and else None."""
+    if not leaves:
+        return []
+    mine = [[(c.offset, c.replica, _digest(c.values)) for c in local(x, stacked)] for x in leaves]
+    return [_count(sum(held, [])) for held in zip(*processes.share(mine), strict=True)]  # noqa: RUF017
+
+
+def groups(leaf: Any, stacked: bool | None) -> list[list[Copy]]:
+    """The leaf's blocks, each as the list of copies that ought to be equal, from all processes."""
+    held = local(leaf, stacked)
+    if processes.spans_processes(leaf):
+        held = [_decode(*copy) for sent in processes.share(list(map(_encode, held))) for copy in sent]
+    return by_block(held)
+
+
+def replicas(leaf: jax.Array) -> list[np.ndarray]:
+    """What each device holds of a replicated array, in the order of the mesh."""
+    return [copy.values for copy in groups(leaf, stacked=False)[0]]
+
+
+def _digest(values: np.ndarray) -> str | None:
+    return hashlib.sha256(values.tobytes()).hexdigest()[:32] if finite(values).all() else None
+
+
+def _count(held: list[Any]) -> int | None:
+    digests, replicas = defaultdict(set), defaultdict(set)
+    for offset, replica, digest in held:
+        digests[tuple(offset)].add(digest)
+        replicas[tuple(offset)].add(replica)
+    if any(len(seen) > 1 or None in seen for seen in digests.values()):
+        return None
+    return max(map(len, replicas.values()), default=0)
+
+
+def _encode(copy: Copy) -> tuple[Any, ...]:
+    data = base64.b64encode(copy.values.tobytes()).decode()
+    return (
+        copy.replica,
+        copy.device,
+        copy.process,
+        copy.offset,
+        copy.values.dtype.name,
+        copy.values.shape,
+        data,
+    )
+
+
+def _decode(replica: int, device: str, process: int, offset: Any, dtype: str, shape: Any, data: str) -> Copy:
+    values = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+    return Copy(replica, device, process, tuple(offset), values)

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel.audit import copies, on_device, remote
-from jaxrl_sentinel.sentinel.audit.on_host import examine
+from jaxrl_sentinel.leaves import is_numeric
+from jaxrl_sentinel.sentinel.audit import comparing, copies
+from jaxrl_sentinel.sentinel.audit.comparing import examine
 from jaxrl_sentinel.sentinel.audit.report import AuditReport
+from jaxrl_sentinel.sentinel.processes import spans_processes
 
 
 class ReplicationError(AssertionError):
@@ -94,14 +96,14 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
     for path, leaf in leaves:
         _require_readable(path, leaf)
     remote_counts = iter(
-        remote.sound_copies([leaf for _, leaf in leaves if remote.spans_processes(leaf)], stacked)
+        copies.sound_in_all_processes([leaf for _, leaf in leaves if spans_processes(leaf)], stacked)
     )
     for path, leaf in leaves:
-        count = next(remote_counts) if remote.spans_processes(leaf) else on_device.sound_copies(leaf, stacked)
+        count = next(remote_counts) if spans_processes(leaf) else comparing.sound_copies(leaf, stacked)
         if count is not None:
             counts.append(count)
-        elif copies.is_numeric(leaf):
-            groups = remote.groups(leaf, stacked)
+        elif is_numeric(leaf):
+            groups = copies.groups(leaf, stacked)
             counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
             if finding := examine(path, groups):
                 findings.append(finding)
@@ -144,7 +146,7 @@ def assert_is_replicated(tree: Any, debug: Any = None) -> None:
         step 7: Diverged: replicas differ in 1 of 1 leaves. ...
           ['w']: differs on replica 1 ...
     """
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if copies.is_numeric(leaf) and np.ndim(leaf)]
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if is_numeric(leaf) and np.ndim(leaf)]
     stacked = _has_device_axis(arrays)
     report = audit(tree, stacked=stacked or None)
     if report.verdict != "healthy":

@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal
 
-from jaxrl_sentinel.sentinel.report import Report
+from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Report, Row, plural
 
 Verdict = Literal["healthy", "nonfinite", "diverged"]
-
-_LEAVES_SHOWN = 8
 
 
 def majority(votes: Sequence[Hashable]) -> int | None:
@@ -25,7 +23,7 @@ def dissenters(votes: Sequence[Hashable]) -> list[int]:
 
 
 def name_replicas(replicas: Sequence[int]) -> str:
-    return f"replica{'s' * (len(replicas) > 1)} {', '.join(map(str, replicas))}"
+    return f"{plural('replica', len(replicas))} {', '.join(map(str, replicas))}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +57,7 @@ class LeafFinding:
         if self.count is not None and self.first_index is not None and self.first_values:
             at = f", first at {list(self.first_index)}" if self.first_index else ""
             values = " against ".join(self.first_values)
-            parts.append(f"{self.count:,} element{'s' * (self.count > 1)}{at}: {values}")
+            parts.append(f"{self.count:,} {plural('element', self.count)}{at}: {values}")
         if self.max_difference is not None:
             parts.append(f"largest difference {self.max_difference:.3g}")
         if self.verdict == "diverged" and self.nonfinite_replicas:
@@ -89,13 +87,17 @@ class AuditReport(Report):
     def to_dict(self) -> dict[str, Any]:
         return {"verdict": self.verdict, **super().to_dict()}
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
+        skipped = f" Skipped {self.leaves_skipped} that held no array." if self.leaves_skipped else ""
+        return f"{self._finding()} {self._coverage()}{skipped}"
+
+    def rows(self) -> Iterator[Row]:
         worst_first = sorted(self.leaves, key=lambda leaf: leaf.verdict != "diverged")
-        lines = [f"  {leaf}" for leaf in worst_first[:_LEAVES_SHOWN]]
-        if len(self.leaves) > _LEAVES_SHOWN:
-            lines.append(f"  and {len(self.leaves) - _LEAVES_SHOWN} more")
-        skipped = f" Skipped {self.leaves_skipped} that held no array." * bool(self.leaves_skipped)
-        return "\n".join([f"{self._finding()} {self._coverage()}{skipped}", *lines])
+        for leaf in worst_first[:MOST_SHOWN]:
+            yield None, str(leaf)
+        if len(self.leaves) > MOST_SHOWN:
+            yield None, f"and {len(self.leaves) - MOST_SHOWN} more"
 
     def _finding(self) -> str:
         count = sum(leaf.verdict == self.verdict for leaf in self.leaves)
@@ -103,7 +105,8 @@ class AuditReport(Report):
         if self.verdict == "diverged":
             return f"Diverged: replicas differ in {share}."
         if self.verdict == "nonfinite":
-            return f"Non-finite{', not diverged' * bool(self.leaves_compared)}: NaN or infinity in {share}."
+            verdict = "Non-finite, not diverged" if self.leaves_compared else "Non-finite"
+            return f"{verdict}: NaN or infinity in {share}."
         return "Healthy: finite and identical." if self.leaves_compared else "Finite."
 
     def _coverage(self) -> str:

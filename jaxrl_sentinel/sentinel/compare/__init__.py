@@ -11,5 +11,6 @@ It is built on `sentinel.replay`. Read it in this order:
 
 from jaxrl_sentinel.sentinel.compare.api import compare
 from jaxrl_sentinel.sentinel.compare.report import Comparison
+from jaxrl_sentinel.sentinel.compare.sides import Against
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["Against", "Comparison", "compare"]

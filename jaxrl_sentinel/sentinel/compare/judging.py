@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.compare.sides import Sides
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float, magnitude
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, magnitude
 from jaxrl_sentinel.sentinel.replay.precision import widen
 
 # An output may lose this share of its digits, which for float32 is an error of 1e-4.

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.compare.judging import Difference, errors
 from jaxrl_sentinel.sentinel.compare.sides import Sides
 from jaxrl_sentinel.sentinel.replay import precision
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.program import Block, Op

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from jaxrl_sentinel.sentinel import text
+from jaxrl_sentinel.sentinel.replay import text
 from jaxrl_sentinel.sentinel.replay.operations import Number, Operation
-from jaxrl_sentinel.sentinel.report import Place, Report
+from jaxrl_sentinel.sentinel.report import Place, Report, Row
 
 _REFERENCES = {"eager": "eager execution", "highest": "the highest matmul precision"}
 
@@ -29,8 +29,9 @@ class Comparison(Report):
     remedy: str | None = None
     note: str | None = None
 
-    def __str__(self) -> str:
-        return text.lay_out(f"{self.verdict}: {self._finding()}", self._rows())
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict}: {self._finding()}"
 
     def _finding(self) -> str:
         reference = _REFERENCES.get(self.against, self.against)
@@ -41,10 +42,10 @@ class Comparison(Report):
             return f"{who} gives another result than {reference}"
         return f"{who} loses {self.digits_lost:.1f} of {self.digits:.1f} digits, against {reference}"
 
-    def _rows(self) -> Iterator[text.Row]:
+    def rows(self) -> Iterator[Row]:
         yield from text.origin_rows(self.origin)
         if self.origin is not None:
-            again = f", and its rounding matters for {self.runs:,} steps" * (self.runs > 1)
+            again = f", and its rounding matters for {self.runs:,} steps" if self.runs > 1 else ""
             looks_right = text.number(self.exact) == text.number(self.origin.result.value)
             yield "should be", (str(self.exact) if looks_right else text.number(self.exact)) + again
         if self.output is not None:

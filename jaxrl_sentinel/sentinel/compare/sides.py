@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from jaxrl_sentinel.leaves import holds_floats, is_array, is_float
 from jaxrl_sentinel.sentinel.replay import devices, precision
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
-from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
+from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Bind, bind_op, stage
 

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from jaxrl_sentinel.sentinel import text
+from jaxrl_sentinel.sentinel.replay import text
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.source import Frame
-from jaxrl_sentinel.sentinel.report import Place, Report
+from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Place, Report, Row
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,19 +24,23 @@ class DivergenceReport(Report):
     remedy: str | None = None
     note: str | None = None
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         if self.verdict == "clean":
             return "clean: every leaf that went in the same on all devices came out the same"
         where = f"at {self.origin.primitive}{text.at(self.origin)}" if self.origin else "somewhere"
-        return text.lay_out(f"located: a per-device value enters {self.output} {where}", self._rows())
+        return f"located: a per-device value enters {self.output} {where}"
 
-    def _rows(self) -> Iterator[text.Row]:
+    def rows(self) -> Iterator[Row]:
+        if self.verdict == "clean":
+            return
         yield from text.origin_rows(self.origin)
         yield "value of", text.frame(self.computed_at) if self.computed_at else None
         yield "comes from", str(self.input) if self.input else None
         if len(self.leaves) > 1:
-            more = len(self.leaves) - text.MOST_SHOWN
-            yield "diverged", "\n".join(self.leaves[: text.MOST_SHOWN]) + f"\nand {more:,} more" * (more > 0)
+            yield "diverged", "\n".join(self.leaves[:MOST_SHOWN])
+        if len(self.leaves) > MOST_SHOWN:
+            yield "", f"and {len(self.leaves) - MOST_SHOWN:,} more"
         yield "note", self.note
         yield "remedy", self.remedy
         for other in self.origins[1:]:

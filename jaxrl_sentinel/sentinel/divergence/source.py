@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, to_every_result
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
 

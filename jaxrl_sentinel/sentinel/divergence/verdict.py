@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from jaxrl_sentinel.leaves import is_array, is_float
 from jaxrl_sentinel.sentinel.divergence import source
 from jaxrl_sentinel.sentinel.divergence.entry import Entry, Replay
 from jaxrl_sentinel.sentinel.divergence.leaves import Leaf, Leaves, copies_differ
 from jaxrl_sentinel.sentinel.divergence.report import DivergenceReport
 from jaxrl_sentinel.sentinel.divergence.source import Source
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
-from jaxrl_sentinel.sentinel.replay.call import Call, is_array
+from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.program import Block
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.source import Frame, Site

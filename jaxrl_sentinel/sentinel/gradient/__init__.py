@@ -18,5 +18,6 @@ Read it in this order:
 
 from jaxrl_sentinel.sentinel.gradient.api import check_gradient
 from jaxrl_sentinel.sentinel.gradient.report import GradientReport
+from jaxrl_sentinel.sentinel.gradient.simulator import check_simulator
 
-__all__ = ["GradientReport", "check_gradient"]
+__all__ = ["GradientReport", "check_gradient", "check_simulator"]

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.gradient import program
 from jaxrl_sentinel.sentinel.gradient.frozen import LANES, Lanes, Suspects, at_the_point
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.gradient.slopes import COARSE_STEPS, FINE_STEPS, STEPS, Slopes
 from jaxrl_sentinel.sentinel.replay import precision
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Values

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.gradient import program
 from jaxrl_sentinel.sentinel.gradient.program import Rule
-from jaxrl_sentinel.sentinel.replay import jaxprs, precision
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.sentinel.replay import precision
 from jaxrl_sentinel.sentinel.replay.build import Builder
 from jaxrl_sentinel.sentinel.replay.dependence import Marks
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move

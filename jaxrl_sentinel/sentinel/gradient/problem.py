@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.gradient import program
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.build import host_inputs
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import tool_name

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn
 
-from jaxrl_sentinel.sentinel.replay import jaxprs
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.build import Builder, identity
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, to_every_result, union
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var

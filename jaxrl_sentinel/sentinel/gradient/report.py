@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from jaxrl_sentinel.sentinel import text
+from jaxrl_sentinel.sentinel.replay import text
 from jaxrl_sentinel.sentinel.replay.operations import Operation
-from jaxrl_sentinel.sentinel.report import Place, Report
+from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Place, Report, Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +34,17 @@ class GradientReport(Report):
     remedy: str | None = None
     note: str | None = None
 
-    def __str__(self) -> str:
-        return text.lay_out(f"{self.verdict}: {self._finding()}", self._rows())
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict}: {self._finding()}"
 
     def _finding(self) -> str:
         name, where = self.origin.primitive if self.origin else "the function", text.at(self.origin)
         if self.verdict == "agrees":
             modes = " and ".join(mode for mode in self.modes if mode != "stepwise")
-            extent = ", wherever that could be measured" * bool(self.unchecked)
-            return f"JAX's derivative is the slope{extent}" + f", in {modes} mode" * bool(modes)
+            extent = ", wherever that could be measured" if self.unchecked else ""
+            manner = f", in {modes} mode" if modes else ""
+            return f"JAX's derivative is the slope{extent}{manner}"
         if self.verdict == "cut":
             return f"{self.input} reaches {self._end} only through {name}{where}, which has no slope"
         if self.verdict == "kink":
@@ -55,7 +57,7 @@ class GradientReport(Report):
     def _end(self) -> str:
         return "the output" if str(self.output) == "output" else str(self.output)
 
-    def _rows(self) -> Iterator[text.Row]:
+    def rows(self) -> Iterator[Row]:
         yield from text.origin_rows(self.origin)
         if self.derivative is not None and self.left is not None and self.right is not None:
             yield "slope of", f"{self.output} with respect to {self.input}"
@@ -65,6 +67,6 @@ class GradientReport(Report):
         if (growth := self.growth) is not None:
             rate = f"A small change grows {growth.per_step:.3g}× a step over {growth.steps:,} steps"
             yield "growth", f"{rate}, so the check went step by step, with that growth divided out."
-        yield "unchecked", ", ".join(self.unchecked[: text.MOST_SHOWN]) or None
+        yield "unchecked", ", ".join(self.unchecked[:MOST_SHOWN]) or None
         yield "note", self.note
         yield "remedy", self.remedy

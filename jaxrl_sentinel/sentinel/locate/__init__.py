@@ -15,7 +15,8 @@ Read it in this order:
 `nonfinite` has the tests for NaN and infinity that all of these share.
 """
 
-from jaxrl_sentinel.sentinel.locate.api import locate, locate_progress
+from jaxrl_sentinel.sentinel.locate.api import Locator, locate, locate_known_fault, locate_progress
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.replay.source import Frame
 
-__all__ = ["Diagnosis", "locate", "locate_progress"]
+__all__ = ["Diagnosis", "Frame", "Locator", "locate", "locate_known_fault", "locate_progress"]

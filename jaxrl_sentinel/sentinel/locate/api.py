@@ -1,11 +1,18 @@
-"""The public entry points: `locate` and `locate_progress`."""
+"""The entry points: `locate`, two forms of it for a caller that knows more, and `locate_progress`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
-from jaxrl_sentinel.sentinel.locate.verdict import diagnose, diagnose_error, diagnose_loops
+from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite
+from jaxrl_sentinel.sentinel.locate.tracing import Traced
+from jaxrl_sentinel.sentinel.locate.verdict import Analysis, diagnose, diagnose_error, diagnose_loops
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.progress import progress_to, report_progress
@@ -61,6 +68,53 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
         if diagnosis.verdict == "clean":
             return diagnose_loops(call) or diagnosis
         return diagnosis
+
+
+def locate_known_fault(fn: Callable[..., PyTree], *args: PyTree, can_run: bool = True) -> Diagnosis:
+    """For a call that is known to fail. It is compiled whole and run only if the replay is finite."""
+    with replaying("locate"):
+        call = Call.of(jax.jit(fn), args, {})
+        paths = call.output_paths()
+        traced = Traced(call, paths)
+        outputs = dict(zip(paths, traced.top.recording.outs, strict=True))
+        if any(map(any_nonfinite, outputs.values())):
+            return Analysis(traced, outputs).diagnosis()
+        return diagnose(call, call.run() if can_run else {})
+
+
+class Locator:
+    """Locates faults in many calls of `fn`, whose arguments have the shapes of `args`.
+
+    It traces and compiles the function once, and explains each line once. So the diagnosis of a call that
+    fails as an earlier one did has that one's values.
+
+    Attributes:
+        arguments: the path of each array among the arguments.
+    """
+
+    def __init__(self, fn: Callable[..., PyTree], *args: PyTree) -> None:
+        with replaying("locate"):
+            call = Call.of(fn, args, {})
+            self._paths = call.output_paths()
+            self._traced = Traced(call, self._paths)
+        self.arguments = list(self._traced.given)
+        self._diagnoses: dict[Hashable, Diagnosis] = {}
+
+    def locate(self, arrays: Arrays, wanted: Collection[str]) -> Diagnosis | None:
+        """Explains the outputs at the `wanted` paths, given an array for each argument. None if finite."""
+        with replaying("locate"):
+            traced = self._traced.changed(ins=arrays)
+            outs = zip(self._paths, traced.top.recording.outs, strict=True)
+            outputs = {path: x if path in wanted else np.zeros_like(x) for path, x in outs}
+            failed = tuple(path for path, x in outputs.items() if any_nonfinite(x))
+            if not failed:
+                return None
+            analysis = Analysis(traced, outputs)
+            origin = analysis.search.origin
+            alike = (origin and origin.line, tuple(analysis.reached), failed)
+            if alike not in self._diagnoses:
+                self._diagnoses[alike] = analysis.diagnosis()
+            return self._diagnoses[alike]
 
 
 @contextlib.contextmanager

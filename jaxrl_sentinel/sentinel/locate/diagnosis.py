@@ -1,18 +1,16 @@
 """What `locate` returns."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate import text
+from jaxrl_sentinel.sentinel.replay import text
 from jaxrl_sentinel.sentinel.replay.arrays import first_index
-from jaxrl_sentinel.sentinel.replay.operations import Number
-from jaxrl_sentinel.sentinel.replay.operations import Operand as Operand
-from jaxrl_sentinel.sentinel.replay.operations import Operation as Operation
+from jaxrl_sentinel.sentinel.replay.operations import Number, Operation
 from jaxrl_sentinel.sentinel.replay.source import Frame
-from jaxrl_sentinel.sentinel.report import Report
+from jaxrl_sentinel.sentinel.report import MOST_SHOWN, UNLISTED, Report, Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,23 +77,73 @@ class Diagnosis(Report):
     origin: Operation | None = None
     input: Element | None = None
     output: Element | None = None
-    chain: tuple[
-        Operation, ...
-    ] = ()  # where an infinity became a NaN, spread to other devices or caused more
+    # Where an infinity became a NaN, spread to other devices or caused more.
+    chain: tuple[Operation, ...] = ()
     probes: Probes | None = None
     growth: Growth | None = None
     piece: Piece | None = None
     cause: str | None = None
     remedy: str | None = None
     note: str | None = None
-    origins: tuple[
-        Operation, ...
-    ] = ()  # `origin`, and every other line that would spoil the output by itself
+    # `origin`, and every other line that would spoil the output by itself.
+    origins: tuple[Operation, ...] = ()
     cured: bool | None = None  # whether the remedies removed the fault, if they were tried in the replay
     error: str | None = None  # what the function raised
+    # The argument whose infinity `origin` turned into a NaN.
+    infinite_argument: str | None = dataclasses.field(default=None, metadata=UNLISTED)
 
-    def __str__(self) -> str:
-        return text.describe(self)
+    @property
+    def came_in_with(self) -> str | None:
+        """The argument whose value the function only passed on, or whose infinity it turned into a NaN."""
+        return self.input.path if self.input else self.infinite_argument
+
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict}: {self.finding}"
+
+    @property
+    def finding(self) -> str:
+        """The headline without the verdict."""
+        if self.origin is not None:
+            made = text.number(self.origin.result.value)
+            return f"{self.origin.primitive} made {made}{text.at(self.origin)}, {self.origin.phase} pass"
+        if self.input is not None:
+            return f"{self.input.path} already holds {text.number(self.input.value)}"
+        if self.verdict == "unreproduced":
+            return "the function fails as it is compiled, but not one operation at a time"
+        return "every output is finite" if self.output is None else "no operation made a non-finite value"
+
+    def rows(self) -> Iterator[Row]:
+        yield from text.origin_rows(self.origin)
+        if self.input is not None:
+            yield "argument", _element(self.input)
+        if self.piece is not None:
+            yield from _piece(self.piece)
+        for link in self.chain:
+            yield "then", _link(link)
+        if self.output is not None:
+            yield "reaches" if self.origin or self.input else "output", _element(self.output)
+        yield "raises", self.error
+        if self.probes is not None:
+            yield "probes", _probes(self.probes)
+        if self.growth is not None:
+            yield "growth", _growth(self.growth)
+        yield "note", self.note
+        yield "remedy", self.remedy
+        yield from _other_origins(self.origins)
+        if self.cured is not None:
+            yield "tried", _trial(self.cured, len(self.origins))
+
+    def placed(self, steps: tuple[int, ...] = (), replica: int | None = None) -> "Diagnosis":
+        """For a call that was replayed by itself: with the steps of the loops around it, and its device."""
+        replicas = () if replica is None else (replica,)
+
+        def place(each: Operation) -> Operation:
+            return dataclasses.replace(each, steps=steps + each.steps, replica=replica, replicas=replicas)
+
+        origins = tuple(map(place, self.origins))
+        chain = tuple(map(place, self.chain))
+        return self.amended(origin=next(iter(origins), None), origins=origins, chain=chain)
 
     def amended(self, **changes: Any) -> "Diagnosis":
         """A copy with other values for some fields, which can still `try_precision`."""
@@ -129,3 +177,63 @@ class Diagnosis(Report):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_experiment"}
+
+
+def _other_origins(origins: Sequence[Operation]) -> Iterator[Row]:
+    for earlier, origin in enumerate(origins[1:], 1):
+        step = f" in step {text.steps(origin.steps)}" if origin.steps else ""
+        line = [text.frame(frame) for frame in origin.frames[:1]]
+        yield "also", "\n".join([*line, f"{text.equation(origin)}{step}, {origin.phase} pass"])
+        if origin.remedy not in (None, *(other.remedy for other in origins[:earlier])):
+            yield "remedy", str(origin.remedy)
+
+
+def _trial(cured: bool, lines: int) -> str:
+    where = "that line" if lines == 1 else "both lines" if lines == 2 else f"all {lines} lines"
+    return f"With {where} guarded in the replay, the fault {'is gone' if cured else 'remains'}."
+
+
+def _link(link: Operation) -> str:
+    converted = all(operand.value is not None for operand in link.operands) and len(link.operands) > 1
+    what = text.equation(link) if converted else f"{link.primitive} gave {text.number(link.result.value)}"
+    if len(link.replicas) > 1:
+        what += f" on {len(link.replicas)} devices"
+    return what + text.at(link) + (f", step {text.steps(link.steps)}" if link.steps else "")
+
+
+def _piece(piece: Piece) -> Iterator[Row]:
+    if not piece.primitives:
+        if piece.steps:
+            yield "step", text.steps(piece.steps)
+        yield "piece", "none: compiled afresh, it did not fail either"
+        yield "note", "Suspect a callback or other state that changes between runs, or the machine."
+        return
+    more = len(piece.primitives) - MOST_SHOWN
+    yield "piece", ", ".join(piece.primitives[:MOST_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+    for frame in piece.lines[-MOST_SHOWN:]:
+        yield "", text.frame(frame)
+
+
+def _probes(probes: Probes) -> str:
+    def line(word: str, reading: Reading) -> str:
+        step = f" in step {text.steps(reading.steps)}" if reading.steps else ""
+        state = f"{reading.nonfinite:,} non-finite, the rest" if reading.nonfinite else "finite,"
+        return f"{word} {reading.name!r}{step}: {reading.role} {state} up to {reading.magnitude:.3g}"
+
+    sides = (("after ", probes.before), ("before", probes.after))
+    return "\n".join(line(word, reading) for word, reading in sides if reading is not None)
+
+
+def _growth(growth: Growth) -> str:
+    step = "step" if growth.substeps is None else "substep"
+    each = f", with {growth.substeps:,} substeps to a step" if growth.substeps else ""
+    return (
+        f"The {growth.of} grows {growth.per_step:.3g}× a {step}{each}. It stays finite for "
+        f"{growth.horizon:,} {step}s, and its square for {growth.safe_horizon:,}."
+    )
+
+
+def _element(element: Element) -> str:
+    index = f" at {list(element.index)}" if element.index else ""
+    others = f", the first of {element.count:,}" if element.count > 1 else ""
+    return f"{element.path}: {text.number(element.value)}{index}{others}"

@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate import trials
-from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Growth, Operation
+from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Growth
 from jaxrl_sentinel.sentinel.locate.explain.probes import find_probes
 from jaxrl_sentinel.sentinel.locate.explain.remedies import advise
 from jaxrl_sentinel.sentinel.locate.search.backward import Search
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.tracing import Traced
-from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.source import primitives_of_expression
 

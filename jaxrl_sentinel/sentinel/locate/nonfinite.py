@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float
+from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.program import Op, Var
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.leaves import holds_floats, is_array
 from jaxrl_sentinel.sentinel.locate.explain.probes import holds_probe
 from jaxrl_sentinel.sentinel.locate.nonfinite import (
     any_nonfinite,
@@ -23,11 +25,11 @@ from jaxrl_sentinel.sentinel.locate.search.backward import Search
 from jaxrl_sentinel.sentinel.locate.search.decisions import holds_decision
 from jaxrl_sentinel.sentinel.locate.search.suppress import stage_suppressed
 from jaxrl_sentinel.sentinel.locate.search.tags import Tags
-from jaxrl_sentinel.sentinel.replay import custom_rules, jaxprs
+from jaxrl_sentinel.sentinel.replay import custom_rules
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.block_run import BlockRun, Position
 from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
-from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
+from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.program import LARGE, Block, Op, Var
 from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.runner import Runner

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
 
 MOST_OPERATIONS = 20_000

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate import text, trials
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.leaves import holds_floats, is_array
+from jaxrl_sentinel.sentinel.locate import trials
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
 from jaxrl_sentinel.sentinel.locate.explain.fusion import explain_fusion
 from jaxrl_sentinel.sentinel.locate.explain.growth import find_growth
@@ -19,12 +20,12 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfin
 from jaxrl_sentinel.sentinel.locate.search import decisions
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.tracing import Traced
-from jaxrl_sentinel.sentinel.replay import callbacks, jaxprs
+from jaxrl_sentinel.sentinel.replay import callbacks
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm
 from jaxrl_sentinel.sentinel.replay.arrays import first_index
-from jaxrl_sentinel.sentinel.replay.call import Call, holds_floats, is_array
-from jaxrl_sentinel.sentinel.replay.context import replaying
+from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.devices import to_host
+from jaxrl_sentinel.sentinel.replay.source import Site
 
 _ROUNDING = "The infinity appears only in the compiled program, so a rounding error is behind it."
 _BECAME = "and became an ordinary condition or index."
@@ -39,14 +40,6 @@ def diagnose(call: Call, outputs: dict[str, Any]) -> Diagnosis:
         return Diagnosis("clean", note=None if outputs else "The function returned no floating-point values.")
     problem = f"{next(iter(failed))} is not finite, but locate cannot trace the function to find out why."
     return Analysis(Traced(call, list(failed), problem), failed).diagnosis()
-
-
-def diagnose_without_running(fn: Callable[..., Any], *args: Any, can_run: bool = True) -> Diagnosis:
-    """For a call that is known to fail. It is compiled whole and run only if the replay is finite."""
-    with replaying("locate"):
-        call = Call.of(jax.jit(fn), args, {})
-        paths = call.output_paths()
-        return Analysis.of_replay(Traced(call, paths), paths) or diagnose(call, call.run() if can_run else {})
 
 
 def diagnose_error(call: Call) -> Diagnosis | None:
@@ -119,6 +112,11 @@ def _is_true(flag: Any) -> Any:
     return flag
 
 
+def _written_at(site: Site) -> str:
+    frames = site.frames()
+    return f"written at {frames[0].position}" if frames else "which the function closes over"
+
+
 class Analysis:
     """Searches a replay for the cause of its `outputs`, which are by path."""
 
@@ -127,12 +125,6 @@ class Analysis:
         self.search, pulled = traced.follow(list(outputs.values()))
         self.arguments = dict(zip(traced.given, traced.ins, strict=True))
         self.reached = {path: tag for path, tag in zip(traced.given, pulled, strict=True) if tag is not None}
-
-    @classmethod
-    def of_replay(cls, traced: Traced, paths: list[str]) -> Diagnosis | None:
-        """The diagnosis of the replay's own outputs, or None if they are finite."""
-        outputs = dict(zip(paths, traced.top.recording.outs, strict=True))
-        return cls(traced, outputs).diagnosis() if any(map(any_nonfinite, outputs.values())) else None
 
     def diagnosis(self) -> Diagnosis:
         diagnosis = self._choose()
@@ -161,9 +153,7 @@ class Analysis:
         if not search.infinities:
             return Diagnosis("unreproduced", output=self._output(), note="The replay lost track of it.")
         site, tag = next(reversed(search.infinities.items()))
-        note = (
-            f"The infinity is a constant, {text.written_at(site.frames())}, and so is taken to be deliberate."
-        )
+        note = f"The infinity is a constant, {_written_at(site)}, and so is taken to be deliberate."
         return Diagnosis("clean", output=self._output(tag), note=note)
 
     def _faulty(self) -> list[np.ndarray]:
@@ -201,9 +191,14 @@ class Analysis:
             diagnosis = earlier
         else:
             diagnosis = with_remedy_tried(located(traced, self.search, origins), traced, origins)
-        note = diagnosis.note or (self._source_of_infinity(origin) if origin.kind == "inf_to_nan" else None)
-        note = _ROUNDING if origin.kind == "compiled" else note
-        return dataclasses.replace(diagnosis, output=self._output(origin.tag), note=note)
+        note, argument = diagnosis.note, None
+        if origin.kind == "compiled":
+            note = _ROUNDING
+        elif origin.kind == "inf_to_nan" and not note:
+            note, argument = self._source_of_infinity(origin)
+        return dataclasses.replace(
+            diagnosis, output=self._output(origin.tag), note=note, infinite_argument=argument
+        )
 
     def _behind(self, origins: list[Event]) -> Diagnosis | None:
         """The earlier NaN without which the first of these would not have failed, if there is one."""
@@ -244,17 +239,19 @@ class Analysis:
             suspects.blame_guilty(guilty, consequence, self._helps), output=self._output()
         )
 
-    def _source_of_infinity(self, inf_to_nan: Event) -> str | None:
+    def _source_of_infinity(self, inf_to_nan: Event) -> tuple[str | None, str | None]:
+        """A note that says where it came from, and the argument if it came in with one."""
+
         def leads_here(tag: int) -> bool:
             return any(event.position == inf_to_nan.position for event in self.search.events.follow(tag))
 
         for path, tags in self.reached.items():
             if any(map(leads_here, np.unique(tags[tags > 0]).tolist())):
-                return f"The infinity came in with {path}."
+                return f"The infinity came in with {path}.", path
         for site, tag in self.search.infinities.items():
             if leads_here(tag):
-                return f"The infinity is a constant, {text.written_at(site.frames())}."
-        return _ROUNDING if self.search.mismatch is not None else None
+                return f"The infinity is a constant, {_written_at(site)}.", None
+        return (_ROUNDING if self.search.mismatch is not None else None), None
 
     def _output(self, tag: int | None = None) -> Element:
         """The output that `tag` leads to, or else the first that is not finite."""

@@ -1,19 +1,11 @@
 """Small helpers for the NumPy arrays that a replay works on."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 Arrays = Sequence[np.ndarray]
-
-
-@functools.cache
-def is_float(dtype: Any) -> bool:
-    """Whether the dtype can hold a NaN. Unlike NumPy's own test, this knows bfloat16 and PRNG keys."""
-    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def magnitude(x: np.ndarray, axis: tuple[int, ...] | None = None) -> Any:

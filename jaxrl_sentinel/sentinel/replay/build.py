@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxrl_sentinel.sentinel.replay import callbacks, devices, jaxprs
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.sentinel.replay import callbacks, devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.program import Axes, Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.source import Site

@@ -8,28 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay import endless, jaxprs
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.leaves import holds_floats, is_array, is_float
+from jaxrl_sentinel.sentinel import endless
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 
 Test = Callable[[Any], bool]
 
 
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm")
-
-
 def is_float_jax_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and is_float(leaf.dtype)
-
-
-def holds_floats(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (
-        isinstance(leaf, jax.Array | np.ndarray | np.generic) and is_float(leaf.dtype)
-    )
 
 
 def _is_float_array(leaf: Any) -> bool:

@@ -19,9 +19,9 @@ from jax.extend.core import Primitive
 
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
-from jaxrl_sentinel.sentinel.replay.compiling import quick_options
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Axes, Op
+from jaxrl_sentinel.upstream import quick_options
 
 ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e

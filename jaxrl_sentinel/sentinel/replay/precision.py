@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
-from jaxrl_sentinel.sentinel.replay.compiling import quick_options
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.kernels import kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
 from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values, bind_op, stage
+from jaxrl_sentinel.upstream import quick_options
 
 _HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 _FIXED = ("bitcast_convert_type", "ffi_call", "nextafter", "random_", "rng_")

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, is_float, take_step
-from jaxrl_sentinel.sentinel.replay.compiling import quick_options
+from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, take_step
 from jaxrl_sentinel.sentinel.replay.executables import Executables, chunk_size
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
 from jaxrl_sentinel.sentinel.replay.memo import Memo
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.staging import Stager, stage
+from jaxrl_sentinel.upstream import quick_options
 
 # Given an operation and its results, says whether to record them.
 Keep = Callable[[Op, Arrays], bool]

@@ -14,11 +14,18 @@ from types import CodeType
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxrl_sentinel import background, upstream
-from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel import background, jaxprs, upstream
 
 _JAX, _SENTINEL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
-_HIDDEN = (_JAX, _SENTINEL, contextlib.__file__, threading.__file__, background.__file__, upstream.__file__)
+_HIDDEN = (
+    _JAX,
+    _SENTINEL,
+    contextlib.__file__,
+    threading.__file__,
+    background.__file__,
+    jaxprs.__file__,
+    upstream.__file__,
+)
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 

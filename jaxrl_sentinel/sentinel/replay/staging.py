@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay.arrays import align, is_float
+from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.replay.arrays import align
 from jaxrl_sentinel.sentinel.replay.kernels import kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 

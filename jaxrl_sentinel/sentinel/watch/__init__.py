@@ -6,6 +6,6 @@ taps       identities around the call, whose transposes see its cotangents
 reports    the check on the device, which sends a bad call to the host
 """
 
-from jaxrl_sentinel.sentinel.watch.api import watch
+from jaxrl_sentinel.sentinel.watch.api import Watched, watch
 
-__all__ = ["watch"]
+__all__ = ["Watched", "watch"]

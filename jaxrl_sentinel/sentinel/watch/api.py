@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
 from jaxrl_sentinel.sentinel.replay.context import is_replaying
@@ -81,11 +82,19 @@ class Watched(Generic[P, R]):
     @property
     def diagnosis(self) -> Diagnosis | None:
         """The first reading waits for the running programs, and replays the call."""
-        self._was_read = bool(calls := self.caught())
+        calls = self._calls()
+        self._was_read = bool(calls)
         found = (caught.diagnosis for caught in calls)
         return next((diagnosis for diagnosis in found if diagnosis.verdict != "clean"), None)
 
-    def caught(self) -> list[Caught]:
+    def arguments_of_bad_gradient(self) -> dict[str, np.ndarray] | None:
+        """By path, the arrays of the first call whose own gradient was not finite, if there was one."""
+        for caught in self._calls():
+            if caught.is_backward and not caught.levels:
+                return dict(zip(caught.call.names, caught.operands, strict=True))
+        return None
+
+    def _calls(self) -> list[Caught]:
         """The calls that were kept. Those whose result was bad come before those whose gradient was."""
         jax.effects_barrier()
         return sorted(self._caught, key=lambda caught: caught.is_backward)
@@ -103,7 +112,9 @@ class Watched(Generic[P, R]):
             self._warn(caught)
 
     def _warn(self, caught: Caught) -> None:
-        what = ("a NaN" if caught.is_nan else "an infinity") + " in its gradient" * caught.is_backward
+        what = "a NaN" if caught.is_nan else "an infinity"
+        if caught.is_backward:
+            what += " in its gradient"
         advice = (
             "The watched function's `diagnosis` names the line, and is printed at exit if it is not read."
         )

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
 
-from jaxrl_sentinel.sentinel.locate import tracing
+from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.locate import locate_known_fault, tracing
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
-from jaxrl_sentinel.sentinel.locate.verdict import diagnose_without_running
-from jaxrl_sentinel.sentinel.replay import jaxprs
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
 
 Levels = tuple[tuple[bool, ...], ...]
 """For each `vmap`, outermost first, which values it maps. Their batch axes lead, in that order."""
@@ -138,15 +137,11 @@ class Caught:
     @functools.cached_property
     def diagnosis(self) -> Diagnosis:
         arguments = list(self.operands), list(self.cotangents)
-        found = diagnose_without_running(self._replay, *arguments, can_run=self.call.mesh is None)
-        # The replay gives every device this one call, so the devices that it names mean nothing.
-        origins, chain = (
-            tuple(dataclasses.replace(each, replica=None, replicas=()) for each in operations)
-            for operations in (found.origins, found.chain)
-        )
+        found = locate_known_fault(self._replay, *arguments, can_run=self.call.mesh is None)
         place = f"The call was at index {list(self.row)} of its vmap." if self.row else None
         note = " ".join(filter(None, [found.note, place])) or None
-        return found.amended(origin=next(iter(origins), None), origins=origins, chain=chain, note=note)
+        # The replay gives every device this one call, so the devices that it names mean nothing.
+        return found.placed(replica=None).amended(note=note)
 
     def _replay(self, raw: list[Any], cotangents: list[Any]) -> Any:
         call, dtypes = self.call, [var.aval.dtype for var in self.call.inputs]

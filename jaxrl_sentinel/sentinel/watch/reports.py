@@ -15,8 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxrl_sentinel.sentinel.audit.copies import is_key
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.leaves import is_float, is_key
 from jaxrl_sentinel.sentinel.watch.calls import Caught, Levels, TracedCall
 
 # Its operands are the call's, then any cotangents that it was given, then what it made.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxrl_sentinel.sentinel.replay.arrays import is_float
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.watch.calls import Levels, TracedCall
 from jaxrl_sentinel.sentinel.watch.reports import batch_first, report_p
 

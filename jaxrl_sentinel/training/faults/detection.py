@@ -1,20 +1,27 @@
-"""Reads the checks that a step made on the devices, and decides what they mean for the run."""
+"""Reads the checks that a step made on the devices, and decides what they mean for the run.
+
+Every process must make the same calls, since describing an incident takes all of them.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
 
-from jaxrl_sentinel.algorithms.state import Counters, State, Update
-from jaxrl_sentinel.sentinel.audit import audit
-from jaxrl_sentinel.sentinel.audit.report import AuditReport
+from jaxrl_sentinel.algorithms.state import State, Update
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.sentinel import processes
+from jaxrl_sentinel.sentinel.audit import AuditReport, audit
+from jaxrl_sentinel.sentinel.report import plural
+from jaxrl_sentinel.training.faults import env_steps, replays
+from jaxrl_sentinel.training.faults.incidents import Evidence, Incident
 from jaxrl_sentinel.training.jobs.base import Job
-from jaxrl_sentinel.training.settings.config import RunConfig
+from jaxrl_sentinel.training.metrics import SET_ASIDE, counted
 
 
 class Attempt(NamedTuple):
     """One call of the step. Holding on to its input is what lets the host look late."""
 
     state: State
-    batch: Any
+    batch: PyTree
     result: State
     update: Update
     polled: Any = None
@@ -23,111 +30,134 @@ class Attempt(NamedTuple):
     """`jax.debug_nans` raised."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Fault:
-    kind: str
-    """One of "nonfinite", "diverged", "quarantine", "debug_nans", or a kind in `Algorithm.tolerates`."""
-    update: int
-    """Counted from 1."""
-    message: str
-    report: AuditReport
-    halts: bool
-    replay: Attempt | None
-    """The attempt that starts from the last good state and leads to the fault, if there was one."""
-    suspect: State | None = None
-    """The state whose replicas differ."""
-
-    def __str__(self) -> str:
-        if self.kind == "quarantine":  # environments are not replicas, so there is no comparison to report
-            return "\n  ".join([self.message, *map(str, self.report.leaves)])
-        if self.kind in ("nonfinite", "diverged", "debug_nans"):
-            return f"{self.message}\n{self.report}"
-        return self.message
-
-
-def corrupted(report: AuditReport, state: State, number: int, previous: Attempt | None) -> Fault:
-    """The state passed when `previous` made it, but had gone bad before update `number`."""
-    diverged = report.verdict == "diverged"
-    message = f"{'Replicas had diverged' if diverged else 'The state was not finite'} before update {number}."
-    return Fault(
-        "diverged" if diverged else "nonfinite", number, message, report, True, previous, state.replicated
-    )
-
-
-def judge(attempt: Attempt, number: int, previous: Attempt | None, job: Job) -> list[Fault]:
+def judge(attempt: Attempt, number: int, previous: Attempt | None, job: Job) -> list[Incident]:
     """The faults of update `number` that are the first of their kind, then those that stop the run."""
-    update, counters, run = attempt.update, attempt.result.counters, job.settings.run
+    update = attempt.update
     if not update.before.ok:
-        exact = audit(attempt.state.replicated, stacked=False)
-        return [corrupted(_with_details(update.before.report(), exact), attempt.state, number, previous)]
-    found = [
-        None if update.after.ok else _rejected(attempt, number, counters, job),
-        None if update.environment.ok else _quarantined(attempt, number, counters, run),
-    ]
+        report = _with_details(update.before.report(), attempt.state.replicated)
+        return [corrupted(report, attempt.state, number, previous, job)]
+    found = []
+    if not update.after.ok:
+        found.append(_rejected(attempt, number, job))
+    if not update.environment.ok:
+        found.append(_quarantined(attempt, number, job))
     if update.after.ok:
         found += [_left_out(kind, attempt, number, job) for kind in job.algorithm.tolerates]
-    faults = sorted(filter(None, found), key=lambda fault: fault.halts)
-    if attempt.tripped and not faults:
-        message = f"jax.debug_nans found a NaN in the environments' state after update {number}."
-        return [Fault("debug_nans", number, message, audit(attempt.result, stacked=False), True, attempt)]
-    return faults
+    incidents = sorted(filter(None, found), key=lambda incident: incident.halted)
+    if attempt.tripped and not incidents:
+        headline = f"jax.debug_nans found a NaN in the environments' state after update {number}."
+        report = audit(attempt.result, stacked=False)
+        return [_incident("debug_nans", number, headline, report, attempt, job, halts=True)]
+    return incidents
 
 
-def _rejected(attempt: Attempt, number: int, counters: Counters, job: Job) -> Fault | None:
-    run = job.settings.run
-    proposed = attempt.state._replace(learner=attempt.update.learner).replicated
-    report = _with_details(attempt.update.after.report(), audit(proposed, stacked=False))
+def corrupted(report: AuditReport, state: State, number: int, previous: Attempt | None, job: Job) -> Incident:
+    """The state passed when `previous` made it, but had gone bad before update `number`."""
     if report.verdict == "diverged":
-        message = f"Replicas diverged in update {number}. It was not applied."
-        return Fault("diverged", number, message, report, True, attempt, proposed)
-    message = f"Update {number} was not finite, first in {report.leaves[0].path}. It was not applied."
+        kind, headline = "diverged", f"Replicas had diverged before update {number}."
+    else:
+        kind, headline = "nonfinite", f"The state was not finite before update {number}."
+    return _incident(kind, number, headline, report, previous, job, halts=True, suspect=state.replicated)
+
+
+def _rejected(attempt: Attempt, number: int, job: Job) -> Incident | None:
+    run, counters = job.settings.run, attempt.result.counters
+    proposed = attempt.state._replace(learner=attempt.update.learner).replicated
+    report = _with_details(attempt.update.after.report(), proposed)
+    if report.verdict == "diverged":
+        headline = f"Replicas diverged in update {number}. It was not applied."
+        return _incident("diverged", number, headline, report, attempt, job, halts=True, suspect=proposed)
+    first = report.leaves[0].path
+    headline = f"Update {number} was not finite, first in {first}. It was not applied."
     for kind, tolerance in job.algorithm.tolerates.items():
         count = int(attempt.update.tally.left_out[kind])
-        if count and report.leaves[0].path.startswith(f"[{tolerance.stage!r}]"):
-            message += f" {tolerance.subject(count)} not finite, which is more than {tolerance.limit} allows."
-    if report.leaves[0].path == "['actions']":
-        message += " The policy gave an action that was not finite. The environment never received it."
-    if run.on_fault == "halt" or run.debug_nans:
-        return Fault("nonfinite", number, message, report, True, attempt)
-    if (streak := int(counters.skipped_in_a_row)) >= run.max_consecutive_skips:
-        message += f" That makes {streak} in a row (max_consecutive_skips)."
-        return Fault("nonfinite", number, message, report, True, attempt)
-    if int(counters.skipped) == 1:
-        return Fault(
-            "nonfinite", number, f"{message} Further skips are only counted.", report, False, attempt
-        )
-    return None
+        if count and first.startswith(f"[{tolerance.stage!r}]"):
+            headline += (
+                f" {tolerance.subject(count)} not finite, which is more than {tolerance.limit} allows."
+            )
+    if first == "['actions']":
+        headline += " The policy gave an action that was not finite. The environment never received it."
+    halts, streak = run.on_fault == "halt" or run.debug_nans, int(counters.skipped_in_a_row)
+    if not halts and streak >= run.max_consecutive_skips:
+        headline += f" That makes {streak} in a row (max_consecutive_skips)."
+        halts = True
+    elif not halts:
+        if int(counters.skipped) != 1:
+            return None
+        headline += " Further skips are only counted."
+    return _incident("nonfinite", number, headline, report, attempt, job, halts=halts)
 
 
-def _quarantined(attempt: Attempt, number: int, counters: Counters, run: RunConfig) -> Fault | None:
+def _quarantined(attempt: Attempt, number: int, job: Job) -> Incident | None:
+    run, counters = job.settings.run, attempt.result.counters
     count, rate = int(attempt.update.tally.quarantined), float(counters.quarantine_rate)
-    message = f"{count:,} episode{'s' * (count != 1)} went non-finite in update {number}."
+    headline = f"{count:,} {plural('episode', count)} went non-finite in update {number}."
     halts = run.debug_nans or rate > run.max_quarantine_rate
     if rate > run.max_quarantine_rate:
-        message += (
+        headline += (
             f" That makes {rate:.0%} of recent episodes; max_quarantine_rate is {run.max_quarantine_rate:g}."
         )
     elif not halts:
         if int(counters.quarantined) > count:
             return None
-        message += " Such episodes are quarantined: reset, charged for the blow-up, and counted."
-    return Fault("quarantine", number, message, attempt.update.environment.report(), halts, attempt)
+        headline += " Such episodes are quarantined: reset, charged for the blow-up, and counted."
+    report = attempt.update.environment.report()
+    return _incident("quarantine", number, headline, report, attempt, job, halts=halts)
 
 
-def _left_out(kind: str, attempt: Attempt, number: int, job: Job) -> Fault | None:
+def _left_out(kind: str, attempt: Attempt, number: int, job: Job) -> Incident | None:
     check, count = attempt.update.left_out[kind], int(attempt.update.tally.left_out[kind])
     if check.ok:
         return None
     tolerance, halts = job.algorithm.tolerates[kind], job.settings.run.debug_nans
-    message = f"{tolerance.subject(count)} not finite in update {number}."
+    headline = f"{tolerance.subject(count)} not finite in update {number}."
     if not halts:
         if int(attempt.result.counters.left_out[kind]) > count:
             return None
-        message += f" {tolerance.handling}"
-    return Fault(kind, number, message, check.report(), halts, attempt)
+        headline += f" {tolerance.handling}"
+    return _incident(kind, number, headline, check.report(), attempt, job, halts=halts)
 
 
-def _with_details(coarse: AuditReport, exact: AuditReport) -> AuditReport:
-    """Where the host could examine a leaf itself, its finding replaces the fingerprint's."""
-    details = {leaf.path: leaf for leaf in exact.leaves}
+def _with_details(coarse: AuditReport, replicated: State) -> AuditReport:
+    """Where the host can examine a leaf itself, its finding replaces the fingerprint's."""
+    details = {leaf.path: leaf for leaf in audit(replicated, stacked=False).leaves}
     return dataclasses.replace(coarse, leaves=tuple(details.get(leaf.path, leaf) for leaf in coarse.leaves))
+
+
+def _incident(
+    kind: str,
+    number: int,
+    headline: str,
+    report: AuditReport,
+    attempt: Attempt | None,
+    job: Job,
+    *,
+    halts: bool,
+    suspect: State | None = None,
+) -> Incident:
+    """`attempt` starts from the last good state and leads to the fault. The replicas of `suspect` differ."""
+    if kind == "quarantine":  # environments are not replicas, so there is no comparison to report
+        details = "\n".join(f"  {leaf}" for leaf in report.leaves)
+    else:
+        details = "" if kind in job.algorithm.tolerates else str(report)
+    diverged = {leaf.path for leaf in report.leaves if leaf.verdict == "diverged"}
+    incident = Incident(
+        kind=kind,
+        update=number,
+        halted=halts,
+        devices=tuple(processes.name(device) for device in job.mesh.devices),
+        headline=headline,
+        details=details,
+        audit=report,
+        replica_digests=replays.replica_digests(suspect, diverged),
+        recorded=None,
+    )
+    if attempt is None:
+        return incident
+    steps = env_steps.first_break(attempt.state, attempt.result) if kind == "quarantine" else None
+    return dataclasses.replace(
+        incident,
+        recorded=replays.record(job, attempt.result, attempt.update, report, suspect),
+        evidence=Evidence(attempt.state, attempt.batch, steps),
+        counts={name: count for name, count in counted(attempt.result.counters).items() if name in SET_ASIDE},
+    )

@@ -10,17 +10,18 @@ import jinja2
 import numpy as np
 
 from jaxrl_sentinel.algorithms.state import Proposal, State
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.batch import EnvBatch
-from jaxrl_sentinel.sentinel.audit.copies import is_key
-from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
-from jaxrl_sentinel.sentinel.watch.api import Watched
-from jaxrl_sentinel.training.faults.incidents import Incident
+from jaxrl_sentinel.leaves import is_key
+from jaxrl_sentinel.sentinel.locate import Diagnosis
+from jaxrl_sentinel.sentinel.watch import Watched
+from jaxrl_sentinel.training.faults.incidents import Evidence, Incident
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.storage import store
 
 
 def of_step(
-    job: Job, incident: Incident, diagnosis: Diagnosis, arrays: dict[str, Any], gradient: bool = False
+    job: Job, incident: Incident, diagnosis: Diagnosis, arrays: dict[str, np.ndarray], gradient: bool = False
 ) -> None:
     """For one step of the environment, or its gradient. With a "key" among the arrays, for a reset."""
     env, run = job.algorithm.envs.env, job.settings.run
@@ -28,7 +29,7 @@ def of_step(
         incident,
         "step",
         arrays,
-        headline=str(diagnosis).partition("\n")[0].removeprefix("located: "),
+        headline=diagnosis.finding,
         make_env=job.loaded.source,
         adapter=env.as_source(),
         action_repeat=run.action_repeat,
@@ -47,20 +48,17 @@ def of_gradient(job: Job, incident: Incident, diagnosis: Diagnosis, state: State
     job.algorithm = copy.copy(job.algorithm)
     job.algorithm.envs = EnvBatch(env, envs.episode_length)
     jax.block_until_ready(job.inspector(lambda proposal: proposal.left_out)(state, None))
-    if (
-        caught := next((each for each in watched.caught() if each.is_backward and not each.levels), None)
-    ) is None:
+    caught = watched.arguments_of_bad_gradient()
+    if caught is None:
         return False
-    names = (name.replace("args[0]", "state").replace("args[1]", "action") for name in caught.call.names)
-    of_step(job, incident, diagnosis, dict(zip(names, caught.operands, strict=True)), gradient=True)
+    arrays = {path.replace("args[0]", "state").replace("args[1]", "action"): x for path, x in caught.items()}
+    of_step(job, incident, diagnosis, arrays, gradient=True)
     return True
 
 
-def of_update(
-    job: Job, incident: Incident, select: Callable[[Proposal], Any], state: State, batch: Any
-) -> None:
+def of_update(job: Job, incident: Incident, select: Callable[[Proposal], PyTree], evidence: Evidence) -> None:
     """For a fault in learning: the whole update as a program that `jax.export` wrote."""
-    leaves, structure = jax.tree.flatten((state, batch))
+    leaves, structure = jax.tree.flatten((evidence.state, evidence.batch))
     names: list[str] = []
 
     def update(*raw: jax.Array) -> list[jax.Array]:
@@ -76,19 +74,18 @@ def of_update(
     program = jax.export.export(jax.jit(update), disabled_checks=[in_lanes])(*raw).serialize()
     arrays = {f"argument {i}": x for i, x in enumerate(store.flatten(raw).values())}
     arrays |= {"program": np.frombuffer(program, np.uint8), "names": np.array(names)}
-    report = incident.read()
     _write(
         incident,
         "update",
         arrays,
-        headline=report["message"].partition("\n")[0],
-        diverged=report["kind"] == "diverged",
+        headline=incident.headline,
+        diverged=incident.kind == "diverged",
         devices=job.mesh.size,
         float64=job.settings.algorithm.dtype == "float64",
     )
 
 
-def _write(incident: Incident, template: str, arrays: dict[str, Any], **values: Any) -> None:
+def _write(incident: Incident, template: str, arrays: dict[str, Any], **values: object) -> None:
     text = importlib.resources.files(__package__).joinpath(f"repro_{template}.py.jinja").read_text("utf-8")
     script = jinja2.Template(text, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     np.savez_compressed(incident.path / "repro.npz", **arrays)

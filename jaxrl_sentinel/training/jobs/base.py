@@ -20,10 +20,8 @@ from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
-from jaxrl_sentinel.sentinel.audit import audit
-from jaxrl_sentinel.sentinel.audit.copies import is_key
-from jaxrl_sentinel.sentinel.audit.report import AuditReport
-from jaxrl_sentinel.sentinel.replay.compiling import quick_options
+from jaxrl_sentinel.leaves import is_key
+from jaxrl_sentinel.sentinel.audit import AuditReport, audit
 from jaxrl_sentinel.suites.base import Loaded, Request
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
@@ -33,6 +31,7 @@ from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import code_digest
 from jaxrl_sentinel.training.storage.sources import Digests
 from jaxrl_sentinel.training.storage.witness import Witness
+from jaxrl_sentinel.upstream import quick_options
 
 
 class Footprint(NamedTuple):

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxrl_sentinel import tables
+from jaxrl_sentinel import jaxprs, tables
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.training.jobs.base import Job, blaming
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources, store

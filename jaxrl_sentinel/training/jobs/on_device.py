@@ -15,7 +15,7 @@ from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.replay import endless
+from jaxrl_sentinel.sentinel import endless
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT

@@ -17,9 +17,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxrl_sentinel import user_code
-from jaxrl_sentinel.sentinel.audit.copies import is_key
-from jaxrl_sentinel.sentinel.replay import jaxprs
+from jaxrl_sentinel import jaxprs, user_code
+from jaxrl_sentinel.leaves import is_key
 
 
 def of(traced: Iterable[ClosedJaxpr], other_digests: Iterable[str]) -> str:

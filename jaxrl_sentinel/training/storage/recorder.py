@@ -1,16 +1,12 @@
-"""Writes a run's checkpoints, incidents and summary. Every process calls; process 0 writes."""
+"""Writes a run's checkpoints and summary. Every process calls; process 0 writes."""
 
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.background import Result
 from jaxrl_sentinel.errors import TrainingStalled
 from jaxrl_sentinel.training import evaluation
-from jaxrl_sentinel.training.faults import incidents
-from jaxrl_sentinel.training.faults.detection import Fault
-from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, counted
 from jaxrl_sentinel.training.sinks.base import Sink
@@ -47,12 +43,6 @@ class Recorder:
 
     def status(self, status: Status) -> None:
         self._write(lambda: self._folder.update_summary(status, {}))
-
-    def incident(self, fault: Fault) -> Incident:
-        report, trees = incidents.describe(fault, self._job), incidents.evidence(fault)
-        path = Path(self._write(lambda: str(Incident.record(self._folder, report, trees).path)))
-        self._sink.incident(path, report)
-        return Incident(path)
 
     def abandon(self, stall: TrainingStalled) -> None:
         """Asks nothing of the devices or of the other processes."""

@@ -23,7 +23,7 @@ from absl import logging as absl_logging
 from jaxrl_sentinel import upstream
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.audit.copies import is_key
+from jaxrl_sentinel.leaves import is_key
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.storage.durable import put_in_place
 

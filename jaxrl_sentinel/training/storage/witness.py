@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.algorithms.agent import AgentPolicy
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.policy import along_episodes, plausible_observations
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.store import Leaves

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.sentinel.replay import endless
+from jaxrl_sentinel.sentinel import endless
 
 ENDLESS = """
 import jax, jaxrl_sentinel as js

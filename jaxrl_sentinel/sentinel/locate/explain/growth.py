@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
 from jaxrl_sentinel.sentinel.locate.search.events import Event
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, is_float, magnitude
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, magnitude
 from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op
 from jaxrl_sentinel.sentinel.replay.runner import LoopRun

@@ -7,11 +7,11 @@ factor, the operation that computes it is the origin.
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate.diagnosis import Operand
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.block_run import Position
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.operations import Operand
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
 
 

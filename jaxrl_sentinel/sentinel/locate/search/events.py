@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel.locate.diagnosis import Operand, Operation
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.search.tags import FLAGS, FORWARD
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, first_index
 from jaxrl_sentinel.sentinel.replay.block_run import Position
+from jaxrl_sentinel.sentinel.replay.operations import Operand, Operation
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.source import Frame
 

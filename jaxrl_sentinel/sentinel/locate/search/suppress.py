@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.replay.arrays import align, is_float
+from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.replay.arrays import align
 from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE
 from jaxrl_sentinel.sentinel.replay.moves import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op

@@ -9,10 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxrl_sentinel import upstream
+from jaxrl_sentinel import jaxprs, upstream
 from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.sentinel.replay import jaxprs
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 from jaxrl_sentinel.sentinel.replay.source import Site
 

@@ -1,4 +1,8 @@
-"""A cheap audit that runs inside a mapped step."""
+"""A cheap audit that runs inside a mapped step.
+
+It rests on two scalars that summarise an array on its device: a hash of its bits, and a sum of its non-finite
+values.
+"""
 
 import dataclasses
 import math
@@ -11,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_sentinel.sentinel.audit.copies import is_numeric
-from jaxrl_sentinel.sentinel.audit.fingerprint import fingerprint, nonfinite_sum
+from jaxrl_sentinel.leaves import is_key, is_numeric
 from jaxrl_sentinel.sentinel.audit.report import AuditReport, LeafFinding, dissenters, majority
 
 _SMALL = 2**16
@@ -124,3 +127,55 @@ def _finding(path: str, fingerprints: list[int], nonfinite: list[int]) -> LeafFi
     if minority := dissenters(fingerprints):
         return LeafFinding(path, "diverged", tuple(minority), flagged, majority(fingerprints) is not None)
     return LeafFinding(path, "nonfinite", flagged, flagged) if flagged else None
+
+
+def fingerprint(tree: Any) -> jax.Array:
+    """A 32-bit hash that depends on every bit and on its position. All NaNs hash alike.
+
+    Each word goes through a bijection keyed by its position before the words are summed. So a change to
+    one word always shows, and any other change is missed about once in 2**32.
+    """
+    total = jnp.uint32(0)
+    for leaf in jax.tree.leaves(tree):
+        total = _hash_into(total, jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf))
+    return total
+
+
+@jax.jit  # so that leaves of one shape are traced once
+def _hash_into(total: jax.Array, leaf: jax.Array) -> jax.Array:
+    bits = words(leaf).ravel()
+    salt = lax.iota(jnp.uint32, bits.size) * jnp.uint32(0x9E3779B9)
+    return _mix(total) + _mix(bits + salt).sum(dtype=jnp.uint32)
+
+
+def nonfinite_sum(tree: Any) -> Any:
+    """One float32 for each leaf: zero if the leaf is finite, else infinity or NaN.
+
+    Unlike a boolean flag, this sum is computed from the faulty values, so `locate` can follow it back.
+    """
+    return jax.tree.map(_nonfinite_sum, tree)
+
+
+def _nonfinite_sum(leaf: Any) -> jax.Array:
+    if is_key(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+        return jnp.float32(0)
+    if jnp.iscomplexobj(leaf):
+        return _nonfinite_sum(jnp.real(leaf)) + _nonfinite_sum(jnp.imag(leaf))
+    # Absolute values are summed, so that opposite infinities do not make a new NaN here.
+    return jnp.where(jnp.isfinite(leaf), jnp.zeros_like(leaf), jnp.abs(leaf)).astype(jnp.float32).sum()
+
+
+def words(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return jnp.stack([words(x.real), words(x.imag)])
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
+        x = jnp.where(jnp.isnan(x), ~jnp.zeros_like(bits), bits)
+    return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype.itemsize >= 4 else x.astype(jnp.uint32)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """The finaliser of MurmurHash3: a bijection in which every input bit affects every output bit."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,13 +1,89 @@
-"""Compares the copies of a leaf with NumPy, a piece at a time, so that it needs little memory."""
+"""Compares the copies of one leaf.
 
+A large leaf is compared on its devices first, so that a healthy one is never sent to the host. Any other is
+compared with NumPy, a piece at a time, so that it needs little memory.
+"""
+
+import functools
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.audit.copies import Copy, finite, is_inexact
+from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.audit import copies
+from jaxrl_sentinel.sentinel.audit.copies import Copy, finite
+from jaxrl_sentinel.sentinel.audit.in_step import words
 from jaxrl_sentinel.sentinel.audit.report import LeafFinding, dissenters, majority
 
-_PIECE = 2**14
+_LARGE = 2**23
+"""A smaller leaf is quicker to read than to compile a comparison for, which each new shape needs."""
+_READ_IN_PLACE = {"cpu"}
+"""NumPy reads these platforms' buffers without a copy, and compares them faster."""
+_DEVICE_PIECE, _HOST_PIECE = 2**20, 2**14
+_TYPES = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64", "complex")
+
+
+def sound_copies(leaf: Any, stacked: bool | None) -> int | None:
+    """The leaf's number of copies if all are finite and identical. None means that the host must check."""
+    if not _is_suitable(leaf):
+        return None
+    stacked = copies.is_stacked(leaf, stacked)
+    blocks: dict[Any, list[jax.Shard]] = {}
+    for shard in leaf.addressable_shards:
+        blocks.setdefault(tuple(part.start for part in shard.index[stacked:]), []).append(shard)
+    try:
+        no_mesh = jax.set_mesh(None)
+    except ValueError:  # the caller is being traced, so the comparison would only be staged
+        return None
+    with (
+        no_mesh,
+        jax.enable_x64(True),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        if not all(_agree(block, stacked) for block in blocks.values()):
+            return None
+    return len(leaf) if stacked else max(map(len, blocks.values()))
+
+
+def _is_suitable(leaf: Any) -> bool:
+    return (
+        isinstance(leaf, jax.Array)
+        and leaf.size >= _LARGE
+        and leaf.dtype.name.startswith(_TYPES)
+        and leaf.dtype.name not in ("int2", "int4", "uint2", "uint4")
+        and next(iter(leaf.devices())).platform not in _READ_IN_PLACE
+        and leaf.sharding.memory_kind == "device"
+    )
+
+
+def _agree(shards: list[jax.Shard], stacked: bool) -> bool:
+    """Whether the shards are finite and identical. They are compared in pieces, to limit memory."""
+    block = [jax.device_put(shard.data, shard.device) for shard in shards]  # off any mesh, without a copy
+    rows = len(block[0]) if stacked else 1
+    for start in range(0, block[0].size // rows, _DEVICE_PIECE):
+        reference, *others = (_piece(copy, start, rows) for copy in block)
+        pieces = (jax.device_put(other, reference.sharding) for other in others)
+        if not all(_is_finite_and_equal(reference, piece) for piece in itertools.chain([reference], pieces)):
+            return False
+    return True
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _piece(copy: jax.Array, start: int, rows: int) -> jax.Array:
+    """`[rows, columns]`. The last piece overlaps the one before, so that all have the same shape."""
+    table = copy.reshape(rows, -1)
+    return jax.lax.dynamic_slice_in_dim(table, start, min(_DEVICE_PIECE, table.shape[1]), axis=1)
+
+
+@jax.jit
+def _is_finite_and_equal(reference: jax.Array, piece: jax.Array) -> jax.Array:
+    return (words(piece) == words(reference[:1])).all() & jnp.isfinite(piece).all()
 
 
 class _Evidence:
@@ -73,7 +149,7 @@ def examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
 
 
 def _pieces(copy: Copy) -> Iterator[slice]:
-    return (slice(start, start + _PIECE) for start in range(0, copy.values.size, _PIECE))
+    return (slice(start, start + _HOST_PIECE) for start in range(0, copy.values.size, _HOST_PIECE))
 
 
 def _read(copy: Copy, piece: slice) -> np.ndarray:
@@ -100,7 +176,7 @@ def _votes(group: list[Copy]) -> list[int]:
 def _differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if np.iscomplexobj(a):
         return _differs(a.real, b.real) | _differs(a.imag, b.imag)
-    if not is_inexact(a):
+    if not is_float(a.dtype):
         return a != b
     mask = a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}")
     return mask & ~(np.isnan(a) & np.isnan(b)) if mask.any() else mask

@@ -1,27 +1,10 @@
-"""Lays a report out as a headline and labelled rows. Every tool shows an operation in the same way."""
+"""Puts an operation into words, so that every tool shows one in the same way."""
 
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxrl_sentinel.sentinel.replay.operations import Number, Operand, Operation
 from jaxrl_sentinel.sentinel.replay.source import Frame
-
-MOST_SHOWN = 8
-_WIDTH, _LABEL = 100, 11
-_PROSE = ("growth", "note", "remedy", "raises", "tried")
-
-Row = tuple[str, str | None]
-"""A label and its content. A row without content is left out."""
-
-
-def lay_out(headline: str, rows: Iterable[Row]) -> str:
-    lines = [headline]
-    for label, content in rows:
-        if content is not None:
-            wrapped = textwrap.wrap(content, _WIDTH - _LABEL, break_on_hyphens=False)
-            parts = wrapped if label in _PROSE else content.split("\n")
-            lines += [f"  {'' if i else label:{_LABEL}}{part}" for i, part in enumerate(parts)]
-    return "\n".join(lines)
+from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Row, plural
 
 
 def origin_rows(origin: Operation | None) -> Iterator[Row]:
@@ -32,14 +15,16 @@ def origin_rows(origin: Operation | None) -> Iterator[Row]:
     for label, each in zip(("line", "called by"), dict.fromkeys([*origin.frames[:1], own]), strict=False):
         if each is not None:
             yield label, frame(each)
-    yield "operation", equation(origin) + "\n(it cannot be entered, so it counts as one step)" * origin.opaque
+    yield "operation", equation(origin)
+    if origin.opaque:
+        yield "", "(it cannot be entered, so it counts as one step)"
     if origin.steps:
         yield "step", steps(origin.steps)
     if origin.index:
         others = f", the first of {origin.count:,}" if origin.count > 1 else ""
         yield "element", f"{list(origin.index)} of {_type(origin.result)}{others}"
     if origin.replicas:
-        yield "device" + "s" * (len(origin.replicas) > 1), ", ".join(map(str, origin.replicas))
+        yield plural("device", len(origin.replicas)), ", ".join(map(str, origin.replicas))
 
 
 def at(origin: Operation | None) -> str:

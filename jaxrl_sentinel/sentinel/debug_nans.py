@@ -127,8 +127,8 @@ def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
     for index, x in enumerate(outputs):
         if not isinstance(x, jax.Array):
             by_device[None][index] = np.asarray(x)
-        elif len(devices := x.sharding.device_set) == 1:
-            by_device[next(iter(devices))][index] = x
+        elif len(x.sharding.device_set) == 1:
+            by_device[next(iter(x.sharding.device_set))][index] = x
         else:
             for shard in x.addressable_shards:
                 by_device[shard.device][index] = shard.data

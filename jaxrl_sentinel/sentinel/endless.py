@@ -84,7 +84,8 @@ def _loops(closed: Any, parent: Site | None) -> Iterator[Site]:
 
 
 def _allowance(eqn: Any, batch: int) -> float:
-    if inner := list(jaxprs.inner_jaxprs(eqn)):
+    inner = list(jaxprs.inner_jaxprs(eqn))
+    if inner:
         name = eqn.primitive.name
         rounds = eqn.params["length"] if name == "scan" else _ROUNDS if name == "while" else 1
         batch *= eqn.params["mesh"].size if name == "shard_map" else 1

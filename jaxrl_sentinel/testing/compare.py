@@ -60,12 +60,15 @@ def differences(actual: Snapshot, expected: Snapshot, tolerance: Tolerance) -> s
     """Empty if there are none."""
     changes = []
     for path in expected.leaves | actual.leaves:
-        if change := _change(actual.leaves.get(path), expected.leaves.get(path), tolerance):
+        change = _change(actual.leaves.get(path), expected.leaves.get(path), tolerance)
+        if change:
             changes.append(change._replace(text=f"{path or 'the array'}: {change.text}"))
     if actual.structure != expected.structure and actual.leaves.keys() == expected.leaves.keys():
         changes.append(Change(math.inf, _restructured(actual.structure, expected.structure)))
     lines = [change.text for change in sorted(changes, key=lambda change: -change.size)]
-    return "\n".join(lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN))
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
+    return "\n".join(lines)
 
 
 def _change(actual: np.ndarray | None, expected: np.ndarray | None, tolerance: Tolerance) -> Change | None:

@@ -23,7 +23,8 @@ class Goldens:
     def check(self, series: list[Snapshot], name: str | None, tolerance: Tolerance, stepped: bool) -> None:
         path = self._path(name)
         if self._update:
-            if nans := _first_difference(series, series, tolerance, stepped):
+            nans = _first_difference(series, series, tolerance, stepped)
+            if nans:
                 raise AssertionError(f"{nans}\nTo store a NaN, pass allow_nan=True.")
             if not _file_matches(path, series):  # so that version control shows only what changed
                 snapshot.write(path, series)
@@ -34,7 +35,8 @@ class Goldens:
             golden, written_by = snapshot.read(path)
         except snapshot.UnreadableError as error:
             raise AssertionError(f"{error} To write it again, {_UPDATE}.") from None
-        if found := _first_difference(series, golden, tolerance, stepped):
+        found = _first_difference(series, golden, tolerance, stepped)
+        if found:
             raise AssertionError(
                 f"{found}\nGolden file: {path}\nWritten by:  {written_by}\n"
                 f"This run:    {snapshot.versions()}\nIf the change is intended, {_UPDATE}."
@@ -46,18 +48,24 @@ class Goldens:
             raise ValueError(f"This test already has a check named {name!r}.")
         self._names.append(name)
         number = self._names.count(None)
-        label = self._test + (f".{name}" if name is not None else f"#{number}" * (number > 1))
+        if name is not None:
+            label = f"{self._test}.{name}"
+        else:
+            label = f"{self._test}#{number}" if number > 1 else self._test
         # Names that differ only in case, or in what is replaced here, must not share a file.
-        if (safe := re.sub(r"[^a-z0-9_.#\[\]-]", "_", label.lower())[:100]) != label:
+        safe = re.sub(r"[^a-z0-9_.#\[\]-]", "_", label.lower())[:100]
+        if safe != label:
             safe += "-" + hashlib.sha256(label.encode()).hexdigest()[:8]
         return self._folder / f"{safe}.npz"
 
 
 def snapshot_of(tree: Any, when: str = "") -> Snapshot:
     """A snapshot reads only the first copy of a replicated array, so the copies are compared first."""
-    if (report := audit(tree, stacked=False)).verdict == "diverged":
+    report = audit(tree, stacked=False)
+    if report.verdict == "diverged":
         raise AssertionError(f"{when}{report}")
-    if not (taken := Snapshot.of(tree)).leaves:
+    taken = Snapshot.of(tree)
+    if not taken.leaves:
         raise ValueError("The tree has no leaves, so there is nothing to check.")
     return taken
 
@@ -66,8 +74,9 @@ def _first_difference(
     series: list[Snapshot], golden: list[Snapshot], tolerance: Tolerance, stepped: bool
 ) -> str:
     for number, (actual, expected) in enumerate(zip(series, golden, strict=False), start=1):
-        if found := differences(actual, expected, tolerance):
-            return f"First at step {number} of {len(series)}: " * stepped + found
+        found = differences(actual, expected, tolerance)
+        if found:
+            return f"First at step {number} of {len(series)}: {found}" if stepped else found
     return (
         "" if len(series) == len(golden) else f"There are {len(series)} steps, and there were {len(golden)}."
     )

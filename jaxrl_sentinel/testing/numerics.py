@@ -211,7 +211,8 @@ class Numerics:
             Traceback (most recent call last):
             AssertionError: cut: args[0] reaches the output only through round ...
         """
-        if (report := check_gradient(fn, *args)).verdict != "agrees":
+        report = check_gradient(fn, *args)
+        if report.verdict != "agrees":
             raise AssertionError(str(report))
         if report.unchecked:
             raise AssertionError(
@@ -242,7 +243,8 @@ class Numerics:
             Traceback (most recent call last):
             AssertionError: differs: sub ... loses ... digits, against float64...
         """
-        if (report := compare(fn, *args, against=against)).verdict != "agrees":
+        report = compare(fn, *args, against=against)
+        if report.verdict != "agrees":
             raise AssertionError(str(report))
 
     def assert_replicated(self, tree: Any, stacked: bool | None = None) -> None:
@@ -269,7 +271,8 @@ class Numerics:
             Traceback (most recent call last):
             AssertionError: There is only one copy of ['w'], so nothing to compare. ...
         """
-        if (report := audit(tree, stacked)).verdict != "healthy":
+        report = audit(tree, stacked)
+        if report.verdict != "healthy":
             raise AssertionError(str(report))
         arrays = [(keys, x) for keys, x in jax.tree.leaves_with_path(tree) if getattr(x, "size", 0)]
         single = [
@@ -314,13 +317,15 @@ class Numerics:
             >>> numerics.assert_same_on_devices(mean)
         """
         devices = jax.local_devices()
-        if not 2 <= (count := count or max(len(devices), 2)) <= len(devices):
+        count = count or max(len(devices), 2)
+        if not 2 <= count <= len(devices):
             raise AssertionError(
                 f"Cannot compare one device with {count}, when JAX has {len(devices)}. For more CPU devices, "
                 "use --numerics-devices."
             )
         one, many = snapshot_of(run(devices[:1])), snapshot_of(run(devices[:count]))
-        if found := differences(many, one, Tolerance(rtol, atol)):
+        found = differences(many, one, Tolerance(rtol, atol))
+        if found:
             raise AssertionError(f"{found}\nThat is on {count} devices, against one.")
 
 
@@ -330,10 +335,12 @@ def _is_float_array(leaf: Any) -> bool:
 
 def _require_finite(what: str, compute: Callable[[], Any], diagnose: Callable[[], Any]) -> None:
     with jax.debug_nans(False), jax.debug_infs(False):
-        report = audit(tree := compute(), stacked=False)
+        tree = compute()
+        report = audit(tree, stacked=False)
     if report.leaves_skipped or not report.leaves_checked:
         raise TypeError(
             f"{what} must be a pytree of arrays and numbers, and not a {type(tree).__name__} like this."
         )
-    if nonfinite := [leaf for leaf in report.leaves if leaf.nonfinite_replicas]:
+    nonfinite = [leaf for leaf in report.leaves if leaf.nonfinite_replicas]
+    if nonfinite:
         raise AssertionError(f"{what} is not finite. {diagnose()}\n{nonfinite[0]}")

@@ -67,7 +67,8 @@ def read(path: Path) -> tuple[list[Snapshot], str]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             header = json.loads(archive["header"].tobytes())
-            if (version := header["format_version"]) != FORMAT_VERSION:
+            version = header["format_version"]
+            if version != FORMAT_VERSION:
                 raise ValueError(f"it has format_version {version}, and this release reads {FORMAT_VERSION}")
             data, series = archive["data"].tobytes(), []
         start = 0
@@ -97,8 +98,10 @@ def _type_name(values: np.ndarray) -> str:
 
 
 def _outline(structure: Any, leaves: Iterator[Any]) -> str:
-    if (node := structure.node_data()) is None:
-        return str(leaf.dtype) if is_key(leaf := next(leaves)) else "*"
+    node = structure.node_data()
+    if node is None:
+        leaf = next(leaves)
+        return str(leaf.dtype) if is_key(leaf) else "*"
     children = [_outline(child, leaves) for child in structure.children()]
     if node[0] is dict:
         children = [f"{key}: {child}" for key, child in zip(node[1], children, strict=True)]

@@ -119,7 +119,8 @@ def examine(path: str, groups: list[list[Copy]]) -> LeafFinding | None:
     nonfinite: list[list[Copy]] = []
     evidence, has_majority = _Evidence(), True
     for group in groups:
-        if any(votes := _votes(group)):
+        votes = _votes(group)
+        if any(votes):
             winner = majority(votes)
             has_majority &= winner is not None
             minority += [group[i] for i in dissenters(votes)]

@@ -105,7 +105,8 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
         elif is_numeric(leaf):
             groups = copies.groups(leaf, stacked)
             counts.append(max((len({copy.replica for copy in group}) for group in groups), default=0))
-            if finding := examine(path, groups):
+            finding = examine(path, groups)
+            if finding:
                 findings.append(finding)
     return AuditReport(
         tuple(findings),

@@ -124,7 +124,8 @@ def _summarize(leaves: dict[str, Any], compare: bool) -> jax.Array:
 
 def _finding(path: str, fingerprints: list[int], nonfinite: list[int]) -> LeafFinding | None:
     flagged = tuple(replica for replica, flag in enumerate(nonfinite) if flag)
-    if minority := dissenters(fingerprints):
+    minority = dissenters(fingerprints)
+    if minority:
         return LeafFinding(path, "diverged", tuple(minority), flagged, majority(fingerprints) is not None)
     return LeafFinding(path, "nonfinite", flagged, flagged) if flagged else None
 

@@ -48,7 +48,8 @@ def compare(fn: Callable[..., Any], /, *args: Any, against: Against = "float64",
     """
     with replaying("compare"):
         sides = Sides(Call.of(fn, args, kwargs), against)
-        if (difference := Judge(sides).worst()) is None:
+        difference = Judge(sides).worst()
+        if difference is None:
             return Comparison("agrees", str(against))
         return _explained(sides, difference)
 
@@ -57,7 +58,8 @@ def _explained(sides: Sides, difference: Difference) -> Comparison:
     output = Place(sides.paths[difference.output], difference.index)
     numbers = difference.value.item(), difference.reference.item(), *(difference.digits or ())
     report = Comparison("differs", str(sides.against), output, *numbers)
-    if (found := origin.find(sides, difference)) is None:
+    found = origin.find(sides, difference)
+    if found is None:
         return dataclasses.replace(report, note=advice.NO_ORIGIN)
     spot, cause = found.spot, advice.cause(found, difference, sides.against)
     return dataclasses.replace(

@@ -69,7 +69,8 @@ def is_out_of_range(value: Any, dtype: Any) -> bool:
 
 def find(sides: Sides, difference: Difference) -> Origin | None:
     for model in _models(sides):
-        if origin := _Bisection(sides, difference, model).origin():
+        origin = _Bisection(sides, difference, model).origin()
+        if origin:
             return origin
     return None
 
@@ -99,7 +100,8 @@ class _Rounded(_Model):
 
     def rough(self, op: Op, ins: Values, signs: Any) -> Values:
         def pushed(number: int, x: Any) -> Any:
-            if not is_float(dtype := op.ins[number].dtype):
+            dtype = op.ins[number].dtype
+            if not is_float(dtype):
                 return x
             rest = x - precision.widen(x.astype(dtype))
             beyond = x + jnp.sign(rest) * jnp.abs(x) * (float(jnp.finfo(dtype).eps) / 2)

@@ -59,7 +59,8 @@ class Replay:
         """The entry behind `var` in this block, or else the input of the block that brings the difference."""
         makers = {out: index for index, op in enumerate(run.block.ops) for out in op.outs}
         found: Entry | Var | None = var
-        while isinstance(found, Var) and (index := makers.get(found)) is not None:
+        while isinstance(found, Var) and found in makers:
+            index = makers[found]
             if index not in run.recording.kept:
                 return None
             step = self._inside if run.block.ops[index].blocks else self._across
@@ -101,7 +102,8 @@ class Replay:
         op, ins = run.block.ops[index], run.operands(index)
         number = op.outs.index(var)
         if isinstance(op, Branch):
-            if (parted := self._parted(op.ins[0], ins[0])).any():
+            parted = self._parted(op.ins[0], ins[0])
+            if parted.any():
                 operation = operations.seen(op, run.position.steps, ins[:1], ins[0], parted)
                 return Entry(op, operation, (*run.position.path, index), op.ins[0])
             inner = self._enter(run, index, int(ins[0].flat[0]))
@@ -115,25 +117,25 @@ class Replay:
         if not isinstance(found, Var) or found not in inner.block.ins:
             return found if isinstance(found, Entry) else None
         place = inner.block.ins.index(found) - len(inner.block.ins)
-        if (
-            isinstance(op, Loop)
-            and found in (carry := op.split(op.body.ins)[1])
-            and carry.index(found) != number
-        ):
+        carry = op.split(op.body.ins)[1] if isinstance(op, Loop) else []
+        if found in carry and carry.index(found) != number:
             return op.outs[carry.index(found)] if inner.position.path[-1] else op.ins[place]
         return op.ins[place]
 
     def _first_iteration(self, run: BlockRun, loop: Loop, ins: Arrays, var: Var) -> int:
         """The first in which this result of its body differs between devices."""
-        while (op := var.producer) is not None and var not in self._device_axes and op.ins:
+        op = var.producer
+        while op is not None and var not in self._device_axes and op.ins:
             var = op.blocks[0].outs[op.outs.index(var)] if op.blocks else op.ins[0]
+            op = var.producer
         if op is None or op.blocks:
             op = next((each for each in loop.body.walk() if var in [*each.ins, *each.outs]), loop.body.ops[0])
         alarm = Alarm(op, var, functools.partial(self._parted, var))
         return first_rings(run.runner, loop, ins, [alarm]).get(alarm, 0)
 
     def _enter(self, run: BlockRun, index: int, number: int) -> BlockRun:
-        if (path := (*run.position.path, index, number)) not in self._entered:
+        path = (*run.position.path, index, number)
+        if path not in self._entered:
             self._entered[path] = run.enter(index, number)
         return self._entered[path]
 

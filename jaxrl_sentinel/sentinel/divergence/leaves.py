@@ -106,8 +106,8 @@ class Leaves:
                 continue
             if copies_differ(self._results[output.number]):
                 yield Leaf(output.number, number, output.copied)
-            elif argument is not None and (axes := output.parted - argument.parted):
-                yield Leaf(output.number, number, axes)
+            elif argument is not None and output.parted - argument.parted:
+                yield Leaf(output.number, number, output.parted - argument.parted)
 
     def per_device(self, axes: frozenset[str]) -> list[bool]:
         """Which arguments give devices along these axes different values."""
@@ -168,7 +168,8 @@ def _kept_in_an_update(op: Op, ins: list[Marks]) -> list[Marks]:
 
 
 def _layouts_before(var: Var) -> Iterator[Layout]:
-    if (op := var.producer) is None:
+    op = var.producer
+    if op is None:
         return
     if op.name == "unshard":
         yield op.params["layout"]

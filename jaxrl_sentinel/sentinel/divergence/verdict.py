@@ -62,12 +62,14 @@ def diagnose(call: Call) -> DivergenceReport:
         raise TypeError(_NOT_MAPPED)
     report_progress("running the function")
     leaves = Leaves(program, given, dict(zip(paths, call.run().values(), strict=True)))
-    if not (diverged := list(leaves.diverged())):
+    diverged = list(leaves.diverged())
+    if not diverged:
         return DivergenceReport("clean")
 
     report_progress(f"replaying {program.size:,} operations")
     replay = functools.cache(functools.partial(Replay, program, host_inputs(program, given)))
-    entries = [(entry, leaf) for leaf in diverged if (entry := replay(leaf.axes).entry(leaf))]
+    searched = ((replay(leaf.axes).entry(leaf), leaf) for leaf in diverged)
+    entries = [(entry, leaf) for entry, leaf in searched if entry]
     names = tuple(paths[leaf.output] for leaf in diverged)
     if not entries:
         bad = next((path for path, leaf in given.items() if copies_differ(leaf)), None)
@@ -112,8 +114,10 @@ def _kind(entry: Entry, found: Source) -> str:
 def _computed_at(entry: Entry) -> Frame | None:
     """The nearest other line of the user's that the per-device value passed."""
     var, here = entry.value, _own_line(entry.op.site)
-    while var is not None and (op := var.producer) is not None and op.name != "shard":
-        if (line := _own_line(op.site)) != here:
+    while var is not None and var.producer is not None and var.producer.name != "shard":
+        op = var.producer
+        line = _own_line(op.site)
+        if line != here:
             return None if op.site.backward else line
         var = max(
             (x for x in op.ins if x.value is None), key=lambda x: x.shape == op.outs[0].shape, default=None

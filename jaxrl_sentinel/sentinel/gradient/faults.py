@@ -87,7 +87,8 @@ class Probe:
         allowed, doubt = tolerance * size + np.linalg.norm(floor), summed.doubt[:, 0]
         miss = np.abs(derivative.value - summed.central[:, 0])[1:]
         agrees, differs = miss + doubt <= allowed, miss > _MARGIN * doubt + allowed
-        if not differs[clear := int(np.argmax(agrees | differs))]:
+        clear = int(np.argmax(agrees | differs))
+        if not differs[clear]:
             return None
         slopes = _rows(self.slopes, slice(clear, clear + 2))
         return Fault("wrong", mode, self.method, self.direction, self.weights, slopes, bool(agrees.any()))
@@ -116,7 +117,8 @@ class Search:
         queue, made = collections.deque((probe, leaves) for probe in self.probes), 0
         while queue:
             probe, leaves = queue.popleft()
-            if fault := probe.wrong(mode, probe.tolerance):
+            fault = probe.wrong(mode, probe.tolerance)
+            if fault:
                 return fault
             has_signs = probe.is_kinked.any() or probe.wrong(mode, probe.tolerance**2)
             if has_signs and len(leaves) > 1 and made < _MOST_PROBES and probe not in self.probes[1:]:

@@ -37,12 +37,15 @@ class _Culprit(NamedTuple):
 
 def find(problem: Problem, fault: Fault, suspects: Suspects) -> Origin | None:
     report_progress("bisecting for the operation")
-    if (culprit := _among(problem, fault, suspects, suspects.ops)) is None:
+    culprit = _among(problem, fault, suspects, suspects.ops)
+    if culprit is None:
         return None
     # A rule that differentiates its own primal, as a solver's does, only passes on a fault from inside.
-    while isinstance(rule := culprit.op, Rule) and _holds_other_lines(rule):
+    while isinstance(culprit.op, Rule) and _holds_other_lines(culprit.op):
+        rule = culprit.op
         suspects, inside = culprit.suspects.opening(rule), set(all_ops(rule.primal))
-        if (inner := _among(problem, fault, suspects, [op for op in suspects.ops if op in inside])) is None:
+        inner = _among(problem, fault, suspects, [op for op in suspects.ops if op in inside])
+        if inner is None:
             break
         culprit = inner
     return Origin(culprit.op, _first_run(problem, fault, culprit))
@@ -80,7 +83,8 @@ def _first_run(problem: Problem, fault: Fault, culprit: _Culprit) -> Operation:
     frozen, free = sides(0), sides(total)
     least = (3e-3 if fault.method.stepwise else 1e-4) * min(_distance(free, frozen), _size(fault))
     position = first(lambda stop: _distance(sides(stop), frozen) > least, 0, total) - 1
-    operation = focus.seen(found := record(position), position, found.usual)
+    found = record(position)
+    operation = focus.seen(found, position, found.usual)
     phase = "backward" if isinstance(focus.op, Rule) and fault.mode.name == "reverse" else operation.phase
     return dataclasses.replace(operation, phase=phase)
 

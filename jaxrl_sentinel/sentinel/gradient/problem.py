@@ -43,7 +43,8 @@ class Flat:
         sizes = np.zeros(self.size)
         for leaf in self.leaves():
             counted = np.abs(flat[leaf][counts[leaf]])
-            if (largest := counted.max(initial=0)) > 0:
+            largest = counted.max(initial=0)
+            if largest > 0:
                 sizes[leaf] = largest * np.sqrt(np.square(counted / largest).mean())
         return sizes
 

@@ -64,7 +64,8 @@ class GradientReport(Report):
             yield "JAX gives", f"{self.derivative + 0:.5g}, in {self.modes[-1]} mode"
             sides = f"{self.left + 0:.5g} to the left, {self.right + 0:.5g} to the right"
             yield "measured", sides if self.verdict == "kink" else f"{(self.left + self.right) / 2 + 0:.5g}"
-        if (growth := self.growth) is not None:
+        growth = self.growth
+        if growth is not None:
             rate = f"A small change grows {growth.per_step:.3g}× a step over {growth.steps:,} steps"
             yield "growth", f"{rate}, so the check went step by step, with that growth divided out."
         yield "unchecked", ", ".join(self.unchecked[:MOST_SHOWN]) or None

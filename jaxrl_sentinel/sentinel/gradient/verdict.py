@@ -60,16 +60,20 @@ class Check:
             fault = self._search.wrong(mode)
             if fault and self._problem.unsure_stops:
                 fault = self._with_other_stops(fault)
-            if found := (fault and self._explained(fault, self._differences)) or self._nonfinite(mode):
+            found = (fault and self._explained(fault, self._differences)) or self._nonfinite(mode)
+            if found:
                 return found
-        if self._stepwise and (fault := self._stepwise[1].wrong(self._checked[-1])):
-            return self._explained(fault, self._stepwise[0])
-        return None
+        if self._stepwise is None:
+            return None
+        differences, search = self._stepwise
+        fault = search.wrong(self._checked[-1])
+        return self._explained(fault, differences) if fault else None
 
     def _with_other_stops(self, fault: Fault) -> Fault | None:
         """Of the two readings of the unsure `stop_gradient`s, the one nearer to JAX's derivative holds."""
         other = Search(self._differences, Method(unsure_stops=not fault.method.unsure_stops))
-        if (smaller := other.wrong(fault.mode)) is not None and smaller.size >= fault.size:
+        smaller = other.wrong(fault.mode)
+        if smaller is not None and smaller.size >= fault.size:
             return fault
         self._search = other
         return smaller

@@ -61,7 +61,8 @@ def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
         except TimeoutError:
             raise
         except Exception:
-            if (diagnosis := diagnose_error(call)) is None:
+            diagnosis = diagnose_error(call)
+            if diagnosis is None:
                 raise
             return diagnosis
         diagnosis = diagnose(call, outputs)

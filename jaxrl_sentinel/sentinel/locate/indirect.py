@@ -48,10 +48,12 @@ class Suspects:
             report_progress("trying without a suspect value")
             return bool(some) and any(helps(self.mended(some, guards)) for guards in ways)
 
-        if not suffice(needed := list(suspects)):
+        needed = list(suspects)
+        if not suffice(needed):
             return []
         for suspect in reversed(suspects):
-            if suffice(others := [other for other in needed if other is not suspect]):
+            others = [other for other in needed if other is not suspect]
+            if suffice(others):
                 needed = others
         return needed
 
@@ -72,7 +74,8 @@ class Suspects:
 
     def _where(self, argument: int) -> np.ndarray:
         reached = self._reached[argument]
-        return with_nans if (with_nans := reached & nans(self._traced.ins[argument])).any() else reached
+        with_nans = reached & nans(self._traced.ins[argument])
+        return with_nans if with_nans.any() else reached
 
     def blame(self, suspects: Sequence[Suspect], consequence: str) -> Diagnosis:
         """`consequence` ends the sentence that says how the first of them did its harm."""

@@ -44,14 +44,16 @@ def with_remedy_tried(diagnosis: Diagnosis, traced: Traced, origins: Sequence[Ev
         return diagnosis  # the huge operands would remain, and overflow elsewhere
     known, operations, gone = list(origins), diagnosis.origins, None
     for _ in range(_ROUNDS):
-        if not trials.is_affordable(traced.program, program := trials.mended(traced.program, known)):
+        program = trials.mended(traced.program, known)
+        if not trials.is_affordable(traced.program, program):
             break
         report_progress("trying the remedy")
         trial = traced.changed(program)
         search, _ = trial.follow(trial.top.recording.outs)
         gone = None if search.origin is None and search.mismatch else search.origin is None
         lines = {event.line for event in known}
-        if not (new := [event for event in search.origins if event.line not in lines]):
+        new = [event for event in search.origins if event.line not in lines]
+        if not new:
             break
         known += new
         operations += tuple(_advised(traced, search, event)[1] for event in new)

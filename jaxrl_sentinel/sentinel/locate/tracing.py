@@ -140,7 +140,10 @@ class NonFiniteBuilder(Builder):
                 else self.primitive(lax.abs_p, {}, op.ins[:1], [Var(out.shape, out.dtype)], op.site)
             )
             return self.primitive(lax.select_n_p, {}, [flags, zeros, unsigned], [out], op.site)[0]
-        if op.name not in ("broadcast_in_dim", "reduce_or") or not (x := self._nans_behind(op.ins[0], like)):
+        if op.name not in ("broadcast_in_dim", "reduce_or"):
+            return None
+        x = self._nans_behind(op.ins[0], like)
+        if x is None:
             return None
         if op.name == "reduce_or":
             params = op.params | {"out_sharding": None}

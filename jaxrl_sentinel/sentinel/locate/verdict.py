@@ -33,9 +33,8 @@ _BECAME = "and became an ordinary condition or index."
 
 def diagnose(call: Call, outputs: dict[str, Any]) -> Diagnosis:
     """Explains the outputs that `call` gave."""
-    failed = {
-        path: x for path, leaf in outputs.items() if any_nonfinite(x := to_host(leaf, prefer_nonfinite))
-    }
+    on_host = ((path, to_host(leaf, prefer_nonfinite)) for path, leaf in outputs.items())
+    failed = {path: x for path, x in on_host if any_nonfinite(x)}
     if not failed:
         return Diagnosis("clean", note=None if outputs else "The function returned no floating-point values.")
     problem = f"{next(iter(failed))} is not finite, but locate cannot trace the function to find out why."
@@ -44,7 +43,8 @@ def diagnose(call: Call, outputs: dict[str, Any]) -> Diagnosis:
 
 def diagnose_error(call: Call) -> Diagnosis | None:
     """Explains why a callback or a check in `call` raised. None if no non-finite value is behind that."""
-    if (traced := _traced_whole(call, checks=True)) is None:
+    traced = _traced_whole(call, checks=True)
+    if traced is None:
         return None
 
     def first_raise(replay: Traced) -> tuple[Alarm, decisions.Path] | None:
@@ -54,22 +54,25 @@ def diagnose_error(call: Call) -> Diagnosis | None:
     def goes_through(trial: Traced) -> bool:
         return first_raise(trial) is None
 
-    if (raised := first_raise(traced)) is None:
+    raised = first_raise(traced)
+    if raised is None:
         return None
     (check, _, _), path = raised
     error, tests = callbacks.first_error(check), (decisions.is_nan, decisions.is_infinite)
     before_checks = decisions.every_decision(traced.program.pruned_to([]))
     suspects = Suspects(traced, decisions.alarms_on(before_checks, *tests), path)
-    if guilty := suspects.guilty(goes_through, suspects.all):
+    guilty = suspects.guilty(goes_through, suspects.all)
+    if guilty:
         diagnosis = suspects.blame_guilty(guilty, "and led to the error.", goes_through)
-    elif (given := Suspects(traced, decisions.alarms_on([check], *tests), path)).all:
-        diagnosis = given.blame(given.all, "which raised the error.")
-    elif origins := [suspect for suspect in suspects.all if isinstance(suspect, Event)]:
-        doubt = "before the error. With it mended, the replay still raises, so look for another cause too."
-        diagnosis = suspects.blame(origins, doubt)
-    else:
+        return dataclasses.replace(diagnosis, error=error)
+    given = Suspects(traced, decisions.alarms_on([check], *tests), path)
+    if given.all:
+        return dataclasses.replace(given.blame(given.all, "which raised the error."), error=error)
+    origins = [suspect for suspect in suspects.all if isinstance(suspect, Event)]
+    if not origins:
         return None
-    return dataclasses.replace(diagnosis, error=error)
+    doubt = "before the error. With it mended, the replay still raises, so look for another cause too."
+    return dataclasses.replace(suspects.blame(origins, doubt), error=error)
 
 
 def diagnose_loops(call: Call) -> Diagnosis | None:
@@ -92,7 +95,8 @@ def diagnose_loops(call: Call) -> Diagnosis | None:
     suspects = Suspects(traced, decisions.alarms_on(list(conditions), decisions.is_nan))
     rang = [(suspect, suspects.decision(suspect)) for suspect in suspects.all]
     ending = [suspect for suspect, at in rang if decisions.ended_its_loop(traced.top, at, conditions[at.op])]
-    if guilty := suspects.guilty(changes_the_result, ending, only_guards=True):
+    guilty = suspects.guilty(changes_the_result, ending, only_guards=True)
+    if guilty:
         return suspects.blame(
             guilty, "which says when a while loop ends. The outputs look sound, but are wrong."
         )
@@ -138,7 +142,8 @@ class Analysis:
     def _choose(self) -> Diagnosis:
         """The findings are tried in order of priority."""
         search = self.search
-        if diagnosis := self._blame_argument(nans):
+        diagnosis = self._blame_argument(nans)
+        if diagnosis:
             return diagnosis
         if search.origin is not None:
             return self._located(search.origins)
@@ -146,7 +151,8 @@ class Analysis:
             return dataclasses.replace(
                 explain_fusion(self.traced.runner, search.mismatch), output=self._output()
             )
-        if diagnosis := self._behind_padding() or self._blame_argument(nonfinite):
+        diagnosis = self._behind_padding() or self._blame_argument(nonfinite)
+        if diagnosis:
             return diagnosis
         if search.singularity is not None:
             return self._located([search.singularity])
@@ -175,7 +181,8 @@ class Analysis:
     def _blame_argument(self, test: Callable[[np.ndarray], np.ndarray]) -> Diagnosis | None:
         for path, tags in self.reached.items():
             x = self.arguments[path]
-            if (where := (tags > 0) & test(x)).any():
+            where = (tags > 0) & test(x)
+            if where.any():
                 output = self._output(int(tags[first_index(where)]))
                 given = to_host(self.traced.given[path], prefer_nonfinite)[first_index(where)]
                 note = f"It is {given:.7g}, which is too large for {x.dtype}." if np.isfinite(given) else None
@@ -185,12 +192,12 @@ class Analysis:
     def _located(self, origins: list[Event]) -> Diagnosis:
         traced, origin = self.traced, origins[0]
         traced.enter_custom_rules([event.op.site for event in origins])
-        if (growth := find_growth(traced.top, origin)) is not None:  # which overflows on many lines at once
+        growth = find_growth(traced.top, origin)
+        if growth is not None:  # which overflows on many lines at once
             diagnosis = located(traced, self.search, [origin], growth)
-        elif (earlier := self._behind(origins)) is not None:
-            diagnosis = earlier
         else:
-            diagnosis = with_remedy_tried(located(traced, self.search, origins), traced, origins)
+            earlier = self._behind(origins)
+            diagnosis = earlier or with_remedy_tried(located(traced, self.search, origins), traced, origins)
         note, argument = diagnosis.note, None
         if origin.kind == "compiled":
             note = _ROUNDING
@@ -210,7 +217,8 @@ class Analysis:
         others = [each for each in suspects.all if not isinstance(each, Event) or each.line not in lines]
         if not others or not trials.is_affordable(program, suspects.mended(others).program):
             return None
-        if not (guilty := suspects.guilty(self._helps, others)):
+        guilty = suspects.guilty(self._helps, others)
+        if not guilty:
             return None
         consequence = f"{_BECAME} That led to the later fault, which is gone without it."
         diagnosis = suspects.blame_guilty(
@@ -222,7 +230,8 @@ class Analysis:
         """The NaN without which the output would hold fewer of its deliberate infinities, if there is one."""
         alarms = decisions.alarms_on(decisions.every_decision(self.traced.program), decisions.is_nan)
         suspects = Suspects(self.traced, alarms)
-        if not (guilty := suspects.guilty(self._helps, suspects.all)):
+        guilty = suspects.guilty(self._helps, suspects.all)
+        if not guilty:
             return None
         if not decisions.concerns_a_loop(self.traced.program, suspects.decision(guilty[0])):
             chosen = suspects.blame(

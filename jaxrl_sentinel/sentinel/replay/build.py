@@ -98,11 +98,13 @@ class Builder:
             outs = [self.var(var.aval) for var in eqn.outvars]
             return self.emit(callbacks.guarded(eqn, ins, outs, site, self.axes, self.keeps_checks))[:-1]
         if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
-            if call := jaxprs.callee(eqn, ins):
+            call = jaxprs.callee(eqn, ins)
+            if call:
                 return self.inline(*jaxprs.split(call[0]), call[1], site)
             if name in _CONTROL_FLOW:
                 return _CONTROL_FLOW[name](self, eqn, ins, site)
-        if implementation := jaxprs.implementation(eqn):
+        implementation = jaxprs.implementation(eqn)
+        if implementation:
             return self.inline(*implementation, ins, site)
         outs = [self.var(var.aval) for var in eqn.outvars]
         if name in ("broadcast_in_dim", "convert_element_type") and self._fold(ins[0], outs[0], site):
@@ -206,7 +208,8 @@ class Builder:
             passed = self._with_constants(formal, ins[1:])
             return self.block(formal, site, lambda inner: inner.inline(*jaxprs.split(closed), passed, site))
 
-        if platforms := eqn.params.get("branches_platforms"):
+        platforms = eqn.params.get("branches_platforms")
+        if platforms:
             # Only the branch for this platform can be compiled.
             chosen = eqn.params["branches"][devices.platform_branch(platforms)]
             return self.inline(*jaxprs.split(chosen), ins[1:], site)

@@ -46,7 +46,8 @@ Kernel = Callable[..., list[Any]]
 
 def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kernel:
     """`op` as a jitted function, optionally with another primitive or other parameters."""
-    if (move := op.move) is not None:
+    move = op.move
+    if move is not None:
         return lambda x: [move(x)]
     if op.function is not None:
         return op.function
@@ -56,7 +57,8 @@ def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kern
 
 def numpy_kernel(op: Op, quick: bool = False) -> Callable[..., Arrays]:
     """The fastest way to run `op` by itself, from NumPy arrays to NumPy arrays. `quick` is `Runner`'s."""
-    if move := numpy_move(op):
+    move = numpy_move(op)
+    if move:
         return move
     if op.function is None and not any(var.key_dtype for var in op.ins):
         if op.name == "select_n":

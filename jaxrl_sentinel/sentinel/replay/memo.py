@@ -28,6 +28,7 @@ class Memo:
         if key in self._results:
             return self._results[key]
         outs = compute(op, ins)
-        if (total := self._bytes + sum(x.nbytes for x in outs)) <= MOST_KEPT:
+        total = self._bytes + sum(x.nbytes for x in outs)
+        if total <= MOST_KEPT:
             self._results[key], self._bytes = outs, total
         return outs

@@ -18,7 +18,8 @@ Shape = tuple[int, ...]
 
 def numpy_move(op: Op) -> Callable[..., Arrays] | None:
     """`op` as a function on NumPy arrays, if all it does is move elements about."""
-    if (move := op.move) is not None:
+    move = op.move
+    if move is not None:
         return lambda x: [np.asarray(move(x))]
     if op.name not in _MOVES or any(var.key_dtype for var in op.ins):
         return None

@@ -87,7 +87,8 @@ class Site:
 
     def written(self) -> ast.expr | None:
         """That expression as it is written, if its source can be read."""
-        if (expression := self.expression()) is None:
+        expression = self.expression()
+        if expression is None:
             return None
         code, offset = expression
         first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))

@@ -24,7 +24,8 @@ report_p.multiple_results = True
 
 
 def check(call: TracedCall, operands: Sequence[Any], results: Sequence[Any]) -> None:
-    if made := [results[i] for i in call.float_results]:
+    made = [results[i] for i in call.float_results]
+    if made:
         report_p.bind(*operands, *made, call=call, perturbed=(), levels=())
 
 

@@ -36,14 +36,16 @@ def _kept_in(state: State) -> KeptSteps | None:
 
 def first_break(before: State, after: State) -> Break | None:
     """Of the first environment that broke in an update. Every process must call this."""
-    if (kept := _kept_in(after)) is None:
+    kept = _kept_in(after)
+    if kept is None:
         return None
     return next(iter(_breaks(devices.gathered((_kept_in(before), kept)), 0, 1)), None)
 
 
 def local_breaks(before: State, after: State, most: int) -> list[Break]:
     """Likewise, of up to `most` environments on this process's devices."""
-    if (kept := _kept_in(after)) is None:
+    kept = _kept_in(after)
+    if kept is None:
         return []
     found: list[Break] = []
     for i, shard in enumerate(kept.breaks.addressable_shards):

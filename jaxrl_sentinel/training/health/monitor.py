@@ -85,12 +85,13 @@ def is_stuck(rows: Sequence[Row]) -> bool:
     The latest evaluation is held against the untrained policy's, or else late episodes against the first.
     """
     first, last = rows[0], rows[-1]
+    returns = [row["episode/sum_reward"] for row in rows if "episode/sum_reward" in row]
     if not first["updates"] and all("eval/episode_reward" in row for row in (first, last)):
         rise = last["eval/episode_reward"] - first["eval/episode_reward"]
         errors = [
             row.get("eval/episode_reward_std", 0) / math.sqrt(row["eval/episodes"]) for row in (first, last)
         ]
-    elif len(returns := [row["episode/sum_reward"] for row in rows if "episode/sum_reward" in row]) >= 8:
+    elif len(returns) >= 8:
         late = np.array_split(returns, 4)[-1]
         rise, errors = late.mean() - returns[0], [late.std(), late.std() / math.sqrt(len(late))]
     else:

@@ -42,21 +42,23 @@ _ABOUT_SPIKES = {
 def found(window: Window, stuck: bool) -> Iterator[tuple[str, str]]:
     """Causes come before their effects."""
     for symptom in (rewards, observations, gradients, kl, actions, entropy, value):
-        if message := symptom(window, stuck):
+        message = symptom(window, stuck)
+        if message:
             is_certain = not stuck or symptom(window, False) == message
-            yield symptom.__name__, "The return has not risen. " * (not is_certain) + message
+            yield symptom.__name__, message if is_certain else f"The return has not risen. {message}"
 
 
 def spikes(update: Update, spec: Spec) -> Iterator[tuple[str, str]]:
     for topic, advice in _ABOUT_SPIKES.items():
-        if (spike := update.signs.get(topic)) is None or not spike.entries:
+        spike = update.signs.get(topic)
+        if spike is None or not spike.entries:
             continue
         subject = (
             "The reward"
             if topic == "reward_spike"
             else f"The observation {name_entry(spec, int(spike.entry))}"
         )
-        others = f" So did {spike.entries - 1:,} more of its entries." * int(spike.entries > 1)
+        others = f" So did {spike.entries - 1:,} more of its entries." if spike.entries > 1 else ""
         usual = f"nearly all of the batch was between {spike.usual.low:.3g} and {spike.usual.high:.3g}"
         yield topic, f"{subject} spiked to {spike.value:.3g}, while {usual}.{others} {advice}"
 
@@ -66,11 +68,10 @@ def rewards(window: Window, stuck: bool) -> str | None:
     size = 1.0 if is_normalized else float(reward.size) * (scaling or 1)
     if size > _HUGE_REWARD.given(stuck) or 0 < size < _TINY_REWARD.given(stuck):
         term = window.largest_reward_term() if reward.size > _HUGE_REWARD.if_stuck else None
-        source = f", mostly from the term {term}" * bool(term)
+        source = f", mostly from the term {term}" if term else ""
         scaled = f", or {size:.2g} with a reward_scaling of {scaling:g}" if scaling not in (None, 1) else ""
-        flag = f", or pass --reward-scaling {10.0 ** -round(math.log10(reward.size)):g}" * (
-            scaling is not None
-        )
+        better = 10.0 ** -round(math.log10(reward.size))
+        flag = "" if scaling is None else f", or pass --reward-scaling {better:g}"
         return (
             f"Rewards reach {reward.size:.2g}{source}{scaled}. That is too "
             f"{'large' if size > 1 else 'small'} to learn from. Scale them to be near 1{flag}."
@@ -93,12 +94,13 @@ def observations(window: Window, stuck: bool) -> str | None:
             "is too small for the policy to see, even when normalised. Scale them to be near 1."
         )
     if huge.any() and not normalized:
+        flag = ", or pass --normalize-observations" if normalized is False else ""
         return (
             f"The observations {window.name_observations(huge)} reach {obs.size.max():.2g}, which saturates "
-            "the network. Scale them to be near "
-            f"1{', or pass --normalize-observations' * (normalized is False)}."
+            f"the network. Scale them to be near 1{flag}."
         )
-    if stuck and (offset := varies & (obs.size > _FAR_FROM_ZERO * obs.width)).any():
+    offset = varies & (obs.size > _FAR_FROM_ZERO * obs.width)
+    if stuck and offset.any():
         return (
             f"The observations {window.name_observations(offset)} vary only in their last digits. Subtract "
             "their offset in the environment, before they are rounded."
@@ -116,7 +118,7 @@ def gradients(window: Window, stuck: bool) -> str | None:
     peak = max(map(float, window.series("grad_norm")), default=0.0)
     where = f", and is largest in {max(sizes, key=sizes.__getitem__)}" if any(sizes.values()) else ""
     if norm > _HUGE_GRADIENT or peak > _HUGE_ONCE:
-        horizon = "Shorten --horizon-length. " * window.algorithm.differentiates_env
+        horizon = "Shorten --horizon-length. " if window.algorithm.differentiates_env else ""
         return (
             f"The gradient explodes: its norm reaches {peak:.2g}{where}. Clipping hides that, but the "
             f"direction is mostly noise. {horizon}Check the scale of the rewards and of any loss of your "
@@ -127,11 +129,8 @@ def gradients(window: Window, stuck: bool) -> str | None:
             f"The gradient vanishes: its norm is {norm:.2g}{where}. The optimiser hardly moves at that size. "
             "Scale the rewards up, or look for a saturated tanh or sigmoid on the way to them."
         )
-    if (
-        stuck
-        and any(sizes.values())
-        and (dead := [path for path in sizes if sizes[path] < _TINY_GRADIENT**2])
-    ):
+    dead = [path for path in sizes if sizes[path] < _TINY_GRADIENT**2]
+    if stuck and any(sizes.values()) and dead:
         return (
             f"No gradient reaches {listed(dead)}. Look for a stop_gradient, dead units, or an output that "
             "the loss does not use."
@@ -140,7 +139,8 @@ def gradients(window: Window, stuck: bool) -> str | None:
 
 
 def kl(window: Window, stuck: bool) -> str | None:
-    if not (divergence := window.typical("kl_mean")) > _KL.given(stuck):
+    divergence = window.typical("kl_mean")
+    if not divergence > _KL.given(stuck):
         return None
     return (
         "The policy changes too fast: its KL divergence from the one that collected the batch is "
@@ -151,7 +151,8 @@ def kl(window: Window, stuck: bool) -> str | None:
 
 def actions(window: Window, stuck: bool) -> str | None:
     shares = window.typical("saturated", np.zeros(0))
-    if not (stuck and (saturated := shares > _SATURATED).any()):
+    saturated = shares > _SATURATED
+    if not (stuck and saturated.any()):
         return None
     return (
         f"The actions are saturated: {listed([f'action[{i}]' for i in np.flatnonzero(saturated)])} is at a "
@@ -173,7 +174,8 @@ def entropy(window: Window, stuck: bool) -> str | None:
 
 
 def value(window: Window, stuck: bool) -> str | None:
-    if not (stuck and (explained := window.typical("explained_variance")) < _EXPLAINS_NOTHING):
+    explained = window.typical("explained_variance")
+    if not (stuck and explained < _EXPLAINS_NOTHING):
         return None
     return (
         f"The value function explains nothing: its explained variance is {explained:.2g}, where 1 is "

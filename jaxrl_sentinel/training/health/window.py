@@ -57,7 +57,8 @@ class Window:
     def largest_reward_term(self) -> str | None:
         """Of the environment's own metrics, the one nearest in size to the return, if any is near."""
         tallies = [update.tally for update in self._updates if update.tally.metrics is not None]
-        if not (total := abs(sum(float(tally.total_reward) for tally in tallies))):
+        total = abs(sum(float(tally.total_reward) for tally in tallies))
+        if not total:
             return None
         sums = np.abs(np.sum([np.asarray(tally.metrics)[0] for tally in tallies], axis=0, dtype=np.float64))
         terms = zip(self.algorithm.envs.env.metric_names, sums / total, strict=True)
@@ -76,4 +77,5 @@ def name_entry(spec: Spec, entry: int) -> str:
 
 def listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
+    named = ", ".join(names[:_MOST_NAMED])
+    return f"{named} and {more:,} more" if more > 0 else named

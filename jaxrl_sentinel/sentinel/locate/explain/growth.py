@@ -41,7 +41,8 @@ def find_growth(top: BlockRun, origin: Event) -> Growth | None:
     if origin.kind != "created" or at_pole or max(sizes, default=0) < huge:
         return None
     for history in _histories(top, origin.position.path):
-        if rate := _gradual_rate(history.sizes, min(huge, largest**0.25), largest):
+        rate = _gradual_rate(history.sizes, min(huge, largest**0.25), largest)
+        if rate:
             safe = int(np.argmax(np.append(history.sizes, np.inf) > largest**0.5)) - 1
             of: Any = "gradient" if history.backward else "value"
             horizon = history.skipped + len(history.sizes) - 1
@@ -62,9 +63,11 @@ def _histories(top: BlockRun, path: Path) -> Iterator[_History]:
         feeding = set(run.block.pruned_to(run.block.ops[index].ins).ops)
         whole = BlockRun.of(run.runner, run.block, run.ins, lambda op, _: bool(op.blocks), run.position)
         for earlier in reversed(range(index)):
-            if isinstance(loop := run.block.ops[earlier], Loop) and loop in feeding:
+            loop = run.block.ops[earlier]
+            if isinstance(loop, Loop) and loop in feeding:
                 yield from _of_loop(whole, earlier, None)
-        if len(sizes := _unrolled(run, index)):
+        sizes = _unrolled(run, index)
+        if len(sizes):
             yield _History(sizes, run.block.ops[index].site.backward)
 
 

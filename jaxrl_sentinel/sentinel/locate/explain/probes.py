@@ -39,14 +39,18 @@ def _upstream_of(top: BlockRun, path: tuple[int, ...]) -> Reading | None:
     runs = list(top.follow(path))
     run, index = runs.pop()
     ancestors = set(run.block.ops[index].ins)
-    while not (reading := _latest(run, index, ancestors)) and runs:
+    while True:
+        reading = _latest(run, index, ancestors)
+        if reading or not runs:
+            return reading
         inner, (run, index) = run, runs.pop()
         op, number = run.block.ops[index], inner.position.path[-1]
         if isinstance(op, Loop) and number > 0 and holds_probe(op):
             carried = zip(op.split(op.body.ins)[1], op.body.outs, strict=False)
             ancestors |= {out for var, out in carried if var in ancestors}
             previous = run.enter(index, number - 1)
-            if reading := _latest(previous, len(op.body.ops), ancestors & set(op.body.outs)):
+            reading = _latest(previous, len(op.body.ops), ancestors & set(op.body.outs))
+            if reading:
                 break
         passed = zip(reversed(inner.block.ins), reversed(op.ins), strict=False)
         ancestors = {actual for formal, actual in passed if formal in ancestors}
@@ -66,7 +70,8 @@ def _latest(run: BlockRun, stop: int, ancestors: set[Var]) -> Reading | None:
             if last >= 0:
                 inner = run.enter(index, last)
                 outs = {var for var, out in zip(inner.block.outs, op.outs, strict=True) if out in ancestors}
-                if reading := _latest(inner, len(inner.block.ops), outs):
+                reading = _latest(inner, len(inner.block.ops), outs)
+                if reading:
                     return reading
         ancestors.update(op.ins)
     return None

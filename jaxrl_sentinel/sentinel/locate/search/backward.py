@@ -80,9 +80,11 @@ class Search:
         tagged: dict[Var, np.ndarray | None] = {}
         for var, out, tag in zip(block.outs, recording.outs, tags, strict=True):
             if tag is not None:
-                if (lost := mask_tags(tag, np.isfinite(out))) is not None:
+                lost = mask_tags(tag, np.isfinite(out))
+                if lost is not None:
                     self.mismatch = Mismatch(block, ins, position)
-                    if not (lost & FORWARD).any() and (event := origin_of(block, var, lost, position)):
+                    event = None if (lost & FORWARD).any() else origin_of(block, var, lost, position)
+                    if event:
                         self._consider_origin(event)
                 tagged[var] = merge_tags(tagged.get(var), mask_tags(tag, nonfinite(out)))
         for index, (operands, results) in reversed(recording.kept.items()):
@@ -134,7 +136,8 @@ class Search:
         if not any(map(any_nonfinite, ins)):
             return [None] * len(ins)
         passing = tags
-        if kind := _event_kind(op, ins):
+        kind = _event_kind(op, ins)
+        if kind:
             self.findings += kind == "probe"
             pairs = zip(flow.outs, tags, strict=True)
             passing = [self.events.extend(kind, op, position, ins, out, tag, tag > 0) for out, tag in pairs]
@@ -160,8 +163,11 @@ class Search:
                 hidden = (tags[k] > 0) & inherited[k] & (align(ins[1], out.ndim) == 0)
                 if hidden.any():
                     self._note_line(describe_event("created", op, position, ins, out, tags[k], hidden))
+            if not from_nan:
+                continue
+            converted = (tags[k] > 0) & inherited[k] & ~from_nan[k] & nans(out)
             # This is the origin if the infinity is deliberate. If not, an earlier origin will replace it.
-            if from_nan and (converted := (tags[k] > 0) & inherited[k] & ~from_nan[k] & nans(out)).any():
+            if converted.any():
                 self._consider_origin(
                     describe_event("inf_to_nan", op, position, ins, out, tags[k], converted)
                 )
@@ -172,7 +178,8 @@ class Search:
         """Notes a non-finite constant that reaches an output: a NaN as a fault, most infinities as meant."""
         site = var.written_at or flow.op.site
         is_fault = nonfinite if has_infinite_float16_factor(flow.op) else nans
-        if event := self._use_of(is_fault, flow, var, reached, tags, position):
+        event = self._use_of(is_fault, flow, var, reached, tags, position)
+        if event:
             self._consider_origin(event)
         elif site.is_in_scipy_or_linalg():
             self.findings += 1
@@ -185,7 +192,8 @@ class Search:
     ) -> Event | None:
         """The event at which the elements of a constant that pass `test` enter the computation."""
         op, value = flow.op, np.asarray(var.value)
-        if not (where := (reached > 0) & test(value)).any():
+        where = (reached > 0) & test(value)
+        if not where.any():
             return None
         written_elsewhere = var.written_at is not None and var.written_at.frames()[:1] != op.site.frames()[:1]
         if written_elsewhere or op.name == "optimization_barrier":
@@ -196,7 +204,8 @@ class Search:
         # Other operands may be non-finite too. Make them finite, to see what the constant alone causes.
         alone = [x if x is var.value else np.where(nonfinite(x), np.ones_like(x), x) for x in flow.ins]
         for out, tag in zip(self.runner.run(op, alone), tags, strict=True):
-            if (where := (tag > 0) & test(out)).any():
+            where = (tag > 0) & test(out)
+            if where.any():
                 return describe_event("constant", op, position, flow.ins, out, tag, where)
         return None
 
@@ -208,7 +217,8 @@ class Search:
             self._note_line(event)
 
     def _note_line(self, event: Event) -> None:
-        if event.position.path < self._by_line.setdefault(line := event.line, event).position.path:
+        line = event.line
+        if event.position.path < self._by_line.setdefault(line, event).position.path:
             self._by_line[line] = event
 
 

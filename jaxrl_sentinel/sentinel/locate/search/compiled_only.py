@@ -17,7 +17,8 @@ from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
 
 def origin_of(block: Block, var: Var, tags: np.ndarray, position: Position) -> Event | None:
     """`tags` marks the elements of the block's output `var` that only the compiled run made infinite."""
-    if (op := _division_behind(var)) is None:
+    op = _division_behind(var)
+    if op is None:
         return None
     index = next((i for i, each in enumerate(block.ops) if var in each.outs), 0)
     shown = operations.unseen(op)
@@ -36,7 +37,8 @@ def origin_of(block: Block, var: Var, tags: np.ndarray, position: Position) -> E
 
 def _division_behind(var: Var) -> Op | None:
     """The division or negative power whose result `var` is a copy of, through any loops and branches."""
-    if (op := var.producer) is None:
+    op = var.producer
+    if op is None:
         return None
     if op.blocks:
         sources = [block.outs[op.outs.index(var)] for block in op.blocks]

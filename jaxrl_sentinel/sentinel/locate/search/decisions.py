@@ -69,7 +69,8 @@ def loop_conditions(program: Block) -> dict[Op, Var]:
     for flag in [var for loop in loops for var in (loop.ins[-1], loop.body.outs[-1])]:
         pending, seen = [flag], set()
         while pending:
-            if (op := pending.pop().producer) is not None and op not in seen:
+            op = pending.pop().producer
+            if op is not None and op not in seen:
                 seen.add(op)
                 found |= {op: flag} if is_decision(op) else {}
                 pending += [var for var in op.ins if not is_float(var.dtype)]
@@ -90,10 +91,12 @@ def ended_its_loop(top: BlockRun, decision: Event, flag: Var) -> bool:
 def first_alarm(run: BlockRun, alarms: Sequence[Alarm]) -> tuple[Alarm, Path] | None:
     """The alarm that rings first, and where."""
     for index, op, own in _alarmed(run, alarms, None):
-        if not op.blocks and (rung := [alarm for alarm in own if _rings(run, index, alarm).any()]):
+        rung = [] if op.blocks else [alarm for alarm in own if _rings(run, index, alarm).any()]
+        if rung:
             return rung[0], run.position.inside(index).path
         for number, these in _inside(run, index, own, None, large=True) if op.blocks else ():
-            if found := first_alarm(run.enter(index, number), these):
+            found = first_alarm(run.enter(index, number), these)
+            if found:
                 return found
     return None
 
@@ -116,7 +119,8 @@ def follow(search: Search, run: BlockRun, alarms: Sequence[Alarm], until: Path |
             if any(tag is not None for tag in tags):
                 seed(index, search.out_of(op, run.operands(index), number, tags, position))
         for alarm in () if op.blocks else own:
-            if (where := _rings(run, index, alarm)).any():
+            where = _rings(run, index, alarm)
+            if where.any():
                 x, tag = run.operands(index)[op.ins.index(alarm.var)], search.events.start(0, where)
                 tag = np.asarray(tag & ~FORWARD) if op.site.backward else tag
                 tag = search.events.extend("decision", op, position, [], x, tag, where)
@@ -133,7 +137,8 @@ def _alarmed(
     for alarm in alarms:
         by_op.setdefault(alarm.op, []).append(alarm)
     for index, op in enumerate(run.block.ops[: until[0] + 1] if until else run.block.ops):
-        if own := [alarm for inner in op.walk() for alarm in by_op.get(inner, ())]:
+        own = [alarm for inner in op.walk() for alarm in by_op.get(inner, ())]
+        if own:
             yield index, op, own
 
 

@@ -112,12 +112,14 @@ class EventLog:
 
     def follow(self, tag: int) -> Iterator[Event]:
         """The events on the way from an element with this tag to the output."""
-        while isinstance(link := self.links[tag & ~FLAGS], Event):
+        link = self.links[tag & ~FLAGS]
+        while isinstance(link, Event):
             yield link
-            tag = link.tag
+            link = self.links[link.tag & ~FLAGS]
 
     def output(self, tag: int) -> int:
         """The number of the output that `tag` leads to."""
-        while isinstance(link := self.links[tag & ~FLAGS], Event):
-            tag = link.tag
+        link = self.links[tag & ~FLAGS]
+        while isinstance(link, Event):
+            link = self.links[link.tag & ~FLAGS]
         return link

@@ -67,7 +67,8 @@ class LoopSearch:
                 y_tags=[None if tag is None else tag[start:stop] for tag in self.y_tags],
             )
             while rest.count:
-                if not (count := self._skip(rest)):
+                count = self._skip(rest)
+                if not count:
                     self._stop_skipping()
                     self._visit(rest.last())
                 rest = rest.part(0, rest.count - max(count, 1))
@@ -112,7 +113,10 @@ class LoopSearch:
 
     def _skip(self, rest: Iterations) -> int:
         """Skips as many of the last of these iterations as the skipper allows, and returns how many."""
-        if self.skipper is None or not (count := self.skipper.skip(rest)):
+        if self.skipper is None:
+            return 0
+        count = self.skipper.skip(rest)
+        if not count:
             return 0
         self.skipped = rest.last(count).part(0, 1)
         self.carry_tags = self.skipper.carry_tags

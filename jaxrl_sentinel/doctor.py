@@ -20,7 +20,7 @@ from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.installation import Finding, Status, Verdict
 from jaxrl_sentinel.training import caller_state
 from jaxrl_sentinel.training.devices import DETERMINISM_FLAG, SPLIT, choose, is_deterministic, mapped, mesh_of
-from jaxrl_sentinel.training.health import simulator
+from jaxrl_sentinel.training.health import monitor
 from jaxrl_sentinel.training.jobs import launch
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.settings.resolving import resolve
@@ -55,7 +55,7 @@ def gradient(env: str, given: Mapping[str, object], sink: Sink) -> Finding:
     with launch.create(settings, joining.current(), sink) as job:
         sink.phase("checking the simulator's gradient")
         try:
-            report = simulator.check(job.algorithm.envs.env, settings.run.seed)
+            report = monitor.simulator_report(job.algorithm.envs.env, settings.run.seed)
         except (TypeError, ValueError) as error:
             job.trace()  # APG's own refusal has a remedy
             return Finding(

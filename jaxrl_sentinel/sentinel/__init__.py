@@ -1,1 +1,14 @@
-"""Tools that find numerical faults in any JAX program. They know nothing of RL."""
+"""Tools that find numerical faults in any JAX program. They know nothing of RL.
+
+    audit        are the replicas finite, and the same?
+    locate       which line made this NaN? `debug_nans`, `watch` and `probe` serve it
+    gradient     is JAX's derivative the slope?
+    compare      which line loses the digits?
+    divergence   where do the replicas part?
+
+All but the audit put their question to one engine, `replay`, and each returns a `report`. `endless` tells a
+loop that never ends from a slow one, and `processes` has small exchanges between the processes of a job.
+
+Code outside this package uses only what a tool's `__init__` exports, and the single modules here. This file
+imports nothing, so that the audit does not pay for the replay.
+"""

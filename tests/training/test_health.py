@@ -14,8 +14,8 @@ from jaxrl_sentinel.algorithms import signs
 from jaxrl_sentinel.algorithms.state import Tally, Update
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.checked import CheckedEnv
-from jaxrl_sentinel.training.health import monitor, simulator, symptoms
-from jaxrl_sentinel.training.health.window import Window
+from jaxrl_sentinel.training.health import monitor, symptoms
+from jaxrl_sentinel.training.health.symptoms import Window
 from tests.runs import TINY, summary
 from tests.sentinel.locate.expect import marked
 from tests.toys import STEPS, Point, small_ppo
@@ -152,7 +152,7 @@ def test_explained_variance_matches_numpy():
     ids=["rounded", "switched", "sparse"],
 )
 def test_a_control_cost_does_not_hide_a_cut(cart):
-    report = simulator.check(CheckedEnv(cart), seed=0)
+    report = monitor.simulator_report(CheckedEnv(cart), seed=0)
     assert report.verdict == "cut" and marked(report.origin.frames), report
 
 
@@ -160,7 +160,7 @@ def test_a_control_cost_does_not_hide_a_cut(cart):
     "cart", [Cart(), Cart(seen=jnp.round), Cart(force=lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x))]
 )
 def test_a_simulator_with_a_slope_passes(cart):
-    assert (report := simulator.check(CheckedEnv(cart), seed=0)).verdict == "agrees", report
+    assert (report := monitor.simulator_report(CheckedEnv(cart), seed=0)).verdict == "agrees", report
 
 
 def stopped():

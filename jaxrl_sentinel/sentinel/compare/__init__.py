@@ -2,15 +2,13 @@
 
 It is built on `sentinel.replay`. Read it in this order:
 
-    api        `compare`
-    sides      the two runs, for each thing that a function can be compared against
-    judging    whether their outputs differ by more than rounding explains
+    api        `compare`, and its report
+    sides      the two runs, and whether their outputs differ by more than rounding explains
     origin     bisects for the operations that must be exact for the difference to go
-    advice     the cause and the remedy, for the `report`
+    advice     the cause and the remedy
 """
 
-from jaxrl_sentinel.sentinel.compare.api import compare
-from jaxrl_sentinel.sentinel.compare.report import Comparison
+from jaxrl_sentinel.sentinel.compare.api import Comparison, compare
 from jaxrl_sentinel.sentinel.compare.sides import Against
 
 __all__ = ["Against", "Comparison", "compare"]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
-from jaxrl_sentinel.sentinel.compare.judging import Difference
 from jaxrl_sentinel.sentinel.compare.origin import Origin, Spot, is_out_of_range, narrows
+from jaxrl_sentinel.sentinel.compare.sides import Difference
 
 NO_ORIGIN = (
     "No operation's rounding explains the difference. Suspect a callback, state that changes between calls, "

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
-from jaxrl_sentinel.sentinel.compare.judging import Difference, errors
-from jaxrl_sentinel.sentinel.compare.sides import Sides
+from jaxrl_sentinel.sentinel.compare.sides import Difference, Sides, errors
 from jaxrl_sentinel.sentinel.replay import precision
-from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.context import report_progress
+from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Values, bind_op, stage
 from jaxrl_sentinel.sentinel.replay.swaps import Choice, Focus, Swapper, first
 

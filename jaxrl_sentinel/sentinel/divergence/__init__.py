@@ -2,14 +2,11 @@
 
 It is built on `sentinel.replay`. Read it in this order:
 
-    api       `locate_divergence`
-    leaves    which outputs should be the same on every device, and are not
+    api       `locate_divergence`, and its report
+    leaves    which outputs should be the same on every device and are not, and which argument is behind that
     entry     follows such a leaf back to where it met a per-device value
-    source    works out which argument that value came from
-    report    the result, with its remedy
 """
 
-from jaxrl_sentinel.sentinel.divergence.api import locate_divergence
-from jaxrl_sentinel.sentinel.divergence.report import DivergenceReport
+from jaxrl_sentinel.sentinel.divergence.api import DivergenceReport, locate_divergence
 
 __all__ = ["DivergenceReport", "locate_divergence"]

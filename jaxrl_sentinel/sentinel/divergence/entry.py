@@ -14,12 +14,11 @@ from jaxrl_sentinel.sentinel.divergence.leaves import Leaf, differs
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm, first_rings
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
-from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence
-from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.program import Axes, Block, Branch, Loop, Op, Var
-from jaxrl_sentinel.sentinel.replay.runner import Runner
+from jaxrl_sentinel.sentinel.replay.runner import BlockRun, Runner
 
 
 class Entry(NamedTuple):

@@ -11,12 +11,12 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.sentinel.gradient.differences import Slopes
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
-from jaxrl_sentinel.sentinel.gradient.slopes import Slopes
 from jaxrl_sentinel.sentinel.replay import precision
 from jaxrl_sentinel.sentinel.replay.build import Builder
+from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.devices import to_host
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 
 Name = Literal["reverse", "forward", "stepwise"]
 

@@ -9,9 +9,8 @@ from typing import Literal
 import numpy as np
 
 from jaxrl_sentinel.sentinel.gradient.derivatives import Derivative, Mode
-from jaxrl_sentinel.sentinel.gradient.differences import Differences, Method
+from jaxrl_sentinel.sentinel.gradient.differences import Differences, Method, Slopes
 from jaxrl_sentinel.sentinel.gradient.problem import random_factors
-from jaxrl_sentinel.sentinel.gradient.slopes import Slopes
 
 TOLERANCE = 1e-3
 """A derivative may be off by this share of the slope, as one from an iterative solver is."""

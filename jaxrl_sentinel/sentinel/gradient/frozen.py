@@ -20,7 +20,7 @@ from jaxrl_sentinel.sentinel.gradient.program import Rule
 from jaxrl_sentinel.sentinel.replay import precision
 from jaxrl_sentinel.sentinel.replay.build import Builder
 from jaxrl_sentinel.sentinel.replay.dependence import Marks
-from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
 from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values
 

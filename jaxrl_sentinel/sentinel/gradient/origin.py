@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_sentinel.sentinel.gradient.differences import Differences
+from jaxrl_sentinel.sentinel.gradient.differences import RATIO, Differences
 from jaxrl_sentinel.sentinel.gradient.faults import Fault
 from jaxrl_sentinel.sentinel.gradient.frozen import Suspects
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.gradient.program import Rule, all_ops
-from jaxrl_sentinel.sentinel.gradient.slopes import RATIO
+from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.program import Op
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.swaps import Choice, first
 
 # Freezing must change the slope by this share of the fault. A backward rule is frozen only roughly.

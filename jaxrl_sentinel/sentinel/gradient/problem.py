@@ -13,11 +13,10 @@ from jaxrl_sentinel.sentinel.gradient import program
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.build import host_inputs
 from jaxrl_sentinel.sentinel.replay.call import Call
-from jaxrl_sentinel.sentinel.replay.context import tool_name
+from jaxrl_sentinel.sentinel.replay.context import report_progress, tool_name
 from jaxrl_sentinel.sentinel.replay.dependence import union
 from jaxrl_sentinel.sentinel.replay.precision import has_fixed_dtypes, wide_dtype, widen
 from jaxrl_sentinel.sentinel.replay.program import Op, Var
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 
 
 class Flat:

@@ -7,11 +7,11 @@ from jax import lax
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.gradient import cuts
+from jaxrl_sentinel.sentinel.gradient.api import Check, cut_report
 from jaxrl_sentinel.sentinel.gradient.derivatives import Reverse
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.gradient.program import slopes
 from jaxrl_sentinel.sentinel.gradient.report import GradientReport
-from jaxrl_sentinel.sentinel.gradient.verdict import Check, cut_report
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union

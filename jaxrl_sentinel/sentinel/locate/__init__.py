@@ -2,15 +2,20 @@
 
 Read it in this order:
 
-    api          `locate` and `locate_progress`
+    api          `locate`, `Locator` for many calls of one function, and `locate_progress`
     verdict      runs the search, and chooses the verdict
     tracing      traces the function so that non-finite constants can be blamed
     search/      follows non-finite output elements back to their origin
     trials       mends lines in the replay, to test a suspect or a remedy
-    indirect     blames a value that did its harm as a condition, a mask or an index
-    located      gathers all that is known about an origin
-    explain/     adds findings about that origin: its cause, a growth rate, the nearest probes
-    diagnosis    the result, which `text` puts into words
+    blame        gathers all that is known about an origin, even one that did its harm as a condition
+    diagnosis    the result, and its text
+
+After the search, each of these adds one finding:
+
+    remedies     the likely cause, and what to do about it
+    growth       how fast a loop's carry grew before it overflowed
+    probes       the probes before and after the fault
+    fusion       the operations that fail only when they are compiled together
 
 `nonfinite` has the tests for NaN and infinity that all of these share.
 """

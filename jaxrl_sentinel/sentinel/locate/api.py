@@ -14,8 +14,7 @@ from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.locate.verdict import Analysis, diagnose, diagnose_error, diagnose_loops
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.call import Call
-from jaxrl_sentinel.sentinel.replay.context import replaying
-from jaxrl_sentinel.sentinel.replay.progress import progress_to, report_progress
+from jaxrl_sentinel.sentinel.replay.context import progress_to, replaying, report_progress
 
 
 def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:

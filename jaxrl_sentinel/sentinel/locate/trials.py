@@ -1,4 +1,4 @@
-"""Mends lines in the replay, to see whether a fault goes away."""
+"""Mends lines in the replay, or reruns it with more precision, to see whether a fault goes away."""
 
 import dataclasses
 import functools
@@ -7,11 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
-from jaxrl_sentinel.sentinel.locate.search.events import Event
-from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
+from jaxrl_sentinel.sentinel.locate.nonfinite import nonfinite
+from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
+from jaxrl_sentinel.sentinel.replay.context import replaying, report_progress
+from jaxrl_sentinel.sentinel.replay.precision import bind_highest, stage_wide
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.staging import Values, stage
 
 MOST_OPERATIONS = 20_000
 """A trial is left out if it would compile more than this, which takes about a minute."""
@@ -146,3 +151,28 @@ def _compiled(guard: Callable[[Any, Any], Any] | None) -> Callable[[Any], list[A
         return [jnp.where(jnp.isfinite(x), guard(x, jnp.finfo(x.dtype)).astype(x.dtype), x)]
 
     return jax.jit(function, inline=True)
+
+
+def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool]:
+    """Whether more precision removes the fault. `faulty` marks the output elements that must be mended."""
+
+    def cures(run: Callable[[Values], Values], compiled: bool) -> bool:
+        outs = (jax.jit(run) if compiled else run)(list(ins))
+        return not any(
+            (nonfinite(np.asarray(out)) & mask).any() for out, mask in zip(outs, faulty, strict=True)
+        )
+
+    with replaying("locate"):
+        # Compiling can by itself remove a fault, or cause one. Precision must be the only thing that changes.
+        report_progress("running again unchanged")
+        compiled = next((c for c in (True, False) if not cures(lambda xs: stage(program, xs), c)), None)
+        if compiled is None:
+            raise ValueError(
+                "The fault does not recur when the function is rerun, so nothing can be compared."
+            )
+        report_progress("running again with the highest matmul precision")
+        highest = cures(lambda xs: stage(program, xs, bind_highest), compiled)
+        report_progress("running again in float64")
+        with jax.enable_x64(True):
+            wide = cures(lambda xs: stage_wide(program, xs), compiled)
+    return {"float64": wide, "highest_matmul": highest}

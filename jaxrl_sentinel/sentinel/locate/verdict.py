@@ -10,19 +10,18 @@ import numpy as np
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.leaves import holds_floats, is_array
 from jaxrl_sentinel.sentinel.locate import trials
+from jaxrl_sentinel.sentinel.locate.blame import Suspects, located, with_remedy_tried
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
-from jaxrl_sentinel.sentinel.locate.explain.fusion import explain_fusion
-from jaxrl_sentinel.sentinel.locate.explain.growth import find_growth
-from jaxrl_sentinel.sentinel.locate.explain.precision import try_precision
-from jaxrl_sentinel.sentinel.locate.indirect import Suspects
-from jaxrl_sentinel.sentinel.locate.located import located, with_remedy_tried
+from jaxrl_sentinel.sentinel.locate.fusion import explain_fusion
+from jaxrl_sentinel.sentinel.locate.growth import find_growth
 from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfinite, prefer_nonfinite
 from jaxrl_sentinel.sentinel.locate.search import decisions
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.locate.tracing import Traced
-from jaxrl_sentinel.sentinel.replay import callbacks
+from jaxrl_sentinel.sentinel.locate.trials import try_precision
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm
 from jaxrl_sentinel.sentinel.replay.arrays import first_index
+from jaxrl_sentinel.sentinel.replay.build import first_error
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.devices import to_host
 from jaxrl_sentinel.sentinel.replay.source import Site
@@ -58,7 +57,7 @@ def diagnose_error(call: Call) -> Diagnosis | None:
     if raised is None:
         return None
     (check, _, _), path = raised
-    error, tests = callbacks.first_error(check), (decisions.is_nan, decisions.is_infinite)
+    error, tests = first_error(check), (decisions.is_nan, decisions.is_infinite)
     before_checks = decisions.every_decision(traced.program.pruned_to([]))
     suspects = Suspects(traced, decisions.alarms_on(before_checks, *tests), path)
     guilty = suspects.guilty(goes_through, suspects.all)

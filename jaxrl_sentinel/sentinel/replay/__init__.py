@@ -29,20 +29,14 @@ A tool can change the engine in five ways:
 
 The modules, in the order that a tool meets them:
 
-    context, progress   the tool that is running, and messages about slow steps
+    context             the tool that is running, and messages about slow steps
     call                a function and its arguments, run and traced on copies
-    build               from a jaxpr to a `program`, using `jaxprs`, `source`, `devices` and `callbacks`
-    runner              runs blocks and loops: by `kernels` and `moves` singly, by `staging` compiled
+    build               from a jaxpr to a `program`, using `source` and `devices`
+    runner              runs blocks and loops: by `kernels` singly, by `staging` compiled
     executables         compiles those parts, several at a time
-    memo                keeps the results of large loops, which a search runs more than once
-    compiling           options that shorten the compilation of a large block
-    block_run           enters an iteration or a branch, and keeps count of the position
     alarms              finds the first iteration in which a value passes a test
     dependence          works out what depends on what, without running anything
     precision           stages a program in float64, or with the highest matmul precision
     swaps               bisects for a cause, by swapping operations in a compiled program
-    operations          an operation as a report shows it
-    custom_rules        finds the lines of a custom derivative rule, where JAX does not record them
-
-This file imports nothing, so that importing `jaxprs` alone stays cheap.
+    operations          an operation as a report holds it, which `text` puts into words
 """

@@ -1,11 +1,13 @@
-"""The context in which a tool runs a function and replays it."""
+"""The context in which a tool runs a function and replays it, and its messages about slow steps."""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+
+from jaxrl_sentinel import background
 
 _tool: contextvars.ContextVar[str | None] = contextvars.ContextVar("replay_tool", default=None)
 
@@ -33,3 +35,25 @@ def is_replaying() -> bool:
 
 def tool_name() -> str:
     return _tool.get() or "This tool"
+
+
+_callback: contextvars.ContextVar[Callable[[str], object] | None] = contextvars.ContextVar(
+    "replay_progress", default=None
+)
+
+
+@contextlib.contextmanager
+def progress_to(callback: Callable[[str], object]) -> Iterator[None]:
+    """Within this context, every message given to `report_progress` goes to `callback`."""
+    token = _callback.set(callback)
+    try:
+        yield
+    finally:
+        _callback.reset(token)
+
+
+def report_progress(message: str) -> None:
+    background.doing(message)
+    callback = _callback.get()
+    if callback is not None:
+        callback(message)

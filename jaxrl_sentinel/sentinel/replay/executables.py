@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_sentinel.background import Background
+from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Var
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.staging import Stager
 
 # A loop runs in chunks of at most this many iterations and about this many bytes.

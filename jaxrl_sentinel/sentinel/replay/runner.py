@@ -1,7 +1,12 @@
-"""Runs parts of a program, either compiled or one operation at a time."""
+"""Runs parts of a program, either compiled or one operation at a time.
+
+`Runner` runs a block, `LoopRun` any part of a loop, and `BlockRun` steps into an iteration of a loop or a
+branch of a cond, and keeps count of the position.
+"""
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,10 +17,38 @@ from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, take_step
 from jaxrl_sentinel.sentinel.replay.executables import Executables, chunk_size
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_kernel
-from jaxrl_sentinel.sentinel.replay.memo import Memo
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.staging import Stager, stage
 from jaxrl_sentinel.upstream import quick_options
+
+MOST_HASHED, MOST_KEPT = 16 << 20, 256 << 20
+"""Bytes of one operation's operands, and of all results. Beyond either, an operation just runs again."""
+
+
+class Memo:
+    """Keeps the results of large loops and conds, such as a simulator's substeps.
+
+    A search runs them again on the same operands: to enter a later iteration, and to try a mended program.
+    Once full, it keeps what it has, since a loop that runs again begins with its first iteration.
+    """
+
+    def __init__(self) -> None:
+        self._results: dict[tuple[Op, bytes], Arrays] = {}
+        self._bytes = 0
+
+    def run(self, compute: Callable[[Op, Arrays], Arrays], op: Op, ins: Arrays) -> Arrays:
+        """`compute(op, ins)`, or what it gave before for the same bits."""
+        if sum(x.nbytes for x in ins) > MOST_HASHED:
+            return compute(op, ins)
+        key = op, hashlib.sha256(b"".join(x.tobytes() for x in ins)).digest()
+        if key in self._results:
+            return self._results[key]
+        outs = compute(op, ins)
+        total = self._bytes + sum(x.nbytes for x in outs)
+        if total <= MOST_KEPT:
+            self._results[key], self._bytes = outs, total
+        return outs
+
 
 # Given an operation and its results, says whether to record them.
 Keep = Callable[[Op, Arrays], bool]
@@ -239,3 +272,59 @@ def _pad(stack: np.ndarray, size: int) -> np.ndarray:
     padded = np.zeros((size, *stack.shape[1:]), stack.dtype)
     padded[: len(stack)] = stack
     return padded
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """A point in a program's execution.
+
+    `path` holds the index of an operation in the outermost block. For a loop or a cond, the iteration or the
+    branch follows, then an index in the inner block, and so on. Paths sort in the order of execution.
+    `steps` holds the step of each enclosing loop in forward time, which is what a user is shown.
+    """
+
+    path: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+
+    def inside(self, number: int, step: int | None = None) -> "Position":
+        return Position((*self.path, number), self.steps if step is None else (*self.steps, step))
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockRun:
+    """One execution of a block, run one operation at a time."""
+
+    runner: Runner
+    block: Block
+    ins: Arrays
+    keep: Keep
+    position: Position
+    recording: Recording
+
+    @classmethod
+    def of(
+        cls, runner: Runner, block: Block, ins: Arrays, keep: Keep, position: Position | None = None
+    ) -> "BlockRun":
+        return cls(runner, block, ins, keep, position or Position(), runner.step_through(block, ins, keep))
+
+    def operands(self, index: int) -> Arrays:
+        """The operands of the operation at `index`, which `keep` must have chosen."""
+        return self.recording.kept[index][0]
+
+    def enter(self, index: int, number: int) -> "BlockRun":
+        """Steps through iteration `number` of the loop at `index`, or branch `number` of the cond there."""
+        op, position = self.block.ops[index], self.position.inside(index)
+        if isinstance(op, Loop):
+            loop_run = LoopRun(self.runner, op, self.operands(index))
+            block, ins = op.body, loop_run.inputs(number)
+            position = position.inside(number, loop_run.step(number))
+        else:
+            assert isinstance(op, Branch)
+            block, ins, position = op.branches[number], self.operands(index)[1:], position.inside(number)
+        return BlockRun.of(self.runner, block, ins, self.keep, position)
+
+    def follow(self, path: tuple[int, ...]) -> Iterator[tuple["BlockRun", int]]:
+        """Yields each block along `path`, this one first, with the index at which the path goes on in it."""
+        yield self, path[0]
+        if len(path) > 1:
+            yield from self.enter(path[0], path[1]).follow(path[2:])

@@ -2,8 +2,7 @@
 
 api        `watch`, and what it keeps on the host
 calls      one traced call of the function, and its replay
-taps       identities around the call, whose transposes see its cotangents
-reports    the check on the device, which sends a bad call to the host
+taps       the check on the device, and the identities around the call that see its cotangents
 """
 
 from jaxrl_sentinel.sentinel.watch.api import Watched, watch

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
 from jaxrl_sentinel.sentinel.replay.context import is_replaying
-from jaxrl_sentinel.sentinel.watch import reports, taps
+from jaxrl_sentinel.sentinel.watch import taps
 from jaxrl_sentinel.sentinel.watch.calls import Caught, TracedCall
 
 P = ParamSpec("P")
@@ -76,7 +76,7 @@ class Watched(Generic[P, R]):
         call, operands = TracedCall.of(self._fn, args, kwargs, self._receive)
         tapped, links = taps.enter(call, operands)
         results = call.run(*tapped)
-        reports.check(call, operands, results)
+        taps.check(call, operands, results)
         return call.unflatten(taps.leave(results, links))
 
     @property

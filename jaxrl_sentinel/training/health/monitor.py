@@ -4,18 +4,24 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_sentinel.algorithms.state import Update
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.background import Background
-from jaxrl_sentinel.training.health import simulator, symptoms
-from jaxrl_sentinel.training.health.window import Window
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.sentinel.gradient import GradientReport, check_simulator
+from jaxrl_sentinel.training.health import symptoms
+from jaxrl_sentinel.training.health.symptoms import Window
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.sinks.base import Row, Sink
 
 _WINDOW = 10  # updates
 _PATIENCE = 20  # updates before a return can be called stuck
 _STANDARD_ERRORS = 2
+_STARTS, _STEPS = 4, 3  # of the check of a simulator
 
 
 class Monitor:
@@ -35,7 +41,7 @@ class Monitor:
             and job.processes.is_first
             and not job.is_repeat
         ):
-            check = functools.partial(simulator.warning, job.algorithm.envs.env, run.seed)
+            check = functools.partial(_simulator_warning, job.algorithm.envs.env, run.seed)
             self._simulator = Background("the gradient check", check)  # so training need not wait for it
 
     def after_update(self, update: Update, number: int) -> None:
@@ -97,3 +103,27 @@ def is_stuck(rows: Sequence[Row]) -> bool:
     else:
         return False
     return bool(rise <= _STANDARD_ERRORS * math.hypot(*errors))
+
+
+def simulator_report(env: CheckedEnv, seed: int) -> GradientReport:
+    """Checks the gradient of an environment's first few steps, from a few starts, with random actions."""
+    starts, _ = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(np.uint32(seed)), _STARTS))
+    drawn = np.random.default_rng(seed).uniform(-0.9, 0.9, (_STARTS, _STEPS, env.spec.action_size))
+    actions = env.spec.scaled(jnp.asarray(drawn, env.dtype))
+
+    def advance(state: PyTree, action: jax.Array) -> tuple[PyTree, dict[str, PyTree]]:
+        state, step = env.step(state, action)
+        return state, {"obs": step.obs, "reward": step.reward}
+
+    return check_simulator(advance, starts, actions)
+
+
+def _simulator_warning(env: CheckedEnv, seed: int) -> str | None:
+    """What a run should say about its simulator's gradient, if anything."""
+    try:
+        report = simulator_report(env, seed)
+    except Exception as error:
+        return f"The simulator's gradient could not be checked ({type(error).__name__}: {error})."
+    if report.verdict == "agrees":
+        return None
+    return f"The simulator's gradient has a fault. APG relies on it, and PPO does not.\n{report}"

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxrl_sentinel.sentinel.replay import memo, program
+from jaxrl_sentinel.sentinel.replay import program, runner
 from jaxrl_sentinel.sentinel.replay.arrays import any_per_step, magnitude
-from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
 from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.program import Loop
-from jaxrl_sentinel.sentinel.replay.runner import LoopRun, Runner
+from jaxrl_sentinel.sentinel.replay.runner import BlockRun, LoopRun, Runner
 
 
 def first_above(bound, fn, *args):
@@ -90,12 +89,12 @@ def test_a_large_loop_runs_once_for_the_same_bits(substeps):
 
 
 def test_a_full_memo_keeps_its_first_results(substeps, monkeypatch):
-    monkeypatch.setattr(memo, "MOST_KEPT", 12)  # one result, with the loop's counter
+    monkeypatch.setattr(runner, "MOST_KEPT", 12)  # one result, with the loop's counter
     assert [substeps(x, 0) for x in (1, 2, 1, 2)] == [([8, 0], 3), ([16, 0], 6), ([8, 0], 6), ([16, 0], 9)]
 
 
 def test_large_operands_are_not_hashed(substeps, monkeypatch):
-    monkeypatch.setattr(memo, "MOST_HASHED", 4)
+    monkeypatch.setattr(runner, "MOST_HASHED", 4)
     assert [substeps(1, 0), substeps(1, 0)] == [([8, 0], 3), ([8, 0], 6)]
 
 

@@ -16,17 +16,27 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import (
     nans,
     nonfinite,
 )
-from jaxrl_sentinel.sentinel.locate.search.compiled_only import origin_of
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Flow, Move, Test, flow_of
-from jaxrl_sentinel.sentinel.locate.search.events import Event, EventLog, Kind, describe_event
+from jaxrl_sentinel.sentinel.locate.search.events import (
+    FORWARD,
+    UNABSORBED,
+    Event,
+    EventLog,
+    Kind,
+    Tags,
+    describe_event,
+    mask_tags,
+    merge_tags,
+)
 from jaxrl_sentinel.sentinel.locate.search.loops import LoopSearch
-from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD, UNABSORBED, Tags, mask_tags, merge_tags
+from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
-from jaxrl_sentinel.sentinel.replay.block_run import Position
+from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.devices import COLLECTIVES
+from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
+from jaxrl_sentinel.sentinel.replay.operations import Operand
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
-from jaxrl_sentinel.sentinel.replay.runner import Recording, Runner, taken_branches
+from jaxrl_sentinel.sentinel.replay.runner import Position, Recording, Runner, taken_branches
 from jaxrl_sentinel.sentinel.replay.source import Site
 
 
@@ -83,7 +93,7 @@ class Search:
                 lost = mask_tags(tag, np.isfinite(out))
                 if lost is not None:
                     self.mismatch = Mismatch(block, ins, position)
-                    event = None if (lost & FORWARD).any() else origin_of(block, var, lost, position)
+                    event = None if (lost & FORWARD).any() else _compiled_origin(block, var, lost, position)
                     if event:
                         self._consider_origin(event)
                 tagged[var] = merge_tags(tagged.get(var), mask_tags(tag, nonfinite(out)))
@@ -258,3 +268,46 @@ def _is_cotangent(var: Var) -> bool:
     while var.producer is not None and len(var.producer.ins) == 1:
         var = var.producer.ins[0]
     return var.producer is not None and var.producer.site.backward
+
+
+def _compiled_origin(block: Block, var: Var, tags: np.ndarray, position: Position) -> Event | None:
+    """Names the operation behind an infinity that a compiled block gave, and its stepwise run did not.
+
+    A divisor that is only a rounding error comes out differently in each, so the stepwise run may not fail.
+    But a forward pass hands its derivatives' factors straight to the backward pass. If the infinite output is
+    such a factor, the operation that computes it is the origin.
+
+    `tags` marks the elements of the block's output `var` that only the compiled run made infinite.
+    """
+    op = _division_behind(var)
+    if op is None:
+        return None
+    index = next((i for i, each in enumerate(block.ops) if var in each.outs), 0)
+    shown = operations.unseen(op)
+    return Event(
+        kind="compiled",
+        op=op,
+        position=position.inside(index),
+        tag=int(tags.max()),
+        operands=shown.operands,
+        result=Operand(shown.result.dtype, shown.result.shape, np.inf),
+        index=(),
+        count=int((tags > 0).sum()),
+        replicas=(),
+    )
+
+
+def _division_behind(var: Var) -> Op | None:
+    """The division or negative power whose result `var` is a copy of, through any loops and branches."""
+    op = var.producer
+    if op is None:
+        return None
+    if op.blocks:
+        sources = [block.outs[op.outs.index(var)] for block in op.blocks]
+    elif op.name == "select_n" or (numpy_move(op) and len(op.ins) == 1):
+        sources = op.ins[1:] or op.ins
+    else:
+        return (
+            op if op.name in ("div", "rsqrt") or (op.name == "integer_pow" and op.params["y"] < 0) else None
+        )
+    return next(filter(None, map(_division_behind, sources)), None)

@@ -18,8 +18,7 @@ from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, made_finite, nans, nonfinite
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
-from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, Kernel, kernel
-from jaxrl_sentinel.sentinel.replay.moves import numpy_move
+from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, Kernel, kernel, numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.upstream import quick_options
 

@@ -11,11 +11,10 @@ import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.search.backward import Search
-from jaxrl_sentinel.sentinel.locate.search.events import Event
-from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD, Tags, merge_tags
+from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event, Tags, merge_tags
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm, first_rings
-from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.runner import BlockRun
 
 Path = tuple[int, ...]
 

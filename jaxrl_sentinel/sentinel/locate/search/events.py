@@ -1,19 +1,42 @@
-"""Records what happened to a non-finite element between its origin and an output."""
+"""Marks the elements that the search follows with tags, and records what happened to each on its way out.
+
+A tag is a positive int32, and 0 means no tag. Its low bits are the number of the next `Event` on the way to
+the output. Two high bits describe the rest of that way: `FORWARD` is set if it has no operation of a backward
+pass, and `UNABSORBED` if it has none that could make an infinity finite, as `tanh` does.
+"""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
-from jaxrl_sentinel.sentinel.locate.search.tags import FLAGS, FORWARD
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, first_index
-from jaxrl_sentinel.sentinel.replay.block_run import Position
 from jaxrl_sentinel.sentinel.replay.operations import Operand, Operation
 from jaxrl_sentinel.sentinel.replay.program import Op
+from jaxrl_sentinel.sentinel.replay.runner import Position
 from jaxrl_sentinel.sentinel.replay.source import Frame
+
+FORWARD, UNABSORBED = 1 << 30, 1 << 29
+FLAGS = FORWARD | UNABSORBED
+
+# One array of tags per value, or None where no element is tagged.
+Tags = Sequence[np.ndarray | None]
+
+
+def merge_tags(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    return a if b is None else b if a is None else np.asarray(np.maximum(a, b))
+
+
+def mask_tags(tags: np.ndarray | None, where: Any) -> np.ndarray | None:
+    """The tags on the elements in `where`, or None if there are none."""
+    if tags is None:
+        return None
+    tags = np.asarray(tags * where, np.int32)
+    return tags if tags.any() else None
+
 
 # created:     finite operands gave a non-finite result.
 # compiled:    the same, but only in a compiled run, so the operands are not known.

@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans
-from jaxrl_sentinel.sentinel.locate.search.skip import Iterations, Skipper
-from jaxrl_sentinel.sentinel.locate.search.skip_alike import AlikeSkipper
-from jaxrl_sentinel.sentinel.locate.search.skip_oldest import OldestSkipper
-from jaxrl_sentinel.sentinel.locate.search.tags import FLAGS, Tags, merge_tags
+from jaxrl_sentinel.sentinel.locate.search.events import FLAGS, Tags, merge_tags
+from jaxrl_sentinel.sentinel.locate.search.skipping import AlikeSkipper, Iterations, OldestSkipper, Skipper
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, any_per_step, take_step
-from jaxrl_sentinel.sentinel.replay.block_run import Position
+from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.program import Loop
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
-from jaxrl_sentinel.sentinel.replay.runner import LoopRun
+from jaxrl_sentinel.sentinel.replay.runner import LoopRun, Position
 
 if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.locate.search.backward import Search

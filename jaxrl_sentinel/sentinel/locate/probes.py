@@ -6,12 +6,10 @@ import numpy as np
 
 from jaxrl_sentinel.sentinel.locate.diagnosis import Probes, Reading
 from jaxrl_sentinel.sentinel.locate.nonfinite import nonfinite
-from jaxrl_sentinel.sentinel.locate.search.events import Event
-from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
+from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event
 from jaxrl_sentinel.sentinel.replay.arrays import magnitude
-from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
 from jaxrl_sentinel.sentinel.replay.program import Loop, Op, Var
-from jaxrl_sentinel.sentinel.replay.runner import LoopRun
+from jaxrl_sentinel.sentinel.replay.runner import BlockRun, LoopRun
 
 
 def holds_probe(op: Op) -> bool:
@@ -51,10 +49,9 @@ def _upstream_of(top: BlockRun, path: tuple[int, ...]) -> Reading | None:
             previous = run.enter(index, number - 1)
             reading = _latest(previous, len(op.body.ops), ancestors & set(op.body.outs))
             if reading:
-                break
+                return reading
         passed = zip(reversed(inner.block.ins), reversed(op.ins), strict=False)
         ancestors = {actual for formal, actual in passed if formal in ancestors}
-    return reading
 
 
 def _latest(run: BlockRun, stop: int, ancestors: set[Var]) -> Reading | None:

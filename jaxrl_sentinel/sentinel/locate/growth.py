@@ -12,9 +12,8 @@ from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, magnitude
-from jaxrl_sentinel.sentinel.replay.block_run import BlockRun
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op
-from jaxrl_sentinel.sentinel.replay.runner import LoopRun
+from jaxrl_sentinel.sentinel.replay.runner import BlockRun, LoopRun
 
 # Growth is gradual if it multiplies the carry by at least this much, over at least this many steps, of which
 # none accounts for more than this share of its logarithm. Repeated squaring has a share of one half.

@@ -9,10 +9,9 @@ from jaxrl_sentinel.sentinel.locate import trials
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Piece
 from jaxrl_sentinel.sentinel.locate.nonfinite import nonfinite
 from jaxrl_sentinel.sentinel.locate.search.backward import Mismatch
-from jaxrl_sentinel.sentinel.locate.search.events import Event, describe_event
-from jaxrl_sentinel.sentinel.locate.search.tags import FORWARD
+from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event, describe_event
+from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.program import Block, Var
-from jaxrl_sentinel.sentinel.replay.progress import report_progress
 from jaxrl_sentinel.sentinel.replay.runner import Runner
 from jaxrl_sentinel.sentinel.replay.staging import stage
 

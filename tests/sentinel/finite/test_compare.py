@@ -29,9 +29,20 @@ def test_the_digits_lost_and_both_values():
 
 @pytest.mark.parametrize("offset", [100, 300, 1000])
 def test_a_lucky_rounding_does_not_clear_the_subtraction(offset):
+    """The truth is NumPy's variance in float64. Only a result that happens to be right may agree."""
+    wrong = 0
     for size in range(60, 66):
-        report = compare(variance, offset + np.sin(np.arange(size, dtype=np.float32)))
-        assert report.verdict == "agrees" or report.origin.primitive == "sub", report
+        x = offset + np.sin(np.arange(size, dtype=np.float32))
+        exact = x.astype(np.float64).var()
+        error = abs(float(variance(jnp.asarray(x))) / exact - 1)
+        report = compare(variance, x)
+        if report.verdict == "agrees":
+            assert error < 3e-6 * offset, report  # the rounding of `x` itself explains no more than that
+        else:
+            expect(report, "differs", primitive="sub")
+            assert error > 5e-5 and report.reference == pytest.approx(exact)
+            wrong += 1
+    assert wrong >= 4
 
 
 def miss_chance(logit):

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import random
 import tempfile
 from pathlib import Path
 
@@ -35,3 +36,18 @@ def quick_compiles():
 def nnx():
     """NNX relies on JAX's private names, so it can lag a release: Flax 0.12.12's fails on jax 0.12.2."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", metavar="TEXT", help="Mark two `long` tests, chosen by TEXT, as `sampled`.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The sampled tests come first, so that no worker is left to run one alone at the end."""
+    if config.getoption("sample") is None:
+        return
+    long = [item for item in items if item.get_closest_marker("long")]
+    for item in random.Random(config.getoption("sample")).sample(long, min(2, len(long))):
+        item.add_marker("sampled")
+        items.insert(0, items.pop(items.index(item)))

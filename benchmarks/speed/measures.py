@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from speed import race
 from speed.figures import Figure
 from speed.settings import UPDATES, for_both, settings_for
 from speed.turns import NO_CACHE, Entry, Reading, interleave, launched
@@ -87,12 +86,14 @@ def locate() -> Iterator[Figure]:
 def launch() -> Iterator[Figure]:
     given = {"settings": for_both(_HUMANOID), "updates": 1}
     with tempfile.TemporaryDirectory() as cache:
-        ours = Entry("our_trainer:throughput", given, {"JAX_COMPILATION_CACHE_DIR": cache})
-        order = ours, Entry("brax_trainer:ppo", given, NO_CACHE), ours
-        cold, brax, warm = ([_first(entry)["since_launch"]] for entry in order)
-    for name, seconds, faster in (("cold", cold, 1.3), ("warm", warm, 3)):
-        label = f"Launch to the first update, {name}, against Brax's"
-        yield Figure(f"launch_{name}", label, "s", seconds, brax, 1 / faster, True)
+        pair = [
+            Entry(function, given, {"JAX_COMPILATION_CACHE_DIR": f"{cache}/{side}"})
+            for side, function in enumerate(("our_trainer:throughput", "brax_trainer:ppo"))
+        ]
+        for name, faster in (("cold", 1.3), ("warm", 3)):
+            ours, brax = ([_first(entry)["since_launch"]] for entry in pair)
+            label = f"Launch to the first update, {name}, against Brax's"
+            yield Figure(f"launch_{name}", label, "s", ours, brax, 1 / faster, True)
 
 
 MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
@@ -101,7 +102,6 @@ MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
     "ppo": lambda: ppo("throughput_ratio", 2),
     "ppo-every-step": lambda: ppo("ppo_every_step", 4, **_EVERY_STEP),
     "apg": lambda: apg(_HUMANOID, 1),
-    "race": race.to_the_goal,
     "hopper": hopper,
     "sentinel": lambda: sentinel("sentinel_brax", settings_for(_HUMANOID), 2, 1.02),
     "sentinel-every-step": lambda: sentinel(

@@ -39,15 +39,6 @@ def throughput(report: Report, settings: dict[str, Any], updates: int, sentinel:
         js.train(**settings, out=tempfile.mkdtemp())
 
 
-def returns(report: Report, settings: dict[str, Any]) -> None:
-    """A turn ends with each evaluation."""
-
-    def progress(steps: int, row: dict[str, Any]) -> None:
-        report(steps=steps, score=row["eval/episode_reward"], training=row["training/walltime"])
-
-    js.train(**settings, out=tempfile.mkdtemp(), progress_fn=progress)
-
-
 def sentinel_switched(on: bool) -> contextlib.ExitStack:
     """The trainer has no such switch. This takes out all that it does to find a fault, or to survive one."""
     stack = contextlib.ExitStack()

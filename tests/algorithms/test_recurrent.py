@@ -138,7 +138,7 @@ def test_minibatches_are_whole_trajectories_on_any_number_of_devices():
 
 @pytest.mark.parametrize(
     ("env", "algo", "network"),
-    [(Recall, "vtrace", "lstm"), (RecallOnHost, "ppo", "gru")],
+    [pytest.param(Recall, "vtrace", "lstm", marks=pytest.mark.long), (RecallOnHost, "ppo", "gru")],
     ids=["device", "host"],
 )
 def test_a_recurrent_policy_learns_to_recall_and_loads_with_its_carry(env, algo, network, tmp_path):

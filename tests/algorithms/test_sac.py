@@ -91,6 +91,7 @@ def test_it_learns_on_the_device_and_resumes_exactly_with_its_buffer(tmp_path):
     np.testing.assert_array_equal(js.load_policy(tmp_path / "halves")([0.0]), whole.policy([0.0]))
 
 
+@pytest.mark.long
 def test_it_learns_on_the_host_through_quarantined_episodes_and_resumes_with_its_buffer(tmp_path):
     with pytest.warns(UserWarning, match="went non-finite"):
         js.train(

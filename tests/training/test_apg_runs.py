@@ -27,6 +27,7 @@ def train(env, out, **changes):
     return main(["train", "brax", env, f"--out={out}", *flags])
 
 
+@pytest.mark.long
 def test_the_defaults_learn_an_unknown_environment_without_a_warning(tmp_path, recwarn):
     result = js.train(user_envs.Reach, algo="apg", out=tmp_path, episode_length=50, num_evals=2, devices=2)
     assert rows(tmp_path)[0]["eval/episode_reward"] < -15 and result.metrics["eval/episode_reward"] > -1.5

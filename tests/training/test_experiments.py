@@ -98,6 +98,7 @@ def test_a_run_starts_from_anothers_weights_normaliser_and_network_but_not_its_o
     assert tuned.state.learner.opt_state[0].count == 8 and tuned.metrics["env_steps"] == STEPS
 
 
+@pytest.mark.long
 def test_another_algorithm_takes_the_policy_even_after_a_kill_with_no_checkpoint(source, tmp_path, capsys):
     def stop(env_steps, row):
         raise KeyboardInterrupt

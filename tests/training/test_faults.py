@@ -181,7 +181,7 @@ def test_skip_halts_at_a_divergence_that_recurs(tmp_path):
 @pytest.mark.parametrize(
     ("plant", "stage", "replicas", "primitive", "phase"),
     [
-        (nan_reward, "['batch'].reward", [2], "jnp.log", "forward"),
+        pytest.param(nan_reward, "['batch'].reward", [2], "jnp.log", "forward", marks=pytest.mark.long),
         (nan_gradient, "['gradients']['value']", [1], "jnp.sqrt", "backward"),
         pytest.param(
             infinite_update, "['updates']", [0, 1, 2, 3], "jnp.exp", "forward", marks=pytest.mark.long

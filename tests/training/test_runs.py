@@ -161,6 +161,7 @@ def test_a_newer_format_is_refused(copy):
         js.load_policy(copy)
 
 
+@pytest.mark.long
 def test_discrete_actions_learn(tmp_path):
     js.train(user_envs.Buttons, out=tmp_path, **LEARNS)
     assert js.load_policy(tmp_path)(np.float32([[-0.8], [0.8]])).tolist() == [2, 0]

@@ -29,23 +29,18 @@ def supply_device_put_replicated() -> None:
     jax.device_put_replicated = replicated
 
 
-def ppo(report: Report, settings: dict[str, Any], updates: int, evaluate: bool = False) -> None:
+def ppo(report: Report, settings: dict[str, Any], updates: int) -> None:
     from brax.training.agents.ppo import networks, train
 
     def progress(steps: int, row: dict[str, Any]) -> None:
-        if evaluate:
-            report(
-                steps=steps, score=float(row["eval/episode_reward"]), training=row.get("training/walltime", 0)
-            )
-        else:
-            report(rate=float(row["training/sps"]))
+        report(rate=float(row["training/sps"]))
 
     keys = {name: settings[name] for name in ("policy_obs_key", "value_obs_key") if settings.get(name)}
     train.train(
         **_shared(settings, _SAME_IN_PPO),
         num_timesteps=_TURNS * updates * steps_per_update(settings),
         max_grad_norm=settings["max_grad_norm"] if math.isfinite(settings["max_grad_norm"]) else None,
-        run_evals=evaluate,
+        run_evals=False,
         network_factory=functools.partial(
             networks.make_ppo_networks,
             policy_hidden_layer_sizes=settings["policy_hidden_sizes"],

@@ -1,13 +1,20 @@
 """Everything that depends on how a particular version of JAX lays out a jaxpr."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
+
+Closed: TypeAlias = ClosedJaxpr | Jaxpr
+"""A jaxpr, with its constants if it has any."""
+Atom: TypeAlias = Var | Literal
+Params: TypeAlias = dict[str, Any]
+"""Those of a primitive."""
+Value = TypeVar("Value")
 
 # Primitives that only run a jaxpr on their operands, and the parameter that holds it.
 _CALLS = {
@@ -33,23 +40,23 @@ IDENTITIES = frozenset(
 )
 
 
-def split(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def split(closed: Closed) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """A jaxpr and the values of its constants, whether or not it comes wrapped in a `ClosedJaxpr`."""
-    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    return cast(Jaxpr, getattr(closed, "jaxpr", closed)), getattr(closed, "consts", ())
 
 
-def prune(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def prune(closed: Closed) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """Like `split`, without the equations at any depth that the outputs do not need."""
     jaxpr, consts = split(_lowered(closed))
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
 
 
-def needed_inputs(closed: Any, outputs: Sequence[bool]) -> list[bool]:
+def needed_inputs(closed: Closed, outputs: Sequence[bool]) -> list[bool]:
     """For each input, whether any of these outputs depends on it."""
     return list(partial_eval.dce_jaxpr(split(_lowered(closed))[0], outputs)[1])
 
 
-def needed_in_a_loop(closed: Any, carried: Sequence[bool], others: Sequence[bool]) -> list[bool]:
+def needed_in_a_loop(closed: Closed, carried: Sequence[bool], others: Sequence[bool]) -> list[bool]:
     """For a jaxpr whose first outputs are its first inputs in the next call: which of those can matter.
 
     `carried` marks those among them that matter in themselves, and `others` the remaining outputs that do.
@@ -59,13 +66,13 @@ def needed_in_a_loop(closed: Any, carried: Sequence[bool], others: Sequence[bool
     return more if more == list(carried) else needed_in_a_loop(closed, more, others)
 
 
-def _lowered(closed: Any) -> Any:
+def _lowered(closed: Closed) -> Closed:
     """In newer versions, some functions stage a high-level primitive that stands for ordinary ones."""
     is_high = split(closed)[0].is_high and hasattr(partial_eval, "lower_jaxpr2")
     return partial_eval.lower_jaxpr2(closed) if is_high else closed  # type: ignore[attr-defined, unused-ignore]
 
 
-def callee(eqn: JaxprEqn, operands: list[Any]) -> tuple[Any, list[Any]] | None:
+def callee(eqn: JaxprEqn, operands: list[Value]) -> tuple[ClosedJaxpr, list[Value]] | None:
     """The jaxpr that `eqn` merely calls, and the operands it passes on."""
     if eqn.primitive.name == "custom_linear_solve":
         counts = eqn.params["const_lengths"]
@@ -101,7 +108,7 @@ def function_name(eqn: JaxprEqn) -> str:
     return name if name.isidentifier() else eqn.primitive.name
 
 
-def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]] | None:
+def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[jax.Array]] | None:
     """What a primitive from outside JAX does, if it is written in JAX, as Equinox's and Lineax's are."""
     if not is_foreign(eqn):
         return None
@@ -115,11 +122,18 @@ def implementation(eqn: JaxprEqn) -> tuple[Jaxpr, Sequence[Any]] | None:
     return (jaxpr, consts) if same and not binds_itself else None
 
 
-def shapes(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in variables]
+def aval(atom: Atom) -> jax.core.ShapedArray:
+    """The type of a variable or a literal that holds an array."""
+    return cast(jax.core.ShapedArray, atom.aval)
 
 
-def trace_beside(eqn: JaxprEqn, function: Any, axes: Sequence[tuple[str, int]], *like: Sequence[Any]) -> Any:
+def shapes(variables: Sequence[Atom]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in map(aval, variables)]
+
+
+def trace_beside(
+    eqn: JaxprEqn, function: Callable[..., object], axes: Sequence[tuple[str, int]], *like: Sequence[Atom]
+) -> ClosedJaxpr:
     """Traces `function` as if it stood next to `eqn`. It takes lists of values like these variables."""
     with eqn.ctx.manager:
         return jax.make_jaxpr(function, axis_env=list(axes))(*([x.aval for x in each] for each in like))
@@ -139,12 +153,12 @@ def manual_axes(eqn: JaxprEqn) -> tuple[tuple[str, int], ...]:
     return tuple((name, size) for name, size in sizes.items() if name in eqn.params["newly_manual_axes"])
 
 
-def unplaced(params: dict[str, Any]) -> dict[str, Any]:
+def unplaced(params: Params) -> Params:
     """An equation's parameters without its placement on a mesh, so that it runs on one device."""
     return {key: None if key in ("sharding", "out_sharding") else value for key, value in params.items()}
 
 
-def holds_only_arrays(closed: Any) -> bool:
+def holds_only_arrays(closed: Closed) -> bool:
     """False if the jaxpr itself handles references or tokens, which cannot be replayed one at a time."""
     jaxpr, _ = split(closed)
     variables = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
@@ -166,14 +180,15 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             pending += inner
 
 
-def needs_transposing(closed: Any) -> bool:
+def needs_transposing(closed: Closed) -> bool:
     """Whether it is the forward-mode derivative of a `custom_vjp`, which can be traced but not run."""
     return any(eqn.primitive.name == "custom_lin" for eqn in equations(prune(closed)[0]))
 
 
-def axis_names(jaxpr: Any) -> set[Any]:
+def axis_names(jaxpr: Jaxpr) -> set[Hashable]:
     """The names of the mapped axes that its collectives use."""
-    return {effect.name for effect in jaxpr.effects if type(effect).__name__ == "NamedAxisEffect"}
+    effects: Iterable[Any] = jaxpr.effects  # JAX does not export their type
+    return {effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect"}
 
 
 def is_transposed(eqn: JaxprEqn, enclosing: bool) -> bool:

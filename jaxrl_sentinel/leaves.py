@@ -29,7 +29,7 @@ def is_numeric(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | int | float | complex)
 
 
-def holds_floats(leaf: object) -> bool:
+def holds_floats(leaf: object) -> TypeGuard[float | jax.Array | np.ndarray | np.generic]:
     return isinstance(leaf, float) or (
         isinstance(leaf, jax.Array | np.ndarray | np.generic) and is_float(leaf.dtype)
     )

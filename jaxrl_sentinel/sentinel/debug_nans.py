@@ -5,7 +5,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrl_sentinel.leaves import holds_floats
 from jaxrl_sentinel.sentinel.locate.verdict import diagnose
+from jaxrl_sentinel.sentinel.replay.arrays import Array
 from jaxrl_sentinel.sentinel.replay.call import Call, inputs_of, named_outputs
 from jaxrl_sentinel.sentinel.replay.context import is_replaying, replaying
 
@@ -20,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # The ways in which a value can fail to be finite.
-_WAYS: tuple[Callable[[np.ndarray], Any], ...] = (
+_WAYS: tuple[Callable[[np.ndarray], np.ndarray], ...] = (
     np.isnan,
     lambda x: np.isinf(x) & (x.real < 0),
     lambda x: np.isinf(x) & (x.real >= 0),
@@ -113,17 +114,17 @@ _LOST = (
 )
 
 
-def _is_concrete(leaf: Any) -> bool:
+def _is_concrete(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
-def _is_deleted(leaf: Any) -> bool:
+def _is_deleted(leaf: object) -> bool:
     return _is_concrete(leaf) and leaf.is_deleted()
 
 
-def _faults(outputs: Sequence[Any]) -> set[tuple[int, int]]:
+def _faults(outputs: Sequence[object]) -> set[tuple[int, int]]:
     """Pairs of an output's index and an index into `_WAYS`. Every device checks its own copy."""
-    by_device: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+    by_device: dict[jax.Device | None, dict[int, Array]] = collections.defaultdict(dict)
     for index, x in enumerate(outputs):
         if not isinstance(x, jax.Array):
             by_device[None][index] = np.asarray(x)

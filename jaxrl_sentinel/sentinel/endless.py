@@ -7,11 +7,13 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from jax.extend.core import JaxprEqn
 
 from jaxrl_sentinel import jaxprs, upstream
-from jaxrl_sentinel.background import Background
+from jaxrl_sentinel.background import Background, Result
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.jaxprs import Closed
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 from jaxrl_sentinel.sentinel.replay.source import Site
 
@@ -29,12 +31,12 @@ def patience() -> float:
         raise UsageError(f"{PATIENCE} must be a number of seconds, not {os.environ[PATIENCE]!r}.") from None
 
 
-def allowance(closed: Any, batch: int = 1) -> float:
+def allowance(closed: Closed, batch: int = 1) -> float:
     """Seconds within which the program, mapped over a `batch`, surely ends if no loop passes 100 rounds."""
     return sum(_allowance(eqn, batch) for eqn in jaxprs.split(closed)[0].eqns)
 
 
-def describe_loops(*programs: Any) -> str:
+def describe_loops(*programs: Closed) -> str:
     """The source lines of their `while` loops, or nothing if they have none."""
     distinct = {id(closed): closed for closed in programs}.values()
     frames = (next(iter(site.frames()), None) for closed in distinct for site in _loops(closed, None))
@@ -42,7 +44,7 @@ def describe_loops(*programs: Any) -> str:
     return "\n".join(["One of these while loops may never end:", *lines]) if lines else ""
 
 
-def finished(run: Callable[[], Any], trace: Callable[[], Any]) -> Any:
+def finished(run: Callable[[], Result], trace: Callable[[], Closed]) -> Result:
     """`run()`, unless it stands in one call for far longer than the program from `trace()` should take."""
     if threading.current_thread() is not threading.main_thread():
         return run()
@@ -66,7 +68,7 @@ def finished(run: Callable[[], Any], trace: Callable[[], Any]) -> Any:
     return work.result()
 
 
-def _suspects(trace: Callable[[], Any]) -> tuple[str, float]:
+def _suspects(trace: Callable[[], Closed]) -> tuple[str, float]:
     try:
         program = trace()
     except TypeError:
@@ -75,7 +77,7 @@ def _suspects(trace: Callable[[], Any]) -> tuple[str, float]:
     return loops, allowance(program) if loops else math.inf
 
 
-def _loops(closed: Any, parent: Site | None) -> Iterator[Site]:
+def _loops(closed: Closed, parent: Site | None) -> Iterator[Site]:
     for eqn in jaxprs.split(closed)[0].eqns:
         if eqn.primitive.name == "while":
             yield Site.of(eqn, parent)
@@ -83,7 +85,7 @@ def _loops(closed: Any, parent: Site | None) -> Iterator[Site]:
             yield from _loops(inner, Site.of(eqn, parent))
 
 
-def _allowance(eqn: Any, batch: int) -> float:
+def _allowance(eqn: JaxprEqn, batch: int) -> float:
     inner = list(jaxprs.inner_jaxprs(eqn))
     if inner:
         name = eqn.primitive.name

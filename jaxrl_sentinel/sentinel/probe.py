@@ -4,7 +4,7 @@ A probe is a primitive that lowers to nothing. It is therefore always in the jax
 long before `locate` asks for it, and never in the compiled program.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ def probe(x: Tree, name: str) -> Tree:
             f"A probe's name must be a string, not {type(name).__name__}: write probe(x, 'name')."
         )
 
-    def mark(leaf: Any) -> Any:
+    def mark(leaf: object) -> object:
         # A concrete array is a constant of the program: no operation leads up to it.
         if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact):
             return probe_p.bind(leaf, name=name, role="value")
@@ -62,7 +62,9 @@ def _tangent(tangent: jax.Array, _: jax.Array, *, name: str, role: str) -> jax.A
     return probe_p.bind(tangent, name=name, role="tangent")
 
 
-def _transpose(cotangent: Any, _: Any, *, name: str, role: str) -> list[Any]:
+def _transpose(
+    cotangent: jax.Array | ad.Zero, _: object, *, name: str, role: str
+) -> list[jax.Array | ad.Zero]:
     if isinstance(cotangent, ad.Zero):
         return [cotangent]
     return [probe_p.bind(cotangent, name=name, role="tangent" if role == "cotangent" else "cotangent")]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ def renumber(own: int | None) -> None:
         _numbers.update(enumerate(asked))
 
 
-def name(device: Any) -> str:
+def name(device: jax.Device) -> str:
     return f"{device} in process {number(device.process_index)}" if jax.process_count() > 1 else str(device)
 
 
@@ -37,7 +38,7 @@ def spans_processes(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
 
 
-def share(value: Any) -> list[Any]:
+def share(value: object) -> list[Any]:
     """Every process's `value`, in the order of their numbers. All must call this together, with JSON data.
 
     JAX's `process_allgather` needs equally many devices in each process, listed process by process.
@@ -66,5 +67,5 @@ def _gather(rows: np.ndarray) -> np.ndarray:
 
 
 @functools.cache
-def _replicate(mesh: jax.sharding.Mesh) -> Any:
+def _replicate(mesh: jax.sharding.Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda rows: rows, out_shardings=jax.NamedSharding(mesh, jax.P()))

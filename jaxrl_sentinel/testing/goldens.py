@@ -3,8 +3,8 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Any
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.testing import snapshot
 from jaxrl_sentinel.testing.compare import Tolerance, differences
@@ -59,7 +59,7 @@ class Goldens:
         return self._folder / f"{safe}.npz"
 
 
-def snapshot_of(tree: Any, when: str = "") -> Snapshot:
+def snapshot_of(tree: PyTree, when: str = "") -> Snapshot:
     """A snapshot reads only the first copy of a replicated array, so the copies are compared first."""
     report = audit(tree, stacked=False)
     if report.verdict == "diverged":

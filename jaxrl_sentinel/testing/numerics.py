@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.compare import Against, compare
 from jaxrl_sentinel.sentinel.gradient import check_gradient
-from jaxrl_sentinel.sentinel.locate import locate
+from jaxrl_sentinel.sentinel.locate import Diagnosis, locate
 from jaxrl_sentinel.testing.compare import Tolerance, differences
 from jaxrl_sentinel.testing.goldens import Goldens, snapshot_of
 
@@ -44,7 +44,7 @@ class Numerics:
 
     def check(
         self,
-        tree: Any,
+        tree: PyTree,
         name: str | None = None,
         rtol: float | None = None,
         atol: float | None = None,
@@ -84,16 +84,16 @@ class Numerics:
 
     def check_steps(
         self,
-        step: Callable[[Any], Any],
-        state: Any,
+        step: Callable[[PyTree], PyTree],
+        state: PyTree,
         steps: int,
         name: str | None = None,
         rtol: float | None = None,
         atol: float | None = None,
         *,
-        keep: Callable[[Any], Any] = lambda state: state,
+        keep: Callable[[PyTree], PyTree] = lambda state: state,
         allow_nan: bool = False,
-    ) -> Any:
+    ) -> PyTree:
         """Repeats `state = step(state)`, and compares the state after each step with a golden file.
 
         Args:
@@ -134,7 +134,7 @@ class Numerics:
         self._goldens.check(series, name, Tolerance(rtol, atol, allow_nan), stepped=True)
         return state
 
-    def assert_finite(self, fn: Callable[..., Any], *args: Any, gradient: bool = True) -> None:
+    def assert_finite(self, fn: Callable[..., PyTree], *args: PyTree, gradient: bool = True) -> None:
         """Asserts that `fn(*args)` and its gradient are finite.
 
         Args:
@@ -164,18 +164,18 @@ class Numerics:
         leaves, structure = jax.tree.flatten(args)
         floats = {i: x for i, x in enumerate(leaves) if _is_float_array(x)}
 
-        def output(floats: dict[int, Any]) -> Any:
+        def output(floats: dict[int, jax.Array]) -> PyTree:
             given = [floats.get(i, x) for i, x in enumerate(leaves)]
             # Copies, which `fn` may donate.
             return fn(
                 *jax.tree.unflatten(structure, [x.copy() if isinstance(x, jax.Array) else x for x in given])
             )
 
-        def total(floats: dict[int, Any]) -> jax.Array:
+        def total(floats: dict[int, jax.Array]) -> jax.Array:
             outputs = filter(_is_float_array, jax.tree.leaves(output(floats)))
             return sum((jnp.real(x).sum() for x in outputs), jnp.float32(0))
 
-        def gradients(floats: dict[int, Any]) -> Any:
+        def gradients(floats: dict[int, jax.Array]) -> PyTree:
             found = jax.grad(total)(floats)
             return jax.tree.unflatten(structure, [found.get(i) for i in range(len(leaves))])
 
@@ -187,7 +187,7 @@ class Numerics:
         if gradient:
             _require_finite("The gradient", lambda: gradients(floats), lambda: locate(gradients, floats))
 
-    def assert_gradient(self, fn: Callable[..., Any], *args: Any) -> None:
+    def assert_gradient(self, fn: Callable[..., PyTree], *args: PyTree) -> None:
         """Asserts that the derivative which JAX gives is the slope of `fn` at `args`.
 
         Args:
@@ -219,7 +219,7 @@ class Numerics:
                 f"The slope of {', '.join(report.unchecked)} could not be measured.\n{report}"
             )
 
-    def assert_precise(self, fn: Callable[..., Any], *args: Any, against: Against = "float64") -> None:
+    def assert_precise(self, fn: Callable[..., PyTree], *args: PyTree, against: Against = "float64") -> None:
         """Asserts that `fn(*args)` loses no more digits than its output's precision explains.
 
         Args:
@@ -247,7 +247,7 @@ class Numerics:
         if report.verdict != "agrees":
             raise AssertionError(str(report))
 
-    def assert_replicated(self, tree: Any, stacked: bool | None = None) -> None:
+    def assert_replicated(self, tree: PyTree, stacked: bool | None = None) -> None:
         """Asserts that every array has several copies, and that they are finite and identical.
 
         Args:
@@ -286,7 +286,7 @@ class Numerics:
 
     def assert_same_on_devices(
         self,
-        run: Callable[[Sequence[Any]], Any],
+        run: Callable[[Sequence[jax.Device]], PyTree],
         count: int | None = None,
         rtol: float | None = None,
         atol: float | None = None,
@@ -329,11 +329,11 @@ class Numerics:
             raise AssertionError(f"{found}\nThat is on {count} devices, against one.")
 
 
-def _is_float_array(leaf: Any) -> bool:
+def _is_float_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _require_finite(what: str, compute: Callable[[], Any], diagnose: Callable[[], Any]) -> None:
+def _require_finite(what: str, compute: Callable[[], PyTree], diagnose: Callable[[], Diagnosis]) -> None:
     with jax.debug_nans(False), jax.debug_infs(False):
         tree = compute()
         report = audit(tree, stacked=False)

@@ -6,11 +6,13 @@ import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_key, is_numeric
 
 FORMAT_VERSION = 1
@@ -26,7 +28,7 @@ class Snapshot(NamedTuple):
     """The containers' types, which paths do not show."""
 
     @classmethod
-    def of(cls, tree: Any) -> "Snapshot":
+    def of(cls, tree: PyTree) -> "Snapshot":
         named, structure = jax.tree.flatten_with_path(tree)
         paths = [jax.tree_util.keystr(keys) for keys, _ in named]
         if len(set(paths)) < len(paths):
@@ -83,7 +85,7 @@ def read(path: Path) -> tuple[list[Snapshot], str]:
         raise UnreadableError(f"Cannot read the golden file {path}: {error}.") from error
 
 
-def _array(path: str, leaf: Any) -> np.ndarray:
+def _array(path: str, leaf: ArrayLike) -> np.ndarray:
     # A copy, since the next step may be given this buffer to overwrite.
     values = np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
     if not (is_numeric(values) or values.dtype.kind == "U"):
@@ -97,7 +99,7 @@ def _type_name(values: np.ndarray) -> str:
     return values.dtype.str if values.dtype.kind == "U" else values.dtype.name
 
 
-def _outline(structure: Any, leaves: Iterator[Any]) -> str:
+def _outline(structure: jax.tree_util.PyTreeDef, leaves: Iterator[jax.Array]) -> str:
     node = structure.node_data()
     if node is None:
         leaf = next(leaves)

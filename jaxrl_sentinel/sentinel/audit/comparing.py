@@ -6,8 +6,8 @@ compared with NumPy, a piece at a time, so that it needs little memory.
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,12 @@ _DEVICE_PIECE, _HOST_PIECE = 2**20, 2**14
 _TYPES = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64", "complex")
 
 
-def sound_copies(leaf: Any, stacked: bool | None) -> int | None:
+def sound_copies(leaf: object, stacked: bool | None) -> int | None:
     """The leaf's number of copies if all are finite and identical. None means that the host must check."""
     if not _is_suitable(leaf):
         return None
     stacked = copies.is_stacked(leaf, stacked)
-    blocks: dict[Any, list[jax.Shard]] = {}
+    blocks: dict[Hashable, list[jax.Shard]] = {}
     for shard in leaf.addressable_shards:
         blocks.setdefault(tuple(part.start for part in shard.index[stacked:]), []).append(shard)
     try:
@@ -51,7 +51,7 @@ def sound_copies(leaf: Any, stacked: bool | None) -> int | None:
     return len(leaf) if stacked else max(map(len, blocks.values()))
 
 
-def _is_suitable(leaf: Any) -> bool:
+def _is_suitable(leaf: object) -> TypeGuard[jax.Array]:
     return (
         isinstance(leaf, jax.Array)
         and leaf.size >= _LARGE

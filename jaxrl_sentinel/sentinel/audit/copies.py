@@ -8,10 +8,11 @@ import base64
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_sentinel.leaves import is_float, is_key
 from jaxrl_sentinel.sentinel import processes
@@ -26,7 +27,7 @@ class Copy(NamedTuple):
     values: np.ndarray
 
 
-def is_on_mesh(leaf: Any) -> bool:
+def is_on_mesh(leaf: object) -> bool:
     return isinstance(getattr(leaf, "sharding", None), jax.NamedSharding)
 
 
@@ -34,12 +35,12 @@ def finite(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.isfinite(values)) if is_float(values.dtype) else np.broadcast_to(True, values.shape)
 
 
-def is_stacked(leaf: Any, stacked: bool | None) -> bool:
+def is_stacked(leaf: ArrayLike, stacked: bool | None) -> bool:
     """Whether the leading axis counts replicas. Unless the caller says, it does in an output of `pmap`."""
     return bool(_is_pmap_output(leaf) if stacked is None else stacked) and np.ndim(leaf) > 0
 
 
-def local(leaf: Any, stacked: bool | None) -> list[Copy]:
+def local(leaf: ArrayLike, stacked: bool | None) -> list[Copy]:
     """The copies of the leaf's blocks that this process holds."""
     stacked = is_stacked(leaf, stacked)
     return [copy for shard in _shards(leaf) for copy in (_rows(shard) if stacked else [shard])]
@@ -52,9 +53,9 @@ def by_block(held: list[Copy]) -> list[list[Copy]]:
     return [sorted(block, key=lambda copy: copy.replica) for _, block in sorted(blocks.items())]
 
 
-def _is_pmap_output(leaf: Any) -> bool:
+def _is_pmap_output(leaf: ArrayLike) -> bool:
     """`pmap` leaves one row on each device of a mesh with a single automatic axis."""
-    if not is_on_mesh(leaf):
+    if not (isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)):
         return False
     mesh = leaf.sharding.mesh
     return (
@@ -64,9 +65,11 @@ def _is_pmap_output(leaf: Any) -> bool:
     )
 
 
-def _shards(leaf: Any) -> list[Copy]:
+def _shards(leaf: ArrayLike) -> list[Copy]:
     if not isinstance(leaf, jax.Array):
-        values = np.asarray(float(leaf) if np.asarray(leaf).dtype == object else leaf)  # a huge Python int
+        values = np.asarray(leaf)
+        if values.dtype == object:  # a huge Python int
+            values = values.astype(float)
         return [Copy(0, None, None, (0,) * values.ndim, values)]
     if isinstance(leaf.sharding, jax.NamedSharding):
         order = list(np.ravel(leaf.sharding.mesh.devices))
@@ -89,7 +92,7 @@ def _rows(shard: Copy) -> list[Copy]:
     ]
 
 
-def sound_in_all_processes(leaves: Sequence[Any], stacked: bool | None) -> list[int | None]:
+def sound_in_all_processes(leaves: Sequence[ArrayLike], stacked: bool | None) -> list[int | None]:
     """For each leaf, its number of copies if hashes show them all finite and identical, and else None."""
     if not leaves:
         return []
@@ -97,7 +100,7 @@ def sound_in_all_processes(leaves: Sequence[Any], stacked: bool | None) -> list[
     return [_count(sum(held, [])) for held in zip(*processes.share(mine), strict=True)]  # noqa: RUF017
 
 
-def groups(leaf: Any, stacked: bool | None) -> list[list[Copy]]:
+def groups(leaf: ArrayLike, stacked: bool | None) -> list[list[Copy]]:
     """The leaf's blocks, each as the list of copies that ought to be equal, from all processes."""
     held = local(leaf, stacked)
     if processes.spans_processes(leaf):
@@ -114,7 +117,7 @@ def _digest(values: np.ndarray) -> str | None:
     return hashlib.sha256(values.tobytes()).hexdigest()[:32] if finite(values).all() else None
 
 
-def _count(held: list[Any]) -> int | None:
+def _count(held: list[tuple[Sequence[int], int, str | None]]) -> int | None:
     digests, replicas = defaultdict(set), defaultdict(set)
     for offset, replica, digest in held:
         digests[tuple(offset)].add(digest)
@@ -124,7 +127,7 @@ def _count(held: list[Any]) -> int | None:
     return max(map(len, replicas.values()), default=0)
 
 
-def _encode(copy: Copy) -> tuple[Any, ...]:
+def _encode(copy: Copy) -> tuple[object, ...]:
     data = base64.b64encode(copy.values.tobytes()).decode()
     return (
         copy.replica,
@@ -137,6 +140,8 @@ def _encode(copy: Copy) -> tuple[Any, ...]:
     )
 
 
-def _decode(replica: int, device: str, process: int, offset: Any, dtype: str, shape: Any, data: str) -> Copy:
+def _decode(
+    replica: int, device: str, process: int, offset: list[int], dtype: str, shape: list[int], data: str
+) -> Copy:
     values = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
     return Copy(replica, device, process, tuple(offset), values)

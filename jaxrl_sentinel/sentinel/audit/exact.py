@@ -1,11 +1,11 @@
 """The exact comparison of a pytree's replicas."""
 
 import warnings
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_numeric
 from jaxrl_sentinel.sentinel.audit import comparing, copies
 from jaxrl_sentinel.sentinel.audit.comparing import examine
@@ -63,7 +63,7 @@ class NonFiniteError(ReplicationError):
     """
 
 
-def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
+def audit(tree: PyTree, stacked: bool | None = None) -> AuditReport:
     """Checks that every device's copy of every leaf is finite, and that all copies have the same bits.
 
     Any NaN counts as equal to any other. If a leaf spans several processes, each of them must make this call,
@@ -117,7 +117,7 @@ def audit(tree: Any, stacked: bool | None = None) -> AuditReport:
     )
 
 
-def assert_is_replicated(tree: Any, debug: Any = None) -> None:
+def assert_is_replicated(tree: PyTree, debug: object = None) -> None:
     """Replaces `brax.training.pmap.assert_is_replicated`, and names the leaf and the device that are wrong.
 
     It warns if some leaves could not be compared.
@@ -160,10 +160,10 @@ def assert_is_replicated(tree: Any, debug: Any = None) -> None:
         warnings.warn(f"assert_is_replicated could not compare everything. {report}", stacklevel=2)
 
 
-def _has_device_axis(arrays: list[Any]) -> bool:
+def _has_device_axis(arrays: list[jax.Array | np.ndarray]) -> bool:
     """Brax's convention: every leading axis counts devices, wherever the arrays are."""
 
-    def has_rows(array: Any) -> bool:
+    def has_rows(array: jax.Array | np.ndarray) -> bool:
         if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
             return True
         return array.sharding.num_devices == 1 or array.sharding.shard_shape(array.shape)[0] == 1 < len(array)
@@ -172,7 +172,7 @@ def _has_device_axis(arrays: list[Any]) -> bool:
     return len(sizes) == 1 and sizes.pop() <= jax.device_count() and all(map(has_rows, arrays))
 
 
-def _require_readable(path: str, leaf: Any) -> None:
+def _require_readable(path: str, leaf: object) -> None:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("audit reads finished arrays. Inside jit, pmap or shard_map, use `check` instead.")
     if isinstance(leaf, jax.Array) and leaf.is_deleted():

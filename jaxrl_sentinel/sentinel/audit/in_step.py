@@ -8,13 +8,14 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_key, is_numeric
 from jaxrl_sentinel.sentinel.audit.report import AuditReport, LeafFinding, dissenters, majority
 
@@ -57,7 +58,7 @@ class Check:
         )
 
 
-def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
+def check(replicated: PyTree, axis_name: Hashable, finite: PyTree = None) -> Check:
     """Audits replicas from inside `pmap` or `shard_map`, with one collective and no transfer to the host.
 
     Replicas are compared by a 32-bit fingerprint of each leaf, so the result names leaves and replicas but
@@ -87,7 +88,7 @@ def check(replicated: Any, axis_name: Hashable, finite: Any = None) -> Check:
     return checks(axis_name, (replicated, finite))[0]
 
 
-def checks(axis_name: Hashable, *pairs: tuple[Any, Any]) -> list[Check]:
+def checks(axis_name: Hashable, *pairs: tuple[PyTree, PyTree]) -> list[Check]:
     """A `check` for each pair of `replicated` and `finite`, with one collective for them all."""
     rows, labels = [], []
     for replicated, finite in pairs:
@@ -103,11 +104,11 @@ def checks(axis_name: Hashable, *pairs: tuple[Any, Any]) -> list[Check]:
     return [Check(table, *label) for table, label in zip(tables, labels, strict=True)]
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
+def _by_path(tree: PyTree) -> dict[str, ArrayLike]:
     return {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(tree) if is_numeric(x)}
 
 
-def _summarize(leaves: dict[str, Any], compare: bool) -> jax.Array:
+def _summarize(leaves: dict[str, ArrayLike], compare: bool) -> jax.Array:
     """`[leaves, 2]`. Small leaves of one shape and type share their kernels, which saves compile time."""
     arrays = [jnp.asarray(leaf) for leaf in leaves.values()]
     groups: dict[Hashable, list[int]] = defaultdict(list)
@@ -130,7 +131,7 @@ def _finding(path: str, fingerprints: list[int], nonfinite: list[int]) -> LeafFi
     return LeafFinding(path, "nonfinite", flagged, flagged) if flagged else None
 
 
-def fingerprint(tree: Any) -> jax.Array:
+def fingerprint(tree: PyTree) -> jax.Array:
     """A 32-bit hash that depends on every bit and on its position. All NaNs hash alike.
 
     Each word goes through a bijection keyed by its position before the words are summed. So a change to
@@ -149,7 +150,7 @@ def _hash_into(total: jax.Array, leaf: jax.Array) -> jax.Array:
     return _mix(total) + _mix(bits + salt).sum(dtype=jnp.uint32)
 
 
-def nonfinite_sum(tree: Any) -> Any:
+def nonfinite_sum(tree: PyTree) -> PyTree:
     """One float32 for each leaf: zero if the leaf is finite, else infinity or NaN.
 
     Unlike a boolean flag, this sum is computed from the faulty values, so `locate` can follow it back.
@@ -157,7 +158,7 @@ def nonfinite_sum(tree: Any) -> Any:
     return jax.tree.map(_nonfinite_sum, tree)
 
 
-def _nonfinite_sum(leaf: Any) -> jax.Array:
+def _nonfinite_sum(leaf: ArrayLike) -> jax.Array:
     if is_key(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
         return jnp.float32(0)
     if jnp.iscomplexobj(leaf):

@@ -1,12 +1,10 @@
 """Says why an operation lost digits, and what to do about it."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.compare.origin import Origin, Spot, is_out_of_range, narrows
-from jaxrl_sentinel.sentinel.compare.sides import Difference
+from jaxrl_sentinel.sentinel.compare.sides import Against, Difference
 
 NO_ORIGIN = (
     "No operation's rounding explains the difference. Suspect a callback, state that changes between calls, "
@@ -74,7 +72,7 @@ _BY_NAME = {
 _SUMS = ("conv_general_dilated", "cumsum", "dot_general", "psum", "reduce_sum", "scatter-add")
 
 
-def cause(origin: Origin, difference: Difference, against: Any) -> str:
+def cause(origin: Origin, difference: Difference, against: Against) -> str:
     spot, name, dtype = origin.spot, origin.spot.op.name, origin.spot.op.outs[0].dtype
     if against == "highest":
         return "matmul_precision"

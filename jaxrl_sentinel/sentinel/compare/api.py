@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.compare import advice, origin
 from jaxrl_sentinel.sentinel.compare.sides import Against, Difference, Judge, Sides
 from jaxrl_sentinel.sentinel.replay import text
@@ -60,7 +61,9 @@ class Comparison(Report):
         yield "remedy", self.remedy
 
 
-def compare(fn: Callable[..., Any], /, *args: Any, against: Against = "float64", **kwargs: Any) -> Comparison:
+def compare(
+    fn: Callable[..., PyTree], /, *args: PyTree, against: Against = "float64", **kwargs: PyTree
+) -> Comparison:
     """Runs `fn` in a second way, and names the operation that makes the two results differ.
 
     Both sides get the same arguments, constants and random draws.

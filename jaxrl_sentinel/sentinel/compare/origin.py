@@ -6,21 +6,23 @@ The first of them is where the digits are rounded away. The last is where that s
 import abc
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.compare.sides import Difference, Sides, errors
 from jaxrl_sentinel.sentinel.replay import precision
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
-from jaxrl_sentinel.sentinel.replay.operations import Operation
+from jaxrl_sentinel.sentinel.replay.operations import Number, Operation
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
 from jaxrl_sentinel.sentinel.replay.staging import Values, bind_op, stage
-from jaxrl_sentinel.sentinel.replay.swaps import Choice, Focus, Swapper, first
+from jaxrl_sentinel.sentinel.replay.swaps import Choice, Focus, Record, Swapper, first
 
 # These only pick among their operands, so they round nothing.
 _EXACT = frozenset(
@@ -37,7 +39,7 @@ class Spot(NamedTuple):
 
     op: Op
     operation: Operation
-    exact: Any  # what the result should be
+    exact: Number  # what the result should be
     runs: int  # how many times it must be exact
 
     @property
@@ -60,7 +62,7 @@ class Origin(NamedTuple):
     is_last: bool  # whether `spot` is the end that magnifies
 
 
-def is_out_of_range(value: Any, dtype: Any) -> bool:
+def is_out_of_range(value: Number, dtype: np.dtype) -> bool:
     if not is_float(dtype):
         return False
     return 0 < abs(value) < float(jnp.finfo(dtype).tiny) or float(jnp.finfo(dtype).max) < abs(value) < np.inf
@@ -77,7 +79,7 @@ def find(sides: Sides, difference: Difference) -> Origin | None:
 class _Model(abc.ABC):
     """What it means for an operation to be exact, and to be rough."""
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: jax.Device | None = None) -> None:
         self.device = device
 
     def is_suspect(self, op: Op) -> bool:
@@ -88,7 +90,7 @@ class _Model(abc.ABC):
         return precision.bind_wide(op, ins)
 
     @abc.abstractmethod
-    def rough(self, op: Op, ins: Values, signs: Any) -> Values: ...
+    def rough(self, op: Op, ins: Values, signs: jax.Array) -> Values: ...
 
     def staged(self, program: Block, ins: Values, swapper: Swapper) -> Values:
         return precision.stage_wide(program, ins, swapper.bind, swapper)
@@ -97,8 +99,8 @@ class _Model(abc.ABC):
 class _Rounded(_Model):
     """After the first trial, some operands are rounded the other way, since two roundings can cancel."""
 
-    def rough(self, op: Op, ins: Values, signs: Any) -> Values:
-        def pushed(number: int, x: Any) -> Any:
+    def rough(self, op: Op, ins: Values, signs: jax.Array) -> Values:
+        def pushed(number: int, x: jax.Array) -> jax.Array:
             dtype = op.ins[number].dtype
             if not is_float(dtype):
                 return x
@@ -112,8 +114,8 @@ class _Rounded(_Model):
 class _Shaken(_Model):
     """Moves each operand by its last place. That stands for rounding which only a compiled program has."""
 
-    def rough(self, op: Op, ins: Values, signs: Any) -> Values:
-        def shaken(number: int, x: Any) -> Any:
+    def rough(self, op: Op, ins: Values, signs: jax.Array) -> Values:
+        def shaken(number: int, x: jax.Array) -> jax.Array:
             var = op.ins[number]
             is_computed = is_float(var.dtype) and var.value is None
             return x * (1 + signs[number % 2] * float(jnp.finfo(var.dtype).eps)) if is_computed else x
@@ -128,7 +130,7 @@ class _Matmuls(_Model):
     def exact(self, op: Op, ins: Values) -> Values:
         return precision.bind_highest(op, ins)
 
-    def rough(self, op: Op, ins: Values, signs: Any) -> Values:
+    def rough(self, op: Op, ins: Values, signs: jax.Array) -> Values:
         return bind_op(op, ins)
 
     def staged(self, program: Block, ins: Values, swapper: Swapper) -> Values:
@@ -167,7 +169,7 @@ class _Bisection:
         return Origin(self._spot(choice.focused(needed, needed[0])), end, False)
 
     def _spot(self, focus: Focus) -> Spot:
-        def record(position: int) -> Any:
+        def record(position: int) -> Record:
             return self._run(focus, focus.keeping(0, position, position), self._trials[0])[1]["record"]
 
         def cures(start: int, stop: int) -> bool:
@@ -206,14 +208,16 @@ class _Bisection:
     def _results(self, plan: Choice | Focus, setting: np.ndarray) -> np.ndarray:
         return np.array([self._run(plan, setting, trial)[0] for trial in self._trials])
 
-    def _run(self, plan: Choice | Focus, setting: np.ndarray, trial: Any) -> Any:
+    def _run(
+        self, plan: Choice | Focus, setting: np.ndarray, trial: tuple[Arrays, np.ndarray]
+    ) -> tuple[np.ndarray, PyTree]:
         with jax.default_device(self._model.device or jax.config.values["jax_default_device"]):
             return self._compiled(plan)(*trial, setting)
 
-    def _compile(self, plan: Choice | Focus) -> Callable[..., Any]:
+    def _compile(self, plan: Choice | Focus) -> Callable[..., tuple[np.ndarray, PyTree]]:
         model, program, difference = self._model, self._sides.program, self._difference
 
-        def function(ins: Values, signs: Any, setting: Any) -> Any:
+        def function(ins: Values, signs: jax.Array, setting: jax.Array) -> tuple[jax.Array, PyTree]:
             swapper = Swapper(plan, setting, model.exact, functools.partial(model.rough, signs=signs))
             return model.staged(program, ins, swapper)[difference.output][difference.index], swapper.notes
 

@@ -26,7 +26,7 @@ _NUDGES = 3
 
 
 class Sides:
-    def __init__(self, call: Call, against: Any) -> None:
+    def __init__(self, call: Call, against: Against) -> None:
         if not isinstance(against, jax.Device) and not (isinstance(against, str) and against in _NAMES):
             raise ValueError(
                 f'against must be "float64", "eager", "highest" or a jax.Device, not {against!r}.'

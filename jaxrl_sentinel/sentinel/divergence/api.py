@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_array, is_float
 from jaxrl_sentinel.sentinel.divergence.entry import Entry, Replay
 from jaxrl_sentinel.sentinel.divergence.leaves import Leaf, Leaves, Source, copies_differ, source_of
@@ -56,7 +57,7 @@ class DivergenceReport(Report):
             yield "also", text.frame(own[0]) if own else other.primitive
 
 
-def locate_divergence(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> DivergenceReport:
+def locate_divergence(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> DivergenceReport:
     """Names the line at which the replicas of a mapped function's output part.
 
     A leaf has diverged if it went in the same on every device and came out different, or if it is declared

@@ -6,14 +6,14 @@ the loss. The place that matters is the last: where the leaf's old value, which 
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl_sentinel.sentinel.divergence.leaves import Leaf, differs
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm, first_rings
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, SameArray
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.operations import Operation
@@ -42,7 +42,7 @@ class Replay:
         found = self._follow(self._top, self.program.outs[leaf.output], leaf)
         return found if isinstance(found, Entry) else None
 
-    def _parted(self, var: Var, x: Any) -> Any:
+    def _parted(self, var: Var, x: SameArray) -> SameArray:
         return differs(x, self._device_axes.get(var, ()))
 
     def _is_needed(self, op: Op, results: Arrays) -> bool:

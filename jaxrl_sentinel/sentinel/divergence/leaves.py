@@ -8,20 +8,22 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.audit import copies
 from jaxrl_sentinel.sentinel.replay import devices
+from jaxrl_sentinel.sentinel.replay.arrays import SameArray
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, to_every_result
 from jaxrl_sentinel.sentinel.replay.devices import Layout
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var, is_one_number
 
 _KEYS = re.compile(r"\[[^\]]*\]|\.\w+")
-_KEEP_ALL = (
+_Any_ALL = (
     "add",
     "add_any",
     "and",
@@ -33,7 +35,7 @@ _KEEP_ALL = (
     "mul",
     "or",
 )
-_KEEP_THE_FIRST = ("div", "dynamic_update_slice", "rem", "scatter", "sub")
+_Any_THE_FIRST = ("div", "dynamic_update_slice", "rem", "scatter", "sub")
 
 
 class Leaf(NamedTuple):
@@ -44,13 +46,13 @@ class Leaf(NamedTuple):
     axes: frozenset[str]  # of the mesh, along which it should be the same
 
 
-def differs(x: Any, axes: tuple[int, ...]) -> Any:
+def differs(x: SameArray, axes: tuple[int, ...]) -> SameArray:
     """The elements that are not the same as on the first device along these axes. NaNs count as the same."""
     first = x[tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))]
     return (x != first) & ((x == x) | (first == first))
 
 
-def copies_differ(leaf: Any) -> bool:
+def copies_differ(leaf: ArrayLike) -> bool:
     """Whether devices that should hold the same block of an array do not."""
     blocks = copies.by_block(copies.local(leaf, stacked=False))
     return any(differs(np.stack([copy.values for copy in block]), (0,)).any() for block in blocks)
@@ -63,13 +65,13 @@ class _Side:
     number: int
     keys: list[str]
     shape: tuple[int, ...]  # on one device
-    dtype: Any
+    dtype: np.dtype
     parted: frozenset[str]  # the mesh axes along which it has a row for each device, and those differ
     split: frozenset[str]  # those along which each device has a larger part of it
     copied: frozenset[str]  # those along which it is declared replicated
 
 
-def _sides(leaves: dict[str, Any], variables: list[Var], layouts: list[list[Layout]]) -> list[_Side]:
+def _sides(leaves: dict[str, ArrayLike], variables: list[Var], layouts: list[list[Layout]]) -> list[_Side]:
     def side(number: int, path: str, var: Var) -> _Side:
         nearest = sorted(layouts[number], key=lambda layout: layout.outer)
         sizes = {name: size for each in nearest for name, size in each.axes if name not in each.copied}
@@ -84,7 +86,7 @@ def _sides(leaves: dict[str, Any], variables: list[Var], layouts: list[list[Layo
 
 
 class Leaves:
-    def __init__(self, program: Block, given: dict[str, Any], outputs: dict[str, Any]) -> None:
+    def __init__(self, program: Block, given: dict[str, ArrayLike], outputs: dict[str, ArrayLike]) -> None:
         self._program, self._given, self._results = program, list(given.values()), list(outputs.values())
         marks = [1 << i for i in range(len(program.ins))]
         self._feeds = Dependence(program, marks)
@@ -160,9 +162,9 @@ def _kept_in_an_update(op: Op, ins: list[Marks]) -> list[Marks]:
         ins = [mark for mark, other in zip(ins, op.ins[::-1], strict=True) if is_one_number(other)]
     elif op.name == "select_n":
         ins = ins[1:]
-    elif op.name.startswith(_KEEP_THE_FIRST):
+    elif op.name.startswith(_Any_THE_FIRST):
         ins = ins[:1]
-    elif not (numpy_move(op) or op.name in _KEEP_ALL):
+    elif not (numpy_move(op) or op.name in _Any_ALL):
         ins = []
     return to_every_result(op, ins)
 

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.gradient import advice, cuts, faults, origin
 from jaxrl_sentinel.sentinel.gradient.derivatives import Forward, Mode, Reverse, Stepwise, Traced
 from jaxrl_sentinel.sentinel.gradient.differences import Differences, Method
@@ -22,7 +22,7 @@ from jaxrl_sentinel.sentinel.replay.program import Loop, Op
 from jaxrl_sentinel.sentinel.report import Place
 
 
-def check_gradient(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GradientReport:
+def check_gradient(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> GradientReport:
     """Checks that the derivative which JAX gives is the slope of `fn`, and names the line where it is not.
 
     The slope is measured by differences in float64, in a few random directions, so the cost does not grow

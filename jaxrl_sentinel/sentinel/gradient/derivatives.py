@@ -3,17 +3,19 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
+from jax.typing import ArrayLike
 
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.sentinel.gradient.differences import Slopes
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.replay import precision
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.build import Builder
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.devices import to_host
@@ -21,10 +23,13 @@ from jaxrl_sentinel.sentinel.replay.devices import to_host
 Name = Literal["reverse", "forward", "stepwise"]
 
 
+_Function = Callable[[list[jax.Array]], list[jax.Array]]
+
+
 class Derivative(NamedTuple):
     """Of a weighted sum of the outputs, in one direction."""
 
-    value: Any  # one number, or one for each step of the differences
+    value: np.ndarray  # one number, or one for each step of the differences
     size: float  # what it would typically be, if its terms did not happen to cancel
 
 
@@ -47,22 +52,24 @@ class Traced(Mode):
         self.narrow = jax.jit(jaxpr_as_fun(self.closed))
 
     @abc.abstractmethod
-    def _seed_shapes(self) -> list[Any]: ...
+    def _seed_shapes(self) -> list[jax.ShapeDtypeStruct]: ...
 
     @abc.abstractmethod
-    def _differentiate(self, function: Callable[..., Any], varied: list[Any], seeds: list[Any]) -> Any: ...
+    def _differentiate(
+        self, function: _Function, varied: list[jax.Array], seeds: list[jax.Array]
+    ) -> list[jax.Array]: ...
 
     @abc.abstractmethod
     def seeds(self, direction: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
         """What `closed` takes after the function's own arguments."""
 
-    def _function(self, ins: list[Any], seeds: list[Any]) -> Any:
-        def function(varied: list[Any]) -> list[Any]:
+    def _function(self, ins: list[jax.Array], seeds: list[jax.Array]) -> list[jax.Array]:
+        def function(varied: list[jax.Array]) -> list[jax.Array]:
             return list(jaxpr_as_fun(self._problem.closed)(*self._problem.with_varied(ins, varied)))
 
         return self._differentiate(function, [ins[i] for i in self._problem.varied], seeds)
 
-    def narrow_arguments(self, seeds: list[np.ndarray]) -> list[Any]:
+    def narrow_arguments(self, seeds: list[np.ndarray]) -> list[ArrayLike]:
         """For `narrow`, which is the derivative in its own dtypes."""
         given = self._problem.given.values()
         return [*given, *map(np.asarray, seeds, [aval.dtype for aval in self.closed.in_avals[len(given) :]])]
@@ -76,7 +83,7 @@ class Traced(Mode):
         return [np.where(np.isfinite(x), x, y) for x, y in zip(wide, narrow, strict=True)]
 
     @functools.cached_property
-    def _wide(self) -> Callable[..., Any]:
+    def _wide(self) -> Callable[[Arrays], Arrays]:
         program = Builder.build(self.closed)
         report_progress(f"compiling {program.size:,} operations")
         return precision.compiled(lambda ins: precision.stage_wide(program, ins))
@@ -98,10 +105,12 @@ class Reverse(Traced):
     def seeds(self, direction: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
         return [np.conj(x) for x in self._problem.outputs.unpack(weights)]
 
-    def _seed_shapes(self) -> list[Any]:
+    def _seed_shapes(self) -> list[jax.ShapeDtypeStruct]:
         return jaxprs.shapes(jaxprs.split(self._problem.closed)[0].outvars)
 
-    def _differentiate(self, function: Callable[..., Any], varied: list[Any], seeds: list[Any]) -> Any:
+    def _differentiate(
+        self, function: _Function, varied: list[jax.Array], seeds: list[jax.Array]
+    ) -> list[jax.Array]:
         outs, pull_back = jax.vjp(function, varied)
         return pull_back(list(map(_placed_like, outs, seeds)))[0]
 
@@ -119,11 +128,13 @@ class Forward(Traced):
     def seeds(self, direction: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
         return self._problem.inputs.unpack(direction)
 
-    def _seed_shapes(self) -> list[Any]:
+    def _seed_shapes(self) -> list[jax.ShapeDtypeStruct]:
         variables = jaxprs.split(self._problem.closed)[0].invars
         return jaxprs.shapes([variables[i] for i in self._problem.varied])
 
-    def _differentiate(self, function: Callable[..., Any], varied: list[Any], seeds: list[Any]) -> Any:
+    def _differentiate(
+        self, function: _Function, varied: list[jax.Array], seeds: list[jax.Array]
+    ) -> list[jax.Array]:
         return jax.jvp(function, [varied], [list(map(_placed_like, varied, seeds))])[1]
 
 
@@ -138,6 +149,6 @@ class Stepwise(Mode):
         return Derivative(terms.sum(1), float(np.linalg.norm(terms[-1])))
 
 
-def _placed_like(x: Any, seed: Any) -> Any:
+def _placed_like(x: jax.Array, seed: jax.Array) -> jax.Array:
     """The seed with the sharding of `x`, which is part of its type."""
     return jnp.zeros_like(x) + seed

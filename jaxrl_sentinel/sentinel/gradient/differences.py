@@ -12,12 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.gradient import program
 from jaxrl_sentinel.sentinel.gradient.frozen import LANES, Lanes, Suspects, at_the_point
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
 from jaxrl_sentinel.sentinel.replay import precision
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.staging import Values
@@ -105,24 +108,30 @@ class Differences:
     def steps(self, method: Method) -> np.ndarray:
         return COARSE_STEPS if self.problem.rounds_on_the_way else FINE_STEPS if method.stepwise else STEPS
 
-    def slopes(self, method: Method, direction: np.ndarray, steps: np.ndarray, setting: Any = None) -> Slopes:
+    def slopes(
+        self, method: Method, direction: np.ndarray, steps: np.ndarray, setting: np.ndarray | None = None
+    ) -> Slopes:
         runs = np.stack([self.run(method, direction, step, setting)[0] for step in steps], axis=1)
         centre, sides = runs[0, 0], (runs[1:] - runs[0]) / steps[:, None]
         frozen = (sides[3] - sides[2]) / 2 if method.stepwise else None
         return Slopes(steps, -sides[0], sides[1], self.epsilon * np.abs(centre), frozen)
 
-    def run(self, method: Method, direction: np.ndarray, step: float, setting: Any) -> tuple[np.ndarray, Any]:
+    def run(
+        self, method: Method, direction: np.ndarray, step: float, setting: np.ndarray | None
+    ) -> tuple[np.ndarray, PyTree]:
         """A row of outputs for each lane, and the notes that were kept on the way."""
         moves, compiled = self.problem.inputs.unpack(direction), self._compiled(method.stepwise)
         outs, notes = compiled(self.problem.ins, moves, step, method.unsure_stops, setting)
         lanes = [self.problem.outputs.pack([out[lane] for out in outs]) for lane in range(len(outs[0]))]
         return np.stack(lanes), notes
 
-    def _compile(self, stepwise: bool) -> Callable[..., Any]:
+    def _compile(self, stepwise: bool) -> Callable[..., tuple[Arrays, PyTree]]:
         problem, whole = self.problem, (self.suspects or self.problem).program
 
-        def function(ins: Values, moves: Values, step: Any, unsure_stops: Any, setting: Any) -> Any:
-            def lane(offset: Any) -> Any:
+        def function(
+            ins: Values, moves: Values, step: jax.Array, unsure_stops: jax.Array, setting: jax.Array
+        ) -> tuple[Values, PyTree]:
+            def lane(offset: ArrayLike) -> tuple[Values, PyTree]:
                 given = self.plan, setting, self.suspects, dict.fromkeys(problem.unsure_stops, unsure_stops)
                 lanes = _RescaledLanes(step, _largest(moves), *given) if stepwise else _Lanes(*given)
                 moved = [ins[i] + offset * step * x for i, x in zip(problem.varied, moves, strict=True)]
@@ -140,7 +149,7 @@ class _Lanes(Swapper, Lanes):
     """`stops` has a flag for each `stop_gradient` that may not count."""
 
     def __init__(
-        self, plan: Choice | Focus, setting: Any, suspects: Suspects | None, stops: dict[Op, Any]
+        self, plan: Choice | Focus, setting: jax.Array, suspects: Suspects | None, stops: dict[Op, jax.Array]
     ) -> None:
         super().__init__(plan, setting, self.usual, self.frozen)
         self._suspects, self._stops = suspects, stops
@@ -163,7 +172,7 @@ class _Lanes(Swapper, Lanes):
 class _RescaledLanes(_Lanes):
     """Keeps a chaotic loop's lanes close together, as in Benettin's method, and notes how fast they part."""
 
-    def __init__(self, step: Any, size: Any, *given: Any) -> None:
+    def __init__(self, step: jax.Array, size: jax.Array, *given: Any) -> None:
         super().__init__(*given)
         self._step, self._size, self._ops = step, size, set(self._suspects.ops if self._suspects else ())
         self.notes |= {"log_growth": jnp.float64(0), "steps": jnp.int64(0)}
@@ -189,6 +198,6 @@ class _RescaledLanes(_Lanes):
         return [near.get(i, x) for i, x in enumerate(carry)]
 
 
-def _largest(arrays: Values) -> Any:
+def _largest(arrays: Values) -> jax.Array:
     sizes = [jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max(initial=0) for x in arrays]
     return jnp.array(sizes).max(initial=0)

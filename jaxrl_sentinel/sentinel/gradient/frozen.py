@@ -6,7 +6,6 @@ making it linear: it keeps the choices that it made at the point, and follows it
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +36,7 @@ _SMOOTH = frozenset(
 _COTANGENT = 1e4
 
 
-def at_the_point(x: Any) -> Any:
+def at_the_point(x: jax.Array) -> jax.Array:
     """The first lane's value."""
     return lax.all_gather(x, LANES)[0]
 
@@ -47,10 +46,10 @@ class Lanes(Trail):
 
     is_batched = True
 
-    def in_any_row(self, flag: Any) -> Any:
+    def in_any_row(self, flag: jax.Array) -> jax.Array:
         return lax.all_gather(flag, LANES).any()
 
-    def goes_on(self, condition: Any, count: Any) -> Any:
+    def goes_on(self, condition: jax.Array, count: jax.Array) -> jax.Array:
         return condition & (count < 4 * at_the_point(count) + 100)
 
 
@@ -108,8 +107,8 @@ class Suspects:
         eqn, (operands, results) = rule.site.eqn, self._varied(rule)
         backwards = self._goes_backwards(rule)
 
-        def linear(ins: list[Any], seeds: list[Any]) -> Any:
-            def apply(varied: list[Any]) -> list[Any]:
+        def linear(ins: list[jax.Array], seeds: list[jax.Array]) -> list[jax.Array]:
+            def apply(varied: list[jax.Array]) -> list[jax.Array]:
                 params = eqn.primitive.get_bind_params(eqn.params)
                 outs = jax.tree.leaves(eqn.primitive.bind(*_replaced(ins, operands, varied), **params))
                 return [outs[i] for i in results]
@@ -136,7 +135,9 @@ class Suspects:
         rng = np.random.default_rng(0)
         signs = [rng.choice([-1.0, 1.0], outs[i].shape).astype(outs[i].dtype) for i in results]
         cotangents = precision.stage_wide(linear, point + [_COTANGENT * sign for sign in signs])
-        claimed = sum((_moved(0, x * move)).sum() for x, move in zip(cotangents, moves, strict=True))
+        claimed = sum(
+            (_moved(jnp.asarray(0), x * move)).sum() for x, move in zip(cotangents, moves, strict=True)
+        )
         actual = sum((sign * _move(outs[i], centre[i])).sum() for i, sign in zip(results, signs, strict=True))
         # It goes to the elements that have moved, if any have.
         moved = [outs[i] != centre[i] for i in results]
@@ -146,15 +147,15 @@ class Suspects:
         return _replaced(outs, results, list(map(_moved, [outs[i] for i in results], changes)))
 
 
-def _move(x: Any, start: Any) -> Any:
+def _move(x: jax.Array, start: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(start), x - start, 0)
 
 
-def _moved(start: Any, change: Any) -> Any:
+def _moved(start: jax.Array, change: jax.Array) -> jax.Array:
     """An infinite derivative that the program masks later must not spoil the lanes."""
     return start + jnp.where(jnp.isfinite(change), change, 0) if is_float(change.dtype) else start
 
 
-def _replaced(items: Values, positions: list[int], new: Values) -> list[Any]:
+def _replaced(items: Values, positions: list[int], new: Values) -> list[jax.Array]:
     changed = dict(zip(positions, new, strict=True))
     return [changed.get(i, item) for i, item in enumerate(items)]

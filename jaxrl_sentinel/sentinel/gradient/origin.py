@@ -1,7 +1,7 @@
 """Bisects for the operation, loop step and element that must be free for a fault to show."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxrl_sentinel.sentinel.gradient.program import Rule, all_ops
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.program import Op
-from jaxrl_sentinel.sentinel.replay.swaps import Choice, first
+from jaxrl_sentinel.sentinel.replay.swaps import Choice, Record, first
 
 # Freezing must change the slope by this share of the fault. A backward rule is frozen only roughly.
 _SHARE = 0.02
@@ -71,7 +71,7 @@ def _first_run(problem: Problem, fault: Fault, culprit: _Culprit) -> Operation:
     focus = culprit.choice.focused(culprit.needed, culprit.needed[0])
     differences = Differences(problem, culprit.suspects, focus)
 
-    def record(position: int) -> Any:
+    def record(position: int) -> Record:
         setting = focus.keeping(0, 0, position)
         return differences.run(fault.method, fault.direction, fault.slopes.steps[-1], setting)[1]["record"]
 

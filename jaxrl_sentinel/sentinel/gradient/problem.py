@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -79,7 +79,7 @@ class Problem:
     def unsure_stops(self) -> set[Op]:
         return program.unsure_stops(self.program)
 
-    def with_varied(self, ins: Sequence[Any], varied: Sequence[Any]) -> list[Any]:
+    def with_varied(self, ins: Sequence[jax.Array], varied: Sequence[jax.Array]) -> list[jax.Array]:
         changed = dict(zip(self.varied, varied, strict=True))
         return [changed.get(i, x) for i, x in enumerate(ins)]
 

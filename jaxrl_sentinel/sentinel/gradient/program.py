@@ -36,7 +36,7 @@ class GradientBuilder(Builder):
             return super().equation(eqn, ins, site)
         inner = type(self)(self.axes)
         primal = inner.finish(ins, Builder.equation(inner, eqn, ins, site))
-        outs, name = [self.var(var.aval) for var in eqn.outvars], jaxprs.function_name(eqn)
+        outs, name = [self.var(var) for var in eqn.outvars], jaxprs.function_name(eqn)
         return self.emit(Rule(name=name, ins=ins, outs=outs, site=site, axes=self.axes, primal=primal))
 
     def emit(self, op: Op) -> list[Var]:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import progress_to, replaying, report_progress
 
 
-def locate(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
+def locate(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Diagnosis:
     """Finds the operation that made `fn(*args, **kwargs)` return a NaN or an infinity, or raise for one.
 
     The origin is the earliest operation that made a non-finite value which reaches an output. A value that

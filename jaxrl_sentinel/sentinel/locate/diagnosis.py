@@ -175,7 +175,7 @@ class Diagnosis(Report):
             )
         return experiment()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_experiment"}
 
 

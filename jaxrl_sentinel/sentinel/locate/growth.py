@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,7 +43,7 @@ def find_growth(top: BlockRun, origin: Event) -> Growth | None:
         rate = _gradual_rate(history.sizes, min(huge, largest**0.25), largest)
         if rate:
             safe = int(np.argmax(np.append(history.sizes, np.inf) > largest**0.5)) - 1
-            of: Any = "gradient" if history.backward else "value"
+            of: Literal["gradient", "value"] = "gradient" if history.backward else "value"
             horizon = history.skipped + len(history.sizes) - 1
             return Growth(of, rate, horizon, history.skipped + max(safe, 0), history.substeps)
     return None

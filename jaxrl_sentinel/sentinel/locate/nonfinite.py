@@ -1,13 +1,13 @@
 """Tests for NaN and infinity."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, SameArray
 from jaxrl_sentinel.sentinel.replay.program import Op, Var
 
 
@@ -38,9 +38,9 @@ def gave_nonfinite(op: Op, results: Arrays) -> bool:
     return any(map(any_nonfinite, results))
 
 
-def prefer_nonfinite(copy: Any) -> Any:
+def prefer_nonfinite(copy: SameArray) -> SameArray:
     """The `prefer` test that keeps a NaN or an infinity which only one device's copy of an array holds."""
-    return ~jnp.isfinite(copy) if isinstance(copy, jax.Array) else nonfinite(copy)
+    return cast(SameArray, ~jnp.isfinite(copy) if isinstance(copy, jax.Array) else nonfinite(copy))
 
 
 def has_infinite_float16_factor(op: Op) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -99,12 +99,12 @@ def _is_needed(op: Op, results: Arrays) -> bool:
     return gave_nonfinite(op, results) or holds_probe(op) or holds_decision(op)
 
 
-def is_data(leaf: Any) -> bool:
+def is_data(leaf: object) -> bool:
     """Arrays are data. A scalar may decide a shape or a Python branch, so it is data only if non-finite."""
     return not math.isfinite(leaf) if isinstance(leaf, float | np.floating) else is_array(leaf)
 
 
-def _is_surely_data(leaf: Any) -> bool:
+def _is_surely_data(leaf: object) -> bool:
     """Also excludes what may be a setting: a mask, an index, a NumPy array or an infinite bound."""
     return holds_floats(leaf) and (isinstance(leaf, jax.Array) or bool(nans(np.asarray(leaf)).any()))
 

@@ -23,29 +23,32 @@ MOST_OPERATIONS = 20_000
 _MOST_EXECUTED = 1_000_000  # operations, in one while loop of a trial
 
 
-def _is_tiny(x: Any, limits: Any) -> Any:
+_Guard = Callable[[jax.Array, np.finfo], jax.Array]
+
+
+def _is_tiny(x: Any, limits: np.finfo) -> Any:
     """Whether dividing by its square, as the derivative of a division does, comes near to overflowing."""
     return abs(x) < float(limits.tiny) ** 0.4
 
 
-def _nonzero(x: Any, limits: Any) -> Any:
+def _nonzero(x: jax.Array, limits: np.finfo) -> jax.Array:
     return jnp.where(_is_tiny(x, limits), 1, x)
 
 
-def _positive(x: Any, limits: Any) -> Any:
+def _positive(x: jax.Array, limits: np.finfo) -> jax.Array:
     return jnp.where(x > 0, x, limits.eps)
 
 
-def _within_one(x: Any, limits: Any) -> Any:
+def _within_one(x: jax.Array, limits: np.finfo) -> jax.Array:
     return jnp.clip(x, limits.eps - 1, 1 - limits.eps)
 
 
-def _moderate(x: Any, limits: Any) -> Any:
+def _moderate(x: jax.Array, limits: np.finfo) -> jax.Array:
     return jnp.minimum(x, limits.maxexp / 4)
 
 
 # For each primitive: the operand to guard, and the guard, which is the one that the remedies advise.
-_GUARDS: dict[str, tuple[int, Callable[[Any, Any], Any]]] = {
+_GUARDS: dict[str, tuple[int, _Guard]] = {
     **dict.fromkeys(["div", "rem"], (1, _nonzero)),
     **dict.fromkeys(["log", "log2", "rsqrt", "sqrt"], (0, _positive)),
     **dict.fromkeys(["acos", "asin", "atanh"], (0, _within_one)),
@@ -139,13 +142,13 @@ def _with_finite_results(op: Op) -> list[Op]:
     return [inner, *(_mend(op, None, x, out) for out, x in raw.items())]
 
 
-def _mend(op: Op, guard: Callable[[Any, Any], Any] | None, x: Var, out: Var) -> Op:
+def _mend(op: Op, guard: _Guard | None, x: Var, out: Var) -> Op:
     return Op(name="mend", function=_compiled(guard), ins=[x], outs=[out], site=op.site, axes=op.axes)
 
 
 @functools.cache
-def _compiled(guard: Callable[[Any, Any], Any] | None) -> Callable[[Any], list[Any]]:
-    def function(x: Any) -> list[Any]:
+def _compiled(guard: _Guard | None) -> Callable[[jax.Array], list[jax.Array]]:
+    def function(x: jax.Array) -> list[jax.Array]:
         if guard is None:
             return [jnp.where(jnp.isfinite(x), x, 1)]
         return [jnp.where(jnp.isfinite(x), guard(x, jnp.finfo(x.dtype)).astype(x.dtype), x)]
@@ -156,7 +159,7 @@ def _compiled(guard: Callable[[Any, Any], Any] | None) -> Callable[[Any], list[A
 def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool]:
     """Whether more precision removes the fault. `faulty` marks the output elements that must be mended."""
 
-    def cures(run: Callable[[Values], Values], compiled: bool) -> bool:
+    def cures(run: Callable[..., Values], compiled: bool) -> bool:
         outs = (jax.jit(run) if compiled else run)(list(ins))
         return not any(
             (nonfinite(np.asarray(out)) & mask).any() for out, mask in zip(outs, faulty, strict=True)

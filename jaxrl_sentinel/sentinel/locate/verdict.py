@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.leaves import holds_floats, is_array
@@ -21,7 +21,7 @@ from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.locate.trials import try_precision
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm
 from jaxrl_sentinel.sentinel.replay.arrays import first_index
-from jaxrl_sentinel.sentinel.replay.build import first_error
+from jaxrl_sentinel.sentinel.replay.build import first_error, identity
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.devices import to_host
 from jaxrl_sentinel.sentinel.replay.source import Site
@@ -30,7 +30,7 @@ _ROUNDING = "The infinity appears only in the compiled program, so a rounding er
 _BECAME = "and became an ordinary condition or index."
 
 
-def diagnose(call: Call, outputs: dict[str, Any]) -> Diagnosis:
+def diagnose(call: Call, outputs: dict[str, ArrayLike]) -> Diagnosis:
     """Explains the outputs that `call` gave."""
     on_host = ((path, to_host(leaf, prefer_nonfinite)) for path, leaf in outputs.items())
     failed = {path: x for path, x in on_host if any_nonfinite(x)}
@@ -47,7 +47,7 @@ def diagnose_error(call: Call) -> Diagnosis | None:
         return None
 
     def first_raise(replay: Traced) -> tuple[Alarm, decisions.Path] | None:
-        checks = [Alarm(op, op.outs[-1], _is_true) for op in replay.program.walk() if op.is_check]
+        checks = [Alarm(op, op.outs[-1], identity) for op in replay.program.walk() if op.is_check]
         return decisions.first_alarm(replay.top, checks) if checks else None
 
     def goes_through(trial: Traced) -> bool:
@@ -109,10 +109,6 @@ def _traced_whole(call: Call, checks: bool) -> Traced | None:
         return Traced(whole, None, checks=checks)
     except TypeError:
         return None
-
-
-def _is_true(flag: Any) -> Any:
-    return flag
 
 
 def _written_at(site: Site) -> str:

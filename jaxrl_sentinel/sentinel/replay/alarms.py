@@ -1,13 +1,14 @@
 """Finds the first iteration of a compiled loop in which a value passes a test."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays
+from jaxrl_sentinel.sentinel.replay.arrays import ArrayFunction, Arrays
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import LoopRun, Runner
 
@@ -17,7 +18,7 @@ class Alarm(NamedTuple):
 
     op: Op
     var: Var
-    test: Callable[[Any], Any]  # on NumPy and JAX arrays alike
+    test: ArrayFunction
 
 
 def first_rings(runner: Runner, loop: Loop, ins: Arrays, alarms: Sequence[Alarm]) -> dict[Alarm, int]:
@@ -59,7 +60,7 @@ def _wired_block(owner: Op, block: Block, ins: list[Var], before: Var, alarms: S
     own = [alarm for alarm in alarms if alarm.op in here]
     inner = [op.outs[0] for op in ops if op not in here]
 
-    def rung(so_far: Any, *values: Any) -> list[Any]:
+    def rung(so_far: jax.Array, *values: jax.Array) -> list[jax.Array]:
         rings = {alarm: alarm.test(x).any() for alarm, x in zip(own, values, strict=False)}
         so_far |= jnp.stack([rings.get(alarm, jnp.array(False)) for alarm in alarms])
         for flags in values[len(own) :]:

@@ -1,11 +1,22 @@
 """Small helpers for the NumPy arrays that a replay works on."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias, TypeVar
 
+import jax
 import numpy as np
 
 Arrays = Sequence[np.ndarray]
+Array: TypeAlias = np.ndarray | jax.Array
+"""For code that runs both on the host and while a program is staged."""
+SameArray = TypeVar("SameArray", bound=Any)
+"""Likewise, for a function that returns the kind of array that it is given."""
+
+
+class ArrayFunction(Protocol):
+    """It works on NumPy and JAX arrays alike."""
+
+    def __call__(self, x: SameArray, /) -> SameArray: ...
 
 
 def magnitude(x: np.ndarray, axis: tuple[int, ...] | None = None) -> Any:
@@ -18,7 +29,7 @@ def first_index(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
 
-def align(x: Any, ndim: int) -> Any:
+def align(x: SameArray, ndim: int) -> SameArray:
     """`x` with trailing axes of size one, so that its leading axes line up with those of a larger array."""
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))
 

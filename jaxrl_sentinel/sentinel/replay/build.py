@@ -7,16 +7,20 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
+from jax.typing import ArrayLike
 
 from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.jaxprs import Atom, Closed, Params
 from jaxrl_sentinel.sentinel.replay import devices
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays
+from jaxrl_sentinel.sentinel.replay.arrays import ArrayFunction, Arrays, SameArray
 from jaxrl_sentinel.sentinel.replay.program import Axes, Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.source import Site
 
 
-def host_inputs(program: Block, arguments: dict[str, Any], prefer: devices.Prefer | None = None) -> Arrays:
+def host_inputs(
+    program: Block, arguments: dict[str, ArrayLike], prefer: devices.Prefer | None = None
+) -> Arrays:
     """The arguments that `Call.trace` returned, as the NumPy arrays that `program` takes."""
     pairs = zip(arguments.values(), program.ins, strict=True)
     return [np.asarray(devices.to_host(x, prefer), var.dtype) for x, var in pairs]
@@ -32,11 +36,11 @@ class Builder:
     keeps_checks = False  # the callbacks and assertions whose results nothing reads
 
     @classmethod
-    def build(cls, closed: Any, axes: Axes = ()) -> Block:
+    def build(cls, closed: Closed, axes: Axes = ()) -> Block:
         """The program for a closed jaxpr, which runs on each device of `axes`."""
         jaxpr, consts = jaxprs.prune(closed)
         builder = cls(axes)
-        ins = [builder.var(var.aval) for var in jaxpr.invars]
+        ins = [builder.var(var) for var in jaxpr.invars]
         return builder.finish(ins, builder.inline(jaxpr, consts, ins, None))
 
     def __init__(self, axes: Axes) -> None:
@@ -55,15 +59,16 @@ class Builder:
     def device_shape(self) -> tuple[int, ...]:
         return tuple(size for _, size in self.axes)
 
-    def var(self, aval: Any) -> Var:
+    def var(self, atom: Atom) -> Var:
+        aval = jaxprs.aval(atom)
         if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
             return Var(
                 self.device_shape + aval.shape + _key_shape(aval.dtype), np.dtype(np.uint32), aval.dtype
             )
         return Var(self.device_shape + aval.shape, aval.dtype)
 
-    def constant(self, value: Any, aval: Any) -> Var:
-        var = self.var(aval)
+    def constant(self, value: ArrayLike, atom: Atom) -> Var:
+        var = self.var(atom)
         var.value = np.broadcast_to(np.asarray(devices.to_host(value, self.prefer), var.dtype), var.shape)
         return var
 
@@ -77,12 +82,14 @@ class Builder:
         """The block, without the operations that no output needs. This also drops prints."""
         return Block(ins, self.ops, outs).pruned_to(outs)
 
-    def inline(self, jaxpr: Jaxpr, consts: Sequence[Any], ins: list[Var], parent: Site | None) -> list[Var]:
-        env = {var: self.constant(x, var.aval) for var, x in zip(jaxpr.constvars, consts, strict=True)}
+    def inline(
+        self, jaxpr: Jaxpr, consts: Sequence[ArrayLike], ins: list[Var], parent: Site | None
+    ) -> list[Var]:
+        env = {var: self.constant(x, var) for var, x in zip(jaxpr.constvars, consts, strict=True)}
         env.update(zip(jaxpr.invars, ins, strict=True))
 
-        def read(atom: Any) -> Var:
-            return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
+        def read(atom: Atom) -> Var:
+            return self.constant(atom.val, atom) if isinstance(atom, Literal) else env[atom]
 
         for eqn in jaxpr.eqns:
             outs = self.equation(eqn, [read(atom) for atom in eqn.invars], Site.of(eqn, parent))
@@ -95,7 +102,7 @@ class Builder:
         if name in jaxprs.IDENTITIES:
             return ins
         if name in _CALLBACKS:
-            outs = [self.var(var.aval) for var in eqn.outvars]
+            outs = [self.var(var) for var in eqn.outvars]
             return self.emit(_guarded(eqn, ins, outs, site, self.axes, self.keeps_checks))[:-1]
         if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
             call = jaxprs.callee(eqn, ins)
@@ -106,18 +113,26 @@ class Builder:
         implementation = jaxprs.implementation(eqn)
         if implementation:
             return self.inline(*implementation, ins, site)
-        outs = [self.var(var.aval) for var in eqn.outvars]
+        outs = [self.var(var) for var in eqn.outvars]
         if name in ("broadcast_in_dim", "convert_element_type") and self._fold(ins[0], outs[0], site):
             return outs
         return self.primitive(eqn.primitive, jaxprs.unplaced(eqn.params), ins, outs, site)
 
     def primitive(
-        self, primitive: Any, params: Any, ins: list[Var], outs: list[Var], site: Site
+        self, primitive: Primitive, params: Params, ins: list[Var], outs: list[Var], site: Site
     ) -> list[Var]:
-        where: dict[str, Any] = {"ins": ins, "outs": outs, "site": site, "axes": self.axes}
-        return self.emit(Op(name=primitive.name, primitive=primitive, params=params, **where))
+        op = Op(
+            name=primitive.name,
+            primitive=primitive,
+            params=params,
+            ins=ins,
+            outs=outs,
+            site=site,
+            axes=self.axes,
+        )
+        return self.emit(op)
 
-    def move(self, name: str, move: Callable[..., Any], x: Var, site: Site, **fields: Any) -> Var:
+    def move(self, name: str, move: ArrayFunction, x: Var, site: Site, **fields: Any) -> Var:
         shape = jax.eval_shape(move, jax.ShapeDtypeStruct(x.shape, np.int8)).shape
         out = Var(shape, x.dtype, x.key_dtype)
         self.emit(Op(name=name, move=move, ins=[x], outs=[out], site=site, axes=self.axes, **fields))
@@ -138,7 +153,7 @@ class Builder:
     def scan(self, eqn: JaxprEqn, ins: list[Var], site: Site) -> list[Var]:
         n_consts, n_carry = jaxprs.scan_layout(eqn)
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
-        formal = [self.var(var.aval) for var in jaxpr.invars]
+        formal = [self.var(var) for var in jaxpr.invars]
         passed = self._with_constants(formal, ins[:n_consts])
         body = self.block(formal, site, lambda inner: inner.inline(jaxpr, consts, passed, site))
 
@@ -203,7 +218,7 @@ class Builder:
         return self.primitive(lax.select_n_p, {}, [which, if_false, if_true], [_like(if_true)], site)[0]
 
     def cond(self, eqn: JaxprEqn, ins: list[Var], site: Site) -> list[Var]:
-        def branch(closed: Any) -> Block:
+        def branch(closed: Closed) -> Block:
             formal = [_like(x) for x in ins[1:]]
             passed = self._with_constants(formal, ins[1:])
             return self.block(formal, site, lambda inner: inner.inline(*jaxprs.split(closed), passed, site))
@@ -213,7 +228,7 @@ class Builder:
             # Only the branch for this platform can be compiled.
             chosen = eqn.params["branches"][devices.platform_branch(platforms)]
             return self.inline(*jaxprs.split(chosen), ins[1:], site)
-        outs = [self.var(var.aval) for var in eqn.outvars]
+        outs = [self.var(var) for var in eqn.outvars]
         branches = [branch(closed) for closed in eqn.params["branches"]]
         return self.emit(
             Branch(name="cond", ins=ins, outs=outs, site=site, axes=self.axes, branches=branches)
@@ -272,15 +287,15 @@ def _like(x: Var, *leading: int) -> Var:
 
 
 @functools.cache
-def _key_shape(dtype: Any) -> tuple[int, ...]:
+def _key_shape(dtype: np.dtype) -> tuple[int, ...]:
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype)).shape
 
 
-def identity(x: Any) -> Any:
+def identity(x: SameArray) -> SameArray:
     return x
 
 
-def _move_axis(x: Any, source: int, destination: int) -> Any:
+def _move_axis(x: SameArray, source: int, destination: int) -> SameArray:
     return devices.array_module(x).moveaxis(x, source, destination)
 
 
@@ -295,14 +310,14 @@ def _guarded(eqn: JaxprEqn, ins: list[Var], outs: list[Var], site: Site, axes: A
     shapes = [jax.ShapeDtypeStruct(var.shape[len(axes) :], var.dtype) for var in outs]
     errors: list[Exception] = []
 
-    def on_host(*operands: Any) -> list[Any]:
+    def on_host(*operands: np.ndarray) -> list[ArrayLike]:
         try:
             return [*_call(eqn, operands), np.False_]
         except Exception as error:
             errors[1:] = [error]
             return [*(np.zeros(x.shape, x.dtype) for x in shapes), np.True_]
 
-    def function(*operands: Any) -> list[Any]:
+    def function(*operands: jax.Array) -> list[jax.Array]:
         results = [*shapes, jax.ShapeDtypeStruct((), bool)]
         return jax.pure_callback(on_host, results, *operands, vmap_method="sequential")
 
@@ -325,7 +340,7 @@ def first_error(op: Op) -> str:
     return f"{type(error).__name__.lstrip('_')}: {message}".removesuffix(": ")
 
 
-def _call(eqn: JaxprEqn, operands: Any) -> list[Any]:
+def _call(eqn: JaxprEqn, operands: Arrays) -> list[ArrayLike]:
     if eqn.primitive.name != "check":
         return list(eqn.params["callback"](*operands))
     failure = jax.tree.unflatten(eqn.params["err_tree"], map(np.asarray, operands)).get_exception()

@@ -4,42 +4,45 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
 from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import holds_floats, is_array, is_float
 from jaxrl_sentinel.sentinel import endless
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 
-Test = Callable[[Any], bool]
+Test = Callable[[object], bool]
 
 
-def is_float_jax_array(leaf: Any) -> bool:
+def is_float_jax_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and is_float(leaf.dtype)
 
 
-def _is_float_array(leaf: Any) -> bool:
+def _is_float_array(leaf: object) -> bool:
     return holds_floats(leaf) and not isinstance(leaf, float) and leaf.size > 0
 
 
-def inputs_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def inputs_of(
+    fn: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[PyTree, ...]:
     """A call's inputs, as a pytree. If `fn` is a pytree, or a method of one, its arrays are inputs too."""
     return args, kwargs, fn.__self__ if inspect.ismethod(fn) else fn
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    fn: Callable[..., Any]
-    leaves: Sequence[Any]  # of `inputs_of` the call
-    structure: Any
+    fn: Callable[..., PyTree]
+    leaves: Sequence[PyTree]  # of `inputs_of` the call
+    structure: jax.tree_util.PyTreeDef
     is_output: Test = holds_floats  # chooses the leaves of the result that count
 
     @classmethod
-    def of(cls, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+    def of(cls, fn: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> "Call":
         """Checks that the call can be replayed."""
         tool = tool_name()
         if not callable(fn):
@@ -71,24 +74,24 @@ class Call:
             f"closes over them, pass them in: {tool_name()}(lambda x: fn(x, ...), x)."
         )
 
-    def select(self, test: Test) -> dict[str, Any]:
+    def select(self, test: Test) -> dict[str, PyTree]:
         """The leaves that pass `test`, by path."""
         leaves = _by_path(jax.tree.unflatten(self.structure, self.leaves))
         return {path: leaf for path, leaf in leaves.items() if test(leaf)}
 
-    def outputs(self, leaves: Sequence[Any]) -> dict[str, Any]:
+    def outputs(self, leaves: Sequence[PyTree]) -> dict[str, PyTree]:
         """Calls the function with these leaves in place of its own."""
         args, kwargs, owner = inputs = jax.tree.unflatten(self.structure, leaves)
         fn = types.MethodType(self.fn.__func__, owner) if inspect.ismethod(self.fn) else owner
         return named_outputs(fn(*args, **kwargs), inputs, set(map(id, leaves)), self.is_output)
 
-    def trace_with_variables(self) -> tuple[Any, dict[str, Any], list[str]]:
+    def trace_with_variables(self) -> tuple[ClosedJaxpr, dict[str, PyTree], list[str]]:
         """Like `trace`, for all outputs, with the `variables` traced. Also gives the paths of the outputs."""
         varies, paths = self.variables(), list[str]()
         closed, given = self.trace(None, lambda x: varies(x) or is_array(x), varies, note_paths=paths)
         return closed, given, paths
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> dict[str, PyTree]:
         """The floating-point outputs, by path. The function gets copies, because it may donate them."""
         copies = [x.copy() if isinstance(x, jax.Array) else x for x in self.leaves]
         return endless.finished(
@@ -106,7 +109,7 @@ class Call:
         fallback: Test = is_float_jax_array,
         problem: str | None = None,
         note_paths: list[str] | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[ClosedJaxpr, dict[str, PyTree]]:
         """Returns a closed jaxpr that computes the outputs at `paths`, and the leaves that it takes, by path.
 
         Args:
@@ -132,15 +135,17 @@ class Call:
                 f"Tracing raised {type(error).__name__}: {reason}"
             ) from error
 
-    def _trace(self, paths: Sequence[str] | None, is_traced: Test, note_paths: list[str] | None) -> Any:
-        def flat(*traced: Any) -> list[Any]:
+    def _trace(
+        self, paths: Sequence[str] | None, is_traced: Test, note_paths: list[str] | None
+    ) -> ClosedJaxpr:
+        def flat(*traced: jax.Array) -> list[jax.Array]:
             supply = iter(traced)
             outputs = self.outputs([next(supply) if is_traced(leaf) else leaf for leaf in self.leaves])
             if note_paths is not None:
                 note_paths[:] = outputs
             return [jnp.asarray(outputs[path]) for path in (outputs if paths is None else paths)]
 
-        def staged(function: Callable[..., Any]) -> Any:
+        def staged(function: Callable[..., list[jax.Array]]) -> Callable[..., ClosedJaxpr]:
             # The barrier makes every output, even a constant one, the result of an operation.
             return jax.make_jaxpr(lambda *xs: [lax.optimization_barrier(y) for y in function(*xs)])
 
@@ -149,7 +154,9 @@ class Call:
         return closed if jaxprs.holds_only_arrays(closed) else staged(jax.jit(flat))(*arguments)
 
 
-def named_outputs(result: Any, inputs: Any, given: set[int], test: Test = holds_floats) -> dict[str, Any]:
+def named_outputs(
+    result: PyTree, inputs: PyTree, given: set[int], test: Test = holds_floats
+) -> dict[str, PyTree]:
     """The leaves of a result that pass `test`, by path.
 
     NNX updates its arguments in place, so a leaf of `inputs` whose id is not in `given` counts too.
@@ -161,6 +168,6 @@ def named_outputs(result: Any, inputs: Any, given: set[int], test: Test = holds_
     return {path: leaf for path, leaf in outputs.items() if test(leaf)}
 
 
-def _by_path(inputs: Any) -> dict[str, Any]:
+def _by_path(inputs: PyTree) -> dict[str, PyTree]:
     roots, leaves = ("args", "kwargs", "fn"), jax.tree.leaves_with_path(inputs)
     return {roots[path[0].idx] + jax.tree_util.keystr(path[1:]): leaf for path, leaf in leaves}

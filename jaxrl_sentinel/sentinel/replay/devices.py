@@ -3,15 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
-from jaxrl_sentinel.sentinel.replay.arrays import align
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.jaxprs import Params
+from jaxrl_sentinel.sentinel.replay.arrays import Array, ArrayFunction, SameArray, align
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 from jaxrl_sentinel.sentinel.replay.program import Axes
 
@@ -24,19 +27,22 @@ COLLECTIVES = frozenset(
 
 # The copies of a replicated array can differ. A `Prefer` takes one copy, as a NumPy or JAX array, and marks
 # the elements that should survive when the copies are merged. Elsewhere, the first device's copy is used.
-Prefer = Callable[[Any], Any]
+Prefer = ArrayFunction
 
 
-def array_module(x: Any) -> Any:
+_Label = str | int  # a mesh axis by its name, or a dimension of an array by its number
+
+
+def array_module(x: Array) -> ModuleType:
     return jnp if isinstance(x, jax.Array) else np
 
 
-def broadcast_trailing(x: Any, shape: tuple[int, ...]) -> Any:
+def broadcast_trailing(x: SameArray, shape: tuple[int, ...]) -> SameArray:
     """Broadcasts `x`, whose axes are the leading ones of `shape`."""
     return array_module(x).broadcast_to(align(x, len(shape)), shape)
 
 
-def to_host(x: Any, prefer: Prefer | None = None) -> np.ndarray:
+def to_host(x: ArrayLike, prefer: Prefer | None = None) -> np.ndarray:
     """`x` as a NumPy array. PRNG keys become their raw data."""
     if not isinstance(x, jax.Array):
         return np.asarray(x)
@@ -69,7 +75,7 @@ class Layout:
 
     outer: int
     axes: Axes
-    spec: tuple[Any, ...]
+    spec: tuple[str | tuple[str, ...] | None, ...]
     prefer: Prefer | None = None
 
     @property
@@ -83,24 +89,26 @@ class Layout:
         entries += [()] * (ndim - len(entries))
         return [[name for name in entry if name in dict(self.axes)] for entry in entries]
 
-    def shard(self, x: Any) -> Any:
+    def shard(self, x: SameArray) -> SameArray:
         """From the whole array to one shard per device."""
-        sizes, outer, whole = dict(self.axes), x.shape[: self.outer], x.shape[self.outer :]
-        labels: list[Any] = []
+        sizes, outer, whole = dict[_Label, int](self.axes), x.shape[: self.outer], x.shape[self.outer :]
+        labels: list[_Label] = []
         for dim, names in enumerate(self._sharded_over(len(whole))):
-            sizes[dim] = whole[dim] // math.prod(sizes[name] for name in names)  # type: ignore[index]
+            sizes[dim] = whole[dim] // math.prod(sizes[name] for name in names)
             labels += [*names, dim]
         copied = [name for name, _ in self.axes if name not in labels]
         x = x.reshape(*outer, *(1 for _ in copied), *(sizes[label] for label in labels))
-        order: list[Any] = [*(name for name, _ in self.axes), *range(len(whole))]
+        order: list[_Label] = [*(name for name, _ in self.axes), *range(len(whole))]
         x = self._reorder(x, copied + labels, order)
         return array_module(x).broadcast_to(x, (*outer, *(sizes[label] for label in order)))
 
-    def unshard(self, x: Any) -> Any:
+    def unshard(self, x: SameArray) -> SameArray:
         """From one shard per device to the whole array."""
         shard = x.shape[self.outer + len(self.axes) :]
         sharded_over, sizes = self._sharded_over(len(shard)), dict(self.axes)
-        order = [label for dim, names in enumerate(sharded_over) for label in (*names, dim)]
+        order: list[_Label] = []
+        for dim, names in enumerate(sharded_over):
+            order += [*names, dim]
         copied = [name for name in sizes if name not in order]
         x = self._reorder(x, [*sizes, *range(len(shard))], copied + order)
         for _ in copied:
@@ -110,11 +118,11 @@ class Layout:
         ]
         return x.reshape((*x.shape[: self.outer], *whole))
 
-    def _reorder(self, x: Any, have: list[Any], want: list[Any]) -> Any:
+    def _reorder(self, x: SameArray, have: Sequence[_Label], want: Sequence[_Label]) -> SameArray:
         return x.transpose((*range(self.outer), *(self.outer + have.index(label) for label in want)))
 
 
-def _merge_copies(x: Any, axis: int, prefer: Prefer | None) -> Any:
+def _merge_copies(x: SameArray, axis: int, prefer: Prefer | None) -> SameArray:
     """Removes an axis of copies that ought to be equal."""
     xp = array_module(x)
     merged, *others = xp.moveaxis(x, axis, 0)
@@ -124,13 +132,13 @@ def _merge_copies(x: Any, axis: int, prefer: Prefer | None) -> Any:
     return merged
 
 
-def on_every_device(function: Callable[..., Any], axes: Axes) -> Callable[..., Any]:
+def on_every_device(function: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:
     for name, size in reversed(axes):
         function = jax.vmap(function, axis_name=name, axis_size=size)
     return function
 
 
-def bind_collective(primitive: Primitive, x: jax.Array, params: dict[str, Any]) -> Any:
+def bind_collective(primitive: Primitive, x: jax.Array, params: Params) -> jax.Array | list[jax.Array]:
     """Binds a collective under `vmap`, which by itself knows neither groups nor partial permutations."""
     names = params.get("axis_name", params.get("axes"))
     if primitive.name == "psum_invariant":

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Var
@@ -39,25 +40,25 @@ class Executables:
                     if executable is None:
                         self.start_on(piece)
 
-    def _pieces(self, block: Block) -> list[tuple[Block, Background[Any] | None]]:
+    def _pieces(self, block: Block) -> list[tuple[Block, Background[jax.stages.Compiled] | None]]:
         """Cuts `block` at each large loop or cond. Those get no executable, and the parts between do."""
         large = [i for i, op in enumerate(block.ops) if op.is_large]
         cuts = sorted({0, len(block.ops), *large, *(i + 1 for i in large)})
         pieces = [(start, block.section(start, stop)) for start, stop in itertools.pairwise(cuts)]
         return [(piece, None if start in large else self._whole(piece)) for start, piece in pieces]
 
-    def _whole(self, piece: Block) -> Background[Any]:
+    def _whole(self, piece: Block) -> Background[jax.stages.Compiled]:
         if piece.is_large:
             report_progress(f"compiling {piece.size:,} operations")
         return self._compiled(lambda ins: self._stager(piece, ins), _shapes(piece.ins))
 
-    def _chunk(self, loop: Loop) -> Background[Any]:
+    def _chunk(self, loop: Loop) -> Background[jax.stages.Compiled]:
         """What `Runner.iterate` does, for a loop that is not large."""
         (consts, carries, xs), size = loop.split(loop.body.ins), chunk_size(loop)
         shapes = _shapes(consts), _shapes(carries, size), _shapes(xs, size)
         return self._compiled(functools.partial(_iterate, self._stager, loop), *shapes, 0, False)
 
-    def _compiled(self, function: Callable[..., Any], *shapes: Any) -> Background[Any]:
+    def _compiled(self, function: Callable[..., PyTree], *shapes: PyTree) -> Background[jax.stages.Compiled]:
         """Python's exit waits only for the compilations under way. On a daemon, those would abort it."""
         lowered, asker = jax.jit(function).lower(*shapes), threading.current_thread()
 
@@ -79,16 +80,25 @@ def _shapes(variables: list[Var], *leading: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((*leading, *var.shape), var.dtype) for var in variables]
 
 
+_State = tuple[jax.Array, list[jax.Array], list[jax.Array]]  # the iteration, the carry, the outputs
+
+
 def _iterate(
-    stager: Stager, loop: Loop, consts: list[Any], carries: list[Any], xs: list[Any], count: Any, restart: Any
-) -> Any:
-    def unfinished(state: Any) -> Any:
+    stager: Stager,
+    loop: Loop,
+    consts: list[jax.Array],
+    carries: list[jax.Array],
+    xs: list[jax.Array],
+    count: jax.Array,
+    restart: jax.Array,
+) -> tuple[jax.Array, list[jax.Array]]:
+    def unfinished(state: _State) -> jax.Array:
         i, carry, _ = state
         if not loop.is_while:
             return i < count
         return (i < count) & (restart | carry[-1].any())
 
-    def step(state: Any) -> Any:
+    def step(state: _State) -> _State:
         i, carry, stacks = state
         carry = [lax.select(restart, given[i], c) for given, c in zip(carries, carry, strict=True)]
         outs = list(stager(loop.body, consts + carry + [x[i] for x in xs]))
@@ -96,5 +106,7 @@ def _iterate(
         return i + 1, outs[: loop.n_carry], stacks
 
     stacks = [jnp.zeros((chunk_size(loop), *var.shape), var.dtype) for var in loop.body.outs]
-    done, _, stacks = lax.while_loop(unfinished, step, (0, [given[0] for given in carries], stacks))
+    done, _, stacks = lax.while_loop(
+        unfinished, step, (jnp.asarray(0), [given[0] for given in carries], stacks)
+    )
     return done, stacks

@@ -17,6 +17,8 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive
 
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.jaxprs import Params
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.program import Axes, Op
@@ -35,15 +37,15 @@ ELEMENTWISE = frozenset(
 _SMALL_TILE, _LARGE_TILE = 512, 32768
 
 # A scatter's parameters include its combining function, typed for one dtype on one mesh. These rebuild it.
-_SCATTERS: dict[str, Callable[..., Any]] = {
+_SCATTERS: dict[str, Callable[..., jax.Array]] = {
     f"scatter-{name}": getattr(lax, f"scatter_{name}") for name in ("add", "max", "min", "mul", "sub")
 }
 _SCATTER_PARAMS = ("dimension_numbers", "indices_are_sorted", "mode", "unique_indices")
 
-Kernel = Callable[..., list[Any]]
+Kernel = Callable[..., list[jax.Array]]
 
 
-def kernel(op: Op, primitive: Primitive | None = None, **overrides: Any) -> Kernel:
+def kernel(op: Op, primitive: Primitive | None = None, **overrides: object) -> Kernel:
     """`op` as a jitted function, optionally with another primitive or other parameters."""
     move = op.move
     if move is not None:
@@ -78,7 +80,12 @@ def _with_quick_options(function: Kernel) -> Kernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kernel(primitive: Primitive, items: tuple[Any, ...], axes: Axes, key_dtypes: Sequence[Any]) -> Kernel:
+def _kernel(
+    primitive: Primitive,
+    items: tuple[tuple[str, Any], ...],
+    axes: Axes,
+    key_dtypes: Sequence[Any],
+) -> Kernel:
     params = dict(items)
     if axes and primitive.name == "pure_callback":
         params["vmap_method"] = "sequential"
@@ -86,6 +93,7 @@ def _kernel(primitive: Primitive, items: tuple[Any, ...], axes: Axes, key_dtypes
     def bind(*ins: jax.Array) -> list[jax.Array]:
         pairs = zip(ins, key_dtypes, strict=True)
         operands = [x if dtype is None else jax.random.wrap_key_data(x, dtype=dtype) for x, dtype in pairs]
+        outs: PyTree
         if primitive.name in devices.COLLECTIVES:
             outs = [devices.bind_collective(primitive, x, params) for x in operands]
         elif primitive.name in _SCATTERS:
@@ -137,11 +145,11 @@ def numpy_move(op: Op) -> Callable[..., Arrays] | None:
 
 
 # In these, `device_ndim` is the number of leading device axes, and `shape` is the shape of the first result.
-def _identity(device_ndim: int, shape: Shape, params: Any, *xs: np.ndarray) -> Arrays:
+def _identity(device_ndim: int, shape: Shape, params: Params, *xs: np.ndarray) -> Arrays:
     return xs
 
 
-def _broadcast_in_dim(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _broadcast_in_dim(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     kept = [*range(device_ndim), *(device_ndim + dim for dim in params["broadcast_dimensions"])]
     x = x.transpose(np.argsort(kept)) if kept else x
     added = tuple(dim for dim in range(len(shape)) if dim not in kept)
@@ -152,45 +160,45 @@ def _permuted(device_ndim: int, x: np.ndarray, order: Shape | None) -> np.ndarra
     return x if order is None else x.transpose((*range(device_ndim), *(device_ndim + dim for dim in order)))
 
 
-def _reshape(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _reshape(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     return [_permuted(device_ndim, x, params["dimensions"]).reshape(shape)]
 
 
-def _squeeze(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _squeeze(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     return [x.reshape(shape)]
 
 
-def _transpose(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _transpose(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     return [_permuted(device_ndim, x, params["permutation"])]
 
 
-def _rev(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _rev(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     return [np.asarray(np.flip(x, tuple(device_ndim + dim for dim in params["dimensions"])))]
 
 
-def _slice(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _slice(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     strides = params["strides"] or (1,) * (x.ndim - device_ndim)
     index: Any = (..., *map(slice, params["start_indices"], params["limit_indices"], strides))
     return [x[index]]
 
 
-def _concatenate(device_ndim: int, shape: Shape, params: Any, *xs: np.ndarray) -> Arrays:
+def _concatenate(device_ndim: int, shape: Shape, params: Params, *xs: np.ndarray) -> Arrays:
     return [np.concatenate(xs, device_ndim + params["dimension"])]
 
 
-def _stack(device_ndim: int, shape: Shape, params: Any, *xs: np.ndarray) -> Arrays:
+def _stack(device_ndim: int, shape: Shape, params: Params, *xs: np.ndarray) -> Arrays:
     return [np.stack(xs, device_ndim + params["axis"])]
 
 
-def _split(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _split(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     return np.split(x, np.cumsum(params["sizes"])[:-1], device_ndim + params["axis"])
 
 
-def _unstack(device_ndim: int, shape: Shape, params: Any, x: np.ndarray) -> Arrays:
+def _unstack(device_ndim: int, shape: Shape, params: Params, x: np.ndarray) -> Arrays:
     return [np.asarray(part) for part in np.moveaxis(x, device_ndim + params["axis"], 0)]
 
 
-def _pad(device_ndim: int, shape: Shape, params: Any, x: np.ndarray, fill: np.ndarray) -> Arrays:
+def _pad(device_ndim: int, shape: Shape, params: Params, x: np.ndarray, fill: np.ndarray) -> Arrays:
     out = np.broadcast_to(align(fill, len(shape)), shape).copy()
     sources, targets = [], []
     for dim, (low, _, interior) in enumerate([(0, 0, 0)] * device_ndim + list(params["padding_config"])):
@@ -202,7 +210,7 @@ def _pad(device_ndim: int, shape: Shape, params: Any, x: np.ndarray, fill: np.nd
     return [out]
 
 
-def _iota(device_ndim: int, shape: Shape, params: Any) -> Arrays:
+def _iota(device_ndim: int, shape: Shape, params: Params) -> Arrays:
     dim = device_ndim + params["dimension"]
     return [np.broadcast_to(align(np.arange(shape[dim]).astype(params["dtype"]), len(shape) - dim), shape)]
 

@@ -5,7 +5,6 @@ changes.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.jaxprs import Params
 from jaxrl_sentinel.leaves import is_float
+from jaxrl_sentinel.sentinel.replay.arrays import SameArray
 from jaxrl_sentinel.sentinel.replay.kernels import kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
 from jaxrl_sentinel.sentinel.replay.staging import Bind, Trail, Values, bind_op, stage
@@ -23,11 +25,11 @@ _HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 _FIXED = ("bitcast_convert_type", "ffi_call", "nextafter", "random_", "rng_")
 
 
-def wide_dtype(dtype: Any) -> np.dtype:
+def wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.complex128 if dtype.kind == "c" else np.float64) if is_float(dtype) else dtype
 
 
-def widen(x: Any) -> Any:
+def widen(x: SameArray) -> SameArray:
     """`x` in float64, if it holds floats. For a JAX array this needs `jax.enable_x64`."""
     return x.astype(wide_dtype(x.dtype))
 
@@ -50,7 +52,7 @@ def bind_wide(op: Op, ins: Values) -> Values:
         return bind_narrow(op, ins)
     if op.name == "reduce_precision":
         return ins
-    dtypes: dict[str, Any] = {
+    dtypes: Params = {
         key: wide_dtype(value) for key, value in op.params.items() if isinstance(value, np.dtype)
     }
     return list(map(widen, kernel(op, **(_highest(op) | dtypes))(*ins)))
@@ -66,16 +68,16 @@ def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail |
     return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`function`, from NumPy arrays to NumPy arrays. No rounding is left out."""
     jitted = jax.jit(function, compiler_options={"xla_allow_excess_precision": False} | quick_options())
 
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         with jax.enable_x64(True):
             return jax.tree.map(np.asarray, jitted(*args))
 
     return run
 
 
-def _highest(op: Op) -> dict[str, Any]:
+def _highest(op: Op) -> Params:
     return {"precision": _HIGHEST} if "precision" in op.params else {}

@@ -7,12 +7,15 @@ plain array.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from jaxrl_sentinel.jaxprs import Params
+from jaxrl_sentinel.sentinel.replay.arrays import ArrayFunction
 from jaxrl_sentinel.sentinel.replay.source import Site
 
 # Name and size of each mesh axis that an operation is mapped over.
@@ -22,12 +25,14 @@ Axes = tuple[tuple[str, int], ...]
 # only once, and not again for each level of nesting that a tool enters.
 LARGE = 1000
 
+Item = TypeVar("Item")
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Var:
     shape: tuple[int, ...]
-    dtype: Any
-    key_dtype: Any = None  # set if the array is the raw data of PRNG keys
+    dtype: np.dtype
+    key_dtype: Any = None  # if the array is the raw data of PRNG keys, their dtype, whose class is private
     producer: "Op | None" = None
     value: np.ndarray | None = None  # set for a constant
     written_at: Site | None = None  # for a tracked constant, where it was first cast or broadcast
@@ -55,10 +60,10 @@ class Op:
     site: Site
     axes: Axes
     primitive: Primitive | None = None
-    params: dict[str, Any] = dataclasses.field(default_factory=dict)
-    move: Callable[..., Any] | None = None  # rearranges one NumPy or JAX array
-    unmerge: Callable[..., Any] | None = None  # if `move` merges device copies, the inverse move
-    function: Callable[..., list[Any]] | None = None  # of all the operands, with their device axes
+    params: Params = dataclasses.field(default_factory=dict)
+    move: ArrayFunction | None = None  # rearranges one array
+    unmerge: ArrayFunction | None = None  # if `move` merges device copies, the inverse move
+    function: Callable[..., list[jax.Array]] | None = None  # of all the operands, with their device axes
     is_check: bool = False  # it is kept even if nothing reads its results
 
     @property
@@ -164,7 +169,7 @@ class Loop(Op):
     def with_blocks(self, blocks: list[Block]) -> "Loop":
         return dataclasses.replace(self, body=blocks[0])
 
-    def split(self, ins: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    def split(self, ins: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
         """One item per operand, divided into (consts, carry, xs)."""
         end = self.n_consts + self.n_carry
         return list(ins[: self.n_consts]), list(ins[self.n_consts : end]), list(ins[end:])

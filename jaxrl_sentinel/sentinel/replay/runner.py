@@ -9,7 +9,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class Memo:
 
 # Given an operation and its results, says whether to record them.
 Keep = Callable[[Op, Arrays], bool]
+Stack = TypeVar("Stack", bound=np.ndarray | None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,8 +157,8 @@ class LoopRun:
         self.consts, self.init, xs = loop.split(ins)
         self.xs = self.in_running_order(xs)
 
-    def in_running_order(self, stacks: Iterable[Any]) -> list[Any]:
-        return [x[::-1] if self.loop.reverse and x is not None else x for x in stacks]
+    def in_running_order(self, stacks: Iterable[Stack]) -> list[Stack]:
+        return [cast(Stack, x[::-1]) if self.loop.reverse and x is not None else x for x in stacks]
 
     def step(self, iteration: int) -> int:
         """An iteration's number in forward time: its position in `xs`, or the step that it differentiates."""

@@ -2,21 +2,25 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.arrays import align
 from jaxrl_sentinel.sentinel.replay.kernels import kernel
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 
-Values = Sequence[Any]
+Values = Sequence[jax.Array]
 Bind = Callable[[Op, Values], Values]
 Stager = Callable[[Block, Values], Values]
+
+
+_State = tuple[jax.Array, PyTree, list[jax.Array]]  # of a loop: its count, the notes and the carry
 
 
 def bind_op(op: Op, ins: Values) -> Values:
@@ -28,18 +32,18 @@ class Trail:
 
     is_batched = False  # whether it is staged under `vmap`, whose rows may take different branches
 
-    def __init__(self, notes: Any = ()) -> None:
-        self.steps: list[Any] = []  # of each enclosing loop, outermost first, in forward time
+    def __init__(self, notes: PyTree = ()) -> None:
+        self.steps: list[jax.Array] = []  # of each enclosing loop, outermost first, in forward time
         self.notes = notes  # any pytree of arrays, which is carried through loops and branches
 
     def carried(self, carry: Values) -> Values:
         """What a loop hands on to its next step."""
         return carry
 
-    def in_any_row(self, flag: Any) -> Any:
+    def in_any_row(self, flag: jax.Array) -> jax.Array:
         return flag
 
-    def goes_on(self, condition: Any, count: Any) -> Any:
+    def goes_on(self, condition: jax.Array, count: jax.Array) -> jax.Array:
         """Whether a while loop takes another step, after `count` of them."""
         return condition
 
@@ -48,13 +52,13 @@ def stage(
     block: Block,
     ins: Values,
     bind: Bind = bind_op,
-    constant: Callable[[Any], Any] = jnp.asarray,
+    constant: Callable[[np.ndarray], jax.Array] = jnp.asarray,
     trail: Trail | None = None,
 ) -> Values:
     """Evaluates `block` on tracers. `bind` applies each operation, and `constant` prepares each constant."""
     env, trail = dict(zip(block.ins, ins, strict=True)), trail or Trail()
 
-    def read(var: Var) -> Any:
+    def read(var: Var) -> jax.Array:
         if var.value is None:
             return env[var]
         # A broadcast constant is staged as a broadcast, which XLA need not store.
@@ -79,7 +83,7 @@ def stage(
 def _loop(op: Loop, ins: Values, inner: Stager, trail: Trail) -> Values:
     consts, carry, xs = op.split(ins)
 
-    def step(state: Any, x: list[Any]) -> tuple[Any, list[Any]]:
+    def step(state: _State, x: list[jax.Array]) -> tuple[_State, list[jax.Array]]:
         count, trail.notes, carry = state
         trail.steps.append(op.length - 1 - count if op.reverse else count)
         outs = list(inner(op.body, consts + carry + x))
@@ -87,11 +91,11 @@ def _loop(op: Loop, ins: Values, inner: Stager, trail: Trail) -> Values:
         trail.steps.pop()
         return (count + 1, trail.notes, carry), outs[op.n_carry :]
 
-    def goes_on(state: Any) -> Any:
+    def goes_on(state: _State) -> jax.Array:
         count, _, carry = state
         return trail.goes_on(carry[-1].any(), count) & (op.limit is None or count < op.limit)
 
-    start = (np.int32(0), trail.notes, carry)
+    start = (cast(jax.Array, np.int32(0)), trail.notes, carry)
     if not op.is_while:
         (_, trail.notes, carry), ys = lax.scan(step, start, xs, length=op.length, reverse=op.reverse)
         return carry + ys
@@ -104,7 +108,7 @@ def _loop(op: Loop, ins: Values, inner: Stager, trail: Trail) -> Values:
 def _branch(op: Branch, ins: Values, inner: Stager, trail: Trail) -> Values:
     which, *operands = ins
 
-    def run(block: Block, notes: Any) -> tuple[list[Any], Any]:
+    def run(block: Block, notes: PyTree) -> tuple[list[jax.Array], PyTree]:
         trail.notes = notes
         return list(inner(block, operands)), trail.notes
 

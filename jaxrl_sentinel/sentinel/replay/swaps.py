@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_sentinel.sentinel.replay import operations
+from jaxrl_sentinel.sentinel.replay.arrays import Array
 from jaxrl_sentinel.sentinel.replay.operations import Operation
 from jaxrl_sentinel.sentinel.replay.precision import wide_dtype
 from jaxrl_sentinel.sentinel.replay.program import Op
@@ -23,7 +24,7 @@ _DEEPEST = 8  # loops within loops
 
 
 class Record(NamedTuple):
-    """How often an operation ran, and its values in one of those runs."""
+    """How often an operation ran, and its values in one of those runs. Staged at first, then on the host."""
 
     runs: Any
     steps: Any
@@ -81,7 +82,7 @@ class Focus:
 class Swapper(Trail):
     """Its `bind` stages each operation by `usual`, or by `swapped` where the plan and its setting say so."""
 
-    def __init__(self, plan: Choice | Focus, setting: Any, usual: Bind, swapped: Bind) -> None:
+    def __init__(self, plan: Choice | Focus, setting: jax.Array, usual: Bind, swapped: Bind) -> None:
         super().__init__({"record": _blank(plan.op) if isinstance(plan, Focus) else None})
         self._plan, self._setting, self._usual, self._swapped = plan, setting, usual, swapped
         self._numbers = {op: i for i, op in enumerate(plan.suspects)} if isinstance(plan, Choice) else {}
@@ -114,7 +115,7 @@ def first(passes: Callable[[int], bool], low: int, high: int) -> int:
     return high
 
 
-def _either(kept: Any, usual: Values, swapped: Values) -> Values:
+def _either(kept: Array, usual: Values, swapped: Values) -> Values:
     return [jnp.where(kept, a, b) for a, b in zip(usual, swapped, strict=True)]
 
 

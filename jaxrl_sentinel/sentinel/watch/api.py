@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -67,7 +67,7 @@ class Watched(Generic[P, R]):
         self._made_at, self._was_read = (caller.f_code.co_filename, caller.f_lineno), False
         self._caught: list[Caught] = []
 
-    def __get__(self, owner: Any, _: Any = None) -> Any:
+    def __get__(self, owner: object, _: object = None) -> Callable[..., R]:
         return self if owner is None else types.MethodType(self, owner)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, Var
 from jax.sharding import AxisType
 
 from jaxrl_sentinel import jaxprs
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.jaxprs import Atom
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate import locate_known_fault, tracing
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
@@ -20,11 +22,11 @@ Levels = tuple[tuple[bool, ...], ...]
 """For each `vmap`, outermost first, which values it maps. Their batch axes lead, in that order."""
 
 
-def _is_traced(x: Any) -> bool:
+def _is_traced(x: object) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-def _is_operand(x: Any) -> bool:
+def _is_operand(x: object) -> bool:
     """A NumPy array of booleans or integers may decide a shape, so it stays as it is."""
     return tracing.is_data(x) and not (isinstance(x, np.ndarray) and not is_float(x.dtype))
 
@@ -33,23 +35,25 @@ def _is_operand(x: Any) -> bool:
 class TracedCall:
     """Its operands are the tracers that the function closes over, and then the arrays among its arguments."""
 
-    jaxpr: Any
-    consts: Sequence[Any]  # with None for each of those tracers
-    unflatten: Callable[[Sequence[Any]], Any]
+    jaxpr: Jaxpr
+    consts: Sequence[jax.Array | None]  # with None for each of those tracers
+    unflatten: Callable[[Sequence[jax.Array]], PyTree]
     names: tuple[str, ...]  # of the operands
-    axes: tuple[tuple[Any, int], ...]  # the name and size of each axis that its collectives use
-    mesh: Any  # of the `shard_map` around it, if the types of its values say which axes they vary over
+    axes: tuple[tuple[Hashable, int], ...]  # the name and size of each axis that its collectives use
+    mesh: (
+        jax.sharding.AbstractMesh | None
+    )  # of the `shard_map` around it, if the types of its values say which axes they vary over
     receive: Callable[["Caught"], None]
 
     @classmethod
     def of(
-        cls, fn: Callable[..., Any], args: Any, kwargs: Any, receive: Callable[["Caught"], None]
-    ) -> tuple["TracedCall", list[Any]]:
+        cls, fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree, receive: Callable[["Caught"], None]
+    ) -> tuple["TracedCall", list[jax.Array]]:
         """Also returns the operands."""
         leaves, structure = jax.tree.flatten((args, kwargs))
-        untraced: list[Any] = []
+        untraced: list[PyTree] = []
 
-        def flat(*arrays: Any) -> list[Any]:
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
             supply = iter(arrays)
             args, kwargs = jax.tree.unflatten(
                 structure, [next(supply) if _is_operand(x) else x for x in leaves]
@@ -88,26 +92,28 @@ class TracedCall:
         return math.prod(size for _, size in self.axes)
 
     @property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> list[Var]:
         """The jaxpr's variable for each operand."""
         closed_over = [var for var, x in zip(self.jaxpr.constvars, self.consts, strict=True) if x is None]
         return [*closed_over, *self.jaxpr.invars]
 
     @property
     def float_results(self) -> list[int]:
-        return [i for i, var in enumerate(self.jaxpr.outvars) if is_float(var.aval.dtype)]
+        return [i for i, var in enumerate(self.jaxpr.outvars) if is_float(jaxprs.aval(var).dtype)]
 
-    def run(self, *operands: Any) -> list[Any]:
+    def run(self, *operands: jax.Array) -> list[jax.Array]:
         supply = iter(operands)
         consts = [next(supply) if x is None else x for x in self.consts]
         return jax.core.eval_jaxpr(self.jaxpr, consts, *supply)
 
 
-def _varying(var: Any) -> tuple[Any, ...]:
-    return tuple(var.aval.manual_axis_type.varying)
+def _varying(var: Atom) -> tuple[Hashable, ...]:
+    return tuple(jaxprs.aval(var).manual_axis_type.varying)
 
 
-def _unflatten(layout: Any, untraced: Sequence[Any], results: Sequence[Any]) -> Any:
+def _unflatten(
+    layout: jax.tree_util.PyTreeDef, untraced: Sequence[object], results: Sequence[jax.Array]
+) -> PyTree:
     supply = iter(results)
     return jax.tree.unflatten(layout, [next(supply) if x is None else x for x in untraced])
 
@@ -127,7 +133,7 @@ class Caught:
     unused: tuple[int, ...]  # the float results that no gradient came back through
 
     @property
-    def symptom(self) -> tuple[Any, ...]:
+    def symptom(self) -> Hashable:
         return self.is_backward, self.is_nan or self.infinities
 
     @property
@@ -143,8 +149,8 @@ class Caught:
         # The replay gives every device this one call, so the devices that it names mean nothing.
         return found.placed(replica=None).amended(note=note)
 
-    def _replay(self, raw: list[Any], cotangents: list[Any]) -> Any:
-        call, dtypes = self.call, [var.aval.dtype for var in self.call.inputs]
+    def _replay(self, raw: list[jax.Array], cotangents: list[jax.Array]) -> PyTree:
+        call, dtypes = self.call, [jaxprs.aval(var).dtype for var in self.call.inputs]
         run = call.run if call.mesh is None else functools.partial(_first_device, call)
         operands = [
             jax.random.wrap_key_data(x, dtype=dtype) if jnp.issubdtype(dtype, jax.dtypes.prng_key) else x
@@ -160,7 +166,7 @@ class Caught:
 
         used = [x for k, x in enumerate(cotangents) if k not in self.unused]
 
-        def floats(varied: dict[int, Any]) -> list[Any]:
+        def floats(varied: dict[int, jax.Array]) -> list[jax.Array]:
             results = run(*(varied.get(i, x) for i, x in enumerate(operands)))
             return [results[i] for k, i in enumerate(call.float_results) if k not in self.unused]
 
@@ -168,11 +174,12 @@ class Caught:
         return {f"gradient of {call.names[i]}": x for i, x in gradients.items()}
 
 
-def _first_device(call: TracedCall, *operands: Any) -> list[Any]:
-    def on_each(*copies: Any) -> list[Any]:
+def _first_device(call: TracedCall, *operands: jax.Array) -> list[jax.Array]:
+    def on_each(*copies: jax.Array) -> list[jax.Array]:
         pairs = zip(copies, map(_varying, call.inputs), strict=True)
         return [x[None] for x in call.run(*(jax.lax.pcast(x, axes, to="varying") for x, axes in pairs))]
 
+    assert call.mesh is not None
     axes = call.mesh.manual_axes
     mesh = call.mesh.update_axis_types(dict.fromkeys(axes, AxisType.Auto))
     return [
@@ -180,6 +187,8 @@ def _first_device(call: TracedCall, *operands: Any) -> list[Any]:
     ]
 
 
-def _first_replica(run: Callable[..., Any], name: Any, size: int, *operands: Any) -> Any:
+def _first_replica(
+    run: Callable[..., list[jax.Array]], name: Hashable, size: int, *operands: jax.Array
+) -> list[jax.Array]:
     copies = [jnp.broadcast_to(x, (size, *jnp.shape(x))) for x in operands]
     return [x[0] for x in jax.vmap(run, axis_name=name, axis_size=size)(*copies)]

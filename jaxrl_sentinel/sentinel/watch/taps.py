@@ -21,8 +21,14 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.jaxprs import Value
 from jaxrl_sentinel.leaves import is_float, is_key
+from jaxrl_sentinel.sentinel.replay.staging import Values
 from jaxrl_sentinel.sentinel.watch.calls import Caught, Levels, TracedCall
+
+_Dims = Sequence[int | None]
+_Tangents = Sequence[Any]  # each is an array, or one of JAX's symbols for zero and for unknown
 
 # `vmap` would turn a `cond` into a `select`, and run the callback for every row at every step. This primitive
 # only notes which operands are batched. The `cond` is built when it is lowered, for the whole batch.
@@ -31,31 +37,31 @@ report_p = Primitive("watch_report")
 report_p.multiple_results = True
 
 
-def check(call: TracedCall, operands: Sequence[Any], results: Sequence[Any]) -> None:
+def check(call: TracedCall, operands: Sequence[jax.Array], results: Sequence[jax.Array]) -> None:
     made = [results[i] for i in call.float_results]
     if made:
         report_p.bind(*operands, *made, call=call, perturbed=(), levels=())
 
 
-def batch_first(values: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+def batch_first(values: Sequence[jax.Array], dims: _Dims) -> list[jax.Array]:
     return [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(values, dims, strict=True)]
 
 
 def _report(
-    *values: Any,
+    *values: jax.Array,
     call: TracedCall,
     perturbed: tuple[int, ...],
     levels: Levels,
-    cond: Any,
+    cond: Callable[..., None],
     unused: tuple[int, ...] = (),
-) -> list[Any]:
+) -> list[jax.Array]:
     operands = len(call.names)
     given = operands + len(call.float_results) * bool(perturbed)
     # The gradient of an operand that the rows share is their sum, so no one row can be blamed for it.
     shared = (depth for depth, mapped in enumerate(levels) if perturbed and not all(mapped[given:]))
     depth = next(shared, len(levels))
 
-    def is_bad(*row: Any) -> jax.Array:
+    def is_bad(*row: jax.Array) -> jax.Array:
         before, cotangents, made = row[:operands], row[operands:given], row[given:]
         sound = (_count(jnp.isnan, before) == 0) & (_count(_is_nonfinite, cotangents) == 0)
         # Infinities that only pass through, as bounds and masks do, are no fault.
@@ -80,7 +86,7 @@ def _report(
             receive, row, picked[:given], _count(jnp.isnan, made), [jnp.isinf(x).sum() for x in made]
         )
 
-    def receive(*sent: Any) -> None:
+    def receive(*sent: PyTree) -> None:
         row, arrays, nans, infinities = jax.tree.map(np.array, sent)
         caught = Caught(
             call=call,
@@ -103,26 +109,28 @@ def _report(
     return []
 
 
-def _is_nonfinite(x: Any) -> jax.Array:
+def _is_nonfinite(x: jax.Array) -> jax.Array:
     return ~jnp.isfinite(x)
 
 
-def _count(test: Callable[[Any], jax.Array], values: Sequence[Any]) -> jax.Array:
+def _count(test: Callable[[jax.Array], jax.Array], values: Sequence[jax.Array]) -> jax.Array:
     return sum((test(x).sum() for x in values if is_float(jnp.result_type(x))), jnp.int32(0))
 
 
-def _batch(values: Sequence[Any], dims: Sequence[int | None], *, levels: Levels, **params: Any) -> Any:
+def _batch(
+    values: Sequence[jax.Array], dims: _Dims, *, levels: Levels, **params: object
+) -> tuple[Values, _Dims]:
     mapped = tuple(dim is not None for dim in dims)
     return report_p.bind(*batch_first(values, dims), levels=(mapped, *levels), **params), []
 
 
-def _python_cond(condition: Any, if_true: Callable[[], None], _: Callable[[], None]) -> None:
+def _python_cond(condition: jax.Array, if_true: Callable[[], None], _: Callable[[], None]) -> None:
     if condition:
         if_true()
 
 
 @functools.cache
-def _effects() -> Any:
+def _effects() -> object:
     """Those of a debug callback, which JAX allows in loops, in `remat` and in custom derivatives."""
     return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
@@ -144,7 +152,7 @@ enter_p.multiple_results = True
 leave_p = Primitive("watch_leave")
 
 
-def enter(call: TracedCall, operands: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+def enter(call: TracedCall, operands: Sequence[jax.Array]) -> tuple[list[jax.Array], dict[int, jax.Array]]:
     """The operands again, and the link of each float result."""
     links = [ad.zeros_like_aval(call.jaxpr.outvars[i].aval) for i in call.float_results]
     passed = enter_p.bind(*operands, *links, call=call, perturbed=(), levels=())
@@ -155,17 +163,17 @@ def enter(call: TracedCall, operands: Sequence[Any]) -> tuple[list[Any], dict[in
     return tapped, dict(zip(call.float_results, passed[len(operands) :], strict=True))
 
 
-def leave(results: Sequence[Any], links: dict[int, Any]) -> list[Any]:
+def leave(results: Sequence[jax.Array], links: dict[int, jax.Array]) -> list[jax.Array]:
     return [leave_p.bind(x, links[i]) if i in links else x for i, x in enumerate(results)]
 
 
-def _passed(*values: Any, call: TracedCall, perturbed: tuple[int, ...], levels: Levels) -> list[Any]:
+def _passed(*values: Value, call: TracedCall, perturbed: tuple[int, ...], levels: Levels) -> list[Value]:
     return list(values[len(call.names) :] if perturbed else values)
 
 
 def _enter_jvp(
-    primals: Any, tangents: Any, *, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
-) -> Any:
+    primals: Values, tangents: _Tangents, *, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
+) -> tuple[Values, _Tangents]:
     outs, count = enter_p.bind(*primals, call=call, perturbed=perturbed, levels=levels), len(call.names)
     varied = tuple(i for i, tangent in enumerate(tangents[:count]) if not isinstance(tangent, ad.Zero))
     if perturbed or not varied or not call.float_results:
@@ -179,8 +187,8 @@ def _enter_jvp(
 
 
 def _enter_transpose(
-    cotangents: Any, *values: Any, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
-) -> Any:
+    cotangents: _Tangents, *values: jax.Array, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
+) -> _Tangents:
     if not perturbed:  # the watched function is linear, and is being transposed itself
         return [c if ad.is_undefined_primal(x) else None for c, x in zip(cotangents, values, strict=True)]
     operands = values[: len(call.names)]
@@ -193,8 +201,8 @@ def _enter_transpose(
 
 
 def _enter_batch(
-    values: Any, dims: Any, *, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
-) -> Any:
+    values: Values, dims: _Dims, *, call: TracedCall, perturbed: tuple[int, ...], levels: Levels
+) -> tuple[Values, _Dims]:
     """Every link gets the batch axis, since any result may have it."""
     size = next(x.shape[dim] for x, dim in zip(values, dims, strict=True) if dim is not None)
     values, mapped = batch_first(values, dims), [dim is not None for dim in dims]
@@ -205,13 +213,13 @@ def _enter_batch(
     return outs, [0 if flag else None for flag in mapped[len(mapped) - len(outs) :]]
 
 
-def _leave_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _leave_jvp(primals: Values, tangents: _Tangents) -> tuple[jax.Array, jax.Array]:
     tangent, link = tangents
     silent = isinstance(tangent, ad.Zero) or isinstance(link, ad.Zero)
     return leave_p.bind(*primals), tangent if silent else tangent + link
 
 
-def _leave_batch(values: Any, dims: Any) -> tuple[Any, int | None]:
+def _leave_batch(values: Values, dims: _Dims) -> tuple[jax.Array, int | None]:
     result, link = batch_first(values, dims)
     if dims[0] is None:
         return leave_p.bind(result, link.sum(0)), None

@@ -31,6 +31,7 @@ from jaxrl_sentinel.sentinel.locate.search.events import (
 from jaxrl_sentinel.sentinel.locate.search.loops import LoopSearch
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.build import identity
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.devices import COLLECTIVES
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
@@ -208,7 +209,7 @@ class Search:
         written_elsewhere = var.written_at is not None and var.written_at.frames()[:1] != op.site.frames()[:1]
         if written_elsewhere or op.name == "optimization_barrier":
             site = var.written_at or op.site
-            writer = Op(name="constant", ins=[], outs=[var], site=site, axes=op.axes, move=np.asarray)
+            writer = Op(name="constant", ins=[], outs=[var], site=site, axes=op.axes, move=identity)
             position = Position(position.path, position.steps[: site.loop_depth()])
             return describe_event("constant", writer, position, [], value, reached, where)
         # Other operands may be non-finite too. Make them finite, to see what the constant alone causes.

@@ -8,7 +8,6 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -73,7 +72,7 @@ class Elementwise(Flow):
             self._matters(i, x) if any_nonfinite(x) else None for i, x in enumerate(self.operands)
         ]
 
-    def _matters(self, i: int, x: np.ndarray) -> Any:
+    def _matters(self, i: int, x: np.ndarray) -> np.ndarray | np.bool_ | bool:
         """Where a non-finite value of operand `i` affects the result."""
         if self.op.name == "select_n":
             return np.clip(self.operands[0].astype(np.int32), 0, len(self.ins) - 2) == i - 1
@@ -293,7 +292,7 @@ def _set_nan(where: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1024)
 def _transposed(function: Kernel) -> Callable[[Arrays, Arrays], dict[int, jax.Array]]:
-    def transposed(ins: Any, cotangents: Any) -> dict[int, jax.Array]:
+    def transposed(ins: Arrays, cotangents: Arrays) -> dict[int, jax.Array]:
         def on_floats(floats: dict[int, jax.Array]) -> list[jax.Array]:
             return [
                 out for out in function(*(floats.get(i, x) for i, x in enumerate(ins))) if is_float(out.dtype)

@@ -4,8 +4,7 @@ Such a value can do harm without reaching an output. The search gives only suspe
 any harm is for a trial to show.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,17 +12,18 @@ from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.search.backward import Search
 from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event, Tags, merge_tags
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm, first_rings
+from jaxrl_sentinel.sentinel.replay.arrays import ArrayFunction, SameArray
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import BlockRun
 
 Path = tuple[int, ...]
 
 
-def is_nan(x: Any) -> Any:
+def is_nan(x: SameArray) -> SameArray:
     return x != x
 
 
-def is_infinite(x: Any) -> Any:
+def is_infinite(x: SameArray) -> SameArray:
     return abs(x) == np.inf
 
 
@@ -37,7 +37,7 @@ def holds_decision(op: Op) -> bool:
     return any(is_decision(inner) or inner.is_check for inner in op.walk())
 
 
-def alarms_on(ops: Sequence[Op], *tests: Callable[[Any], Any]) -> list[Alarm]:
+def alarms_on(ops: Sequence[Op], *tests: ArrayFunction) -> list[Alarm]:
     floats = {op: dict.fromkeys(x for x in op.ins if is_float(x.dtype) and x.value is None) for op in ops}
     return [Alarm(op, var, test) for op in ops for var in floats[op] for test in tests]
 
@@ -48,7 +48,7 @@ def every_decision(program: Block) -> list[Op]:
 
 def unguarded_decisions(program: Block) -> list[Op]:
     """All but the tests that only replace a NaN, as in `where(isnan(x), 0, x)`. That is done on purpose."""
-    readers: dict[Any, list[Op]] = {}
+    readers: dict[Var, list[Op]] = {}
     for op in program.walk():
         for var in op.ins:
             readers.setdefault(var, []).append(op)

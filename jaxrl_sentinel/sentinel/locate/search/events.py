@@ -7,7 +7,7 @@ pass, and `UNABSORBED` if it has none that could make an infinity finite, as `ta
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def merge_tags(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
     return a if b is None else b if a is None else np.asarray(np.maximum(a, b))
 
 
-def mask_tags(tags: np.ndarray | None, where: Any) -> np.ndarray | None:
+def mask_tags(tags: np.ndarray | None, where: np.ndarray | np.bool_) -> np.ndarray | None:
     """The tags on the elements in `where`, or None if there are none."""
     if tags is None:
         return None

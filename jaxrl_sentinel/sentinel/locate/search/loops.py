@@ -28,7 +28,8 @@ class LoopSearch:
     ) -> None:
         self.search, self.loop, self.position = search, loop, position
         self.loop_run = loop_run = LoopRun(search.runner, loop, ins)
-        self.ys, self.y_tags = (loop_run.in_running_order(part[loop.n_carry :]) for part in (outs, tags))
+        self.ys = loop_run.in_running_order(outs[loop.n_carry :])
+        self.y_tags = loop_run.in_running_order(tags[loop.n_carry :])
         self.carry_tags: Tags = tags[: loop.n_carry]
         self.const_tags: Tags = [None] * loop.n_consts
         self.x_tags: list[np.ndarray | None] = [None] * len(loop_run.xs)

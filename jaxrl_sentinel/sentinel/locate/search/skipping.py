@@ -10,15 +10,16 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfinite
 from jaxrl_sentinel.sentinel.locate.search.events import Tags, mask_tags
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, any_per_step, take_step
+from jaxrl_sentinel.sentinel.replay.arrays import Array, Arrays, align, any_per_step, take_step
 from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op
 from jaxrl_sentinel.sentinel.replay.runner import LoopRun, Runner
@@ -217,7 +218,7 @@ def _age(history: np.ndarray, now: np.ndarray) -> np.ndarray:
 def stage_suppressed(block: Block, ins: Values) -> Values:
     """Like `stage`, but a non-finite value that does not come from `ins` is replaced by 1."""
 
-    def suppress(x: Any, inherited: Any = False) -> Any:
+    def suppress(x: Array, inherited: ArrayLike = False) -> jax.Array:
         return jnp.where(jnp.isfinite(x) | inherited, x, 1) if is_float(x.dtype) else jnp.asarray(x)
 
     def bind(op: Op, ins: Values) -> Values:

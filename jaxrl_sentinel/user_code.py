@@ -60,7 +60,12 @@ def importing() -> Iterator[None]:
                 sys.path.remove(folder)
             for name, module in list(sys.modules.items()):
                 file = None if module is known.get(name) else getattr(module, "__file__", None)
-                if file and _provides(Path(folder), name) and Path(file).is_relative_to(folder):
+                if (
+                    file
+                    and _provides(Path(folder), name)
+                    and Path(file).is_relative_to(folder)
+                    and is_users(file)
+                ):
                     _neighbours[name] = Path(file), began
 
 

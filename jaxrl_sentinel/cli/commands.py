@@ -109,8 +109,8 @@ def list_environments(library: str, json: bool) -> bool:
     suite = suites.find(library)()
 
     def steps(env: str, accelerator: bool) -> int:
-        asked = Settings.parse({"library": library, "env": env})
-        return with_preset(asked, (), accelerator).run.steps
+        given = {"library": library, "env": env}
+        return with_preset(Settings.parse(given), given, accelerator).run.steps
 
     rows: list[dict[str, Any]] = [
         {"library": library, "env": env}

@@ -1,4 +1,5 @@
 import codecs
+import dataclasses
 import itertools
 
 import numpy as np
@@ -83,6 +84,20 @@ def test_an_evaluation_plays_more_episodes_if_they_are_short(length, episodes):
     given = {"env": "fast", "episode_length": length}
     assert resolve(given).run.num_eval_envs == episodes
     assert resolve(given | {"num_eval_envs": 3}).run.num_eval_envs == 3
+
+
+def test_a_default_that_a_config_derives_follows_the_preset():
+    class Warmed(ppo.PPO):
+        @dataclasses.dataclass(frozen=True)
+        class Config(ppo.Config):
+            warmup: int | None = None
+
+            def __post_init__(self):
+                super().__post_init__()
+                object.__setattr__(self, "warmup", self.warmup or 10 * self.num_envs)
+
+    config = resolve({"env": "ant", "algo": Warmed, "preset": "accelerator"}).algorithm
+    assert config.warmup == 10 * config.num_envs != 10 * ppo.Config().num_envs
 
 
 def test_the_accelerator_preset_for_humanoidstandup_is_braxs():

@@ -14,7 +14,7 @@ from jaxrl_sentinel.sentinel.report import plural
 from jaxrl_sentinel.training.faults import env_steps, replays
 from jaxrl_sentinel.training.faults.incidents import Evidence, Incident
 from jaxrl_sentinel.training.jobs.base import Job
-from jaxrl_sentinel.training.metrics import SET_ASIDE, counted
+from jaxrl_sentinel.training.metrics import counted
 
 
 class Attempt(NamedTuple):
@@ -155,9 +155,10 @@ def _incident(
     if attempt is None:
         return incident
     steps = env_steps.first_break(attempt.state, attempt.result) if kind == "quarantine" else None
+    counts = counted(attempt.result.counters)
     return dataclasses.replace(
         incident,
         recorded=replays.record(job, attempt.result, attempt.update, report, suspect),
         evidence=Evidence(attempt.state, attempt.batch, steps),
-        counts={name: count for name, count in counted(attempt.result.counters).items() if name in SET_ASIDE},
+        counts={name: counts[name] for name in counts if name not in ("env_steps", "updates")},
     )

@@ -84,11 +84,12 @@ def later(
 
 def with_finding(job: Job, incident: Incident, finding: Finding) -> tuple[Incident, str]:
     """Adds the replay of one step to the incident. Also returns what its diagnosis says of `repro.py`."""
+    incident = incident.amended(locate=finding.diagnosis)  # in case the script is interrupted
     script = _scripted(lambda: repro.of_step(job, incident, finding.diagnosis, finding.arrays), incident)
     deterministic = devices.is_deterministic(job.mesh.local_devices[0])
     replay = Replay(recurs=True, repeats=True, deterministic=deterministic, suspect="program", one_step=True)
     text = f"{finding.diagnosis}\n{finding.story}\n{script}"
-    return incident.amended(locate=finding.diagnosis, replay=replay, diagnosis=text), script
+    return incident.amended(replay=replay, diagnosis=text), script
 
 
 def is_open(incident: Incident) -> bool:
@@ -171,9 +172,10 @@ class _Inquiry:
 
         from_host = incident.kind == "quarantine" and evidence.batch is not None
         lines = [_describe_nonfinite(found, replay, from_host), replays.describe(replay)]
+        self.incident = incident.amended(locate=found)  # in case the script is interrupted
         if replay.recurs:
             lines.append(_scripted(write_script, incident))
-        return self._file("\n".join(lines), locate=found, replay=replay)
+        return self._file("\n".join(lines), replay=replay)
 
     def _divergence(self, replay: Replay) -> str:
         job, incident = self._job, self.incident
@@ -189,7 +191,7 @@ class _Inquiry:
             report = _locate_divergence(*self._alone())
         if report.origin is None:
             return _NO_LINE
-        self.incident = dataclasses.replace(self.incident, locate=report)
+        self.incident = self.incident.amended(locate=report)
         return str(report)
 
     def _alone(self) -> tuple[Job, Evidence]:

@@ -89,7 +89,8 @@ class PoolThread(abc.ABC, Generic[Result]):
 
     def _produce(self) -> None:
         try:
-            with jax.debug_nans(False), jax.debug_infs(False):
+            # Whatever the caller has chosen, a NaN must get as far as its quarantine.
+            with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="warn", under="ignore"):
                 self.doing(STARTING)
                 self._pool = self._open_pool()
                 self.doing("resetting the environments")

@@ -122,7 +122,7 @@ class Job(abc.ABC):
     def with_seed(self, seed: int) -> Self:
         """The job of another run, which shares this one's environment and compiled programs."""
         job = copy.copy(self)
-        job.settings, job.is_repeat = self.settings.updated({"seed": seed}), True
+        job.settings, job.is_repeat = self.settings.with_run(seed=seed), True
         return job
 
     def policy(self, state: State) -> Policy:

@@ -50,7 +50,7 @@ class DeviceJob(Job):
             )
         # A preset leaves these open where only the environment, once it is made, can tell.
         own = {"episode_length": EPISODE_LENGTH, "action_repeat": 1} | loaded.settings
-        settings = settings.updated({name: x for name, x in own.items() if getattr(run, name) is None})
+        settings = settings.with_run(**{name: x for name, x in own.items() if getattr(run, name) is None})
         rules = Rules(settings.run.action_repeat or 1, run.resets or "fresh", run.reset_every)
 
         def prepared(one: Loaded) -> CheckedEnv:

@@ -126,14 +126,15 @@ class Settings:
         env = run.env if env is None or isinstance(env, str) else env
         return cls(run, suite(suite.Config.pick(values)), algorithm, algorithm.Config.pick(values), env)
 
-    def updated(self, changes: Mapping[str, Any]) -> Self:
-        """With other values for some of the run's, the library's or the algorithm's settings."""
-        configs: list[Any] = [self.run, self.suite.config, self.algorithm]
-        _require_known(changes, self.run, *map(type, configs[1:]))
-        run, library, algorithm = (config.pick(vars(config) | dict(changes)) for config in configs)
-        is_affected = changes.keys() & settings_of(type(library)).keys()
-        suite = type(self.suite)(library) if is_affected else self.suite
-        return dataclasses.replace(self, run=run, suite=suite, algorithm=algorithm)
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """The settings of the same library and algorithm that these values give, in place of its own."""
+        suite, algorithm, run = type(self.suite), self.algorithm_class, RunConfig.pick(values)
+        _require_known(values, run, suite.Config, algorithm.Config)
+        configs = {"suite": suite(suite.Config.pick(values)), "algorithm": algorithm.Config.pick(values)}
+        return dataclasses.replace(self, run=run, **configs)
+
+    def with_run(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes))
 
     @property
     def source(self) -> Source:

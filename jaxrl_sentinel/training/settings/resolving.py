@@ -6,7 +6,7 @@ the suite's preset, the algorithm's preset, and the defaults of the source of ex
 
 import dataclasses
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ def resolve(given: Mapping[str, Any], sink: Sink | None = None) -> Settings:
     if "seeds" in given:
         raise UsageError("To train several seeds from Python, call js.train_seeds(env, seeds, ...).")
     env = given.get("env", RunConfig.env)
-    name = user_code.absolute(env) if isinstance(env, str) else user_code.stand_in(env)
+    name = env if isinstance(env, str) else user_code.stand_in(env)
     given = _with_inherited(_not_none({**given, "env": name}))
     found, env = library.detect(env, given)
     if sink is not None and found != given.get("library", found):
@@ -50,14 +50,21 @@ def resolve(given: Mapping[str, Any], sink: Sink | None = None) -> Settings:
     if precision is not None:
         given = {"matmul_precision": _JAX_PRECISIONS.get(precision, precision)} | given
 
-    asked = Settings.parse(given | {"library": found}, env)
+    given["library"] = found
+    asked = Settings.parse(given, env)
     chosen = asked.source.choose_devices(asked.run.devices)
     preset = asked.run.preset or ("cpu" if chosen[0].platform == "cpu" else "accelerator")
     settings = with_preset(asked, given, accelerator=preset == "accelerator")
-    rest = {"preset": preset, "devices": len(chosen) // jax.process_count()}
-    rest["checkpoint_every"] = settings.run.checkpoint_every or default_interval(settings.run.steps)
+    settings = settings.with_run(
+        env=user_code.absolute(name),
+        preset=preset,
+        devices=len(chosen) // jax.process_count(),
+        checkpoint_every=settings.run.checkpoint_every or default_interval(settings.run.steps),
+    )
     fitted = settings.algorithm.fit(settings.source.layout(len(chosen)), given)
-    return dataclasses.replace(settings.updated(rest), algorithm=fitted)
+    return dataclasses.replace(
+        settings, algorithm=fitted, env=settings.run.env if isinstance(env, str) else env
+    )
 
 
 def restore(stored: Mapping[str, Any], env: UserObject) -> Settings:
@@ -69,15 +76,15 @@ def restore(stored: Mapping[str, Any], env: UserObject) -> Settings:
     return settings
 
 
-def with_preset(asked: Settings, given: Collection[str], accelerator: bool) -> Settings:
-    """`asked`, with the preset for this kind of hardware in place of the settings that were not `given`."""
+def with_preset(asked: Settings, given: Mapping[str, Any], accelerator: bool) -> Settings:
+    """`asked` is what the `given` values say alone. The preset for this kind of hardware adds the rest."""
     preset = _without(_lookup(asked, accelerator), set(given))
     if asked.run.resets not in (None, "cached"):
         preset.pop("reset_every", None)
     derived = {name: value for name, value in preset.items() if isinstance(value, Derived)}
-    settings = asked.updated(_without(preset, set(derived)))
-    others = settings.to_dict()
-    return settings.updated({name: value.from_others(others) for name, value in derived.items()})
+    values = _without(preset, set(derived)) | dict(given)
+    others = asked.with_values(values).to_dict()
+    return asked.with_values(values | {name: value.from_others(others) for name, value in derived.items()})
 
 
 def over_their_file(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.lanes import rules
-from jaxrl_sentinel.envs.lanes.rules import Memory, Variable, aval
+from jaxrl_sentinel.envs.lanes.rules import Memory
+from jaxrl_sentinel.jaxprs import Atom, aval
 
 
 def vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -58,7 +59,7 @@ class _Interpreter:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
         memory = Memory()
 
-        def read(var: Variable) -> Array:
+        def read(var: Atom) -> Array:
             return var.val if isinstance(var, Literal) else values[var]
 
         for eqn in jaxpr.eqns:
@@ -139,7 +140,7 @@ class _Interpreter:
         start = rules.spread_each(operands[fixed:], eqn.outvars, self._lanes)
         return lax.while_loop(lambda now: now[1].any(), body, (start, going(start)))[0]
 
-    def _select(self, mask: Array, var: Variable, *choices: Array) -> Array:
+    def _select(self, mask: Array, var: Atom, *choices: Array) -> Array:
         chosen, other = rules.spread_each(choices, [var, var], self._lanes)
         return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
 

@@ -5,17 +5,17 @@ A value that varies has the environment axis after its variable's own axes.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.lanes.fused_sum import broadcast, fused_sum
+from jaxrl_sentinel.jaxprs import Atom, aval
 
 
 class Memory:
@@ -53,7 +53,6 @@ class Memory:
 SHORT = 4
 """An axis up to this long is taken apart, so that its pieces fuse with the arithmetic around them."""
 
-Variable = Var | Literal
 
 Rule = Callable[..., Array | list[Array] | None]
 """It takes a `Site` and the operands, of which at least one varies. It gives None where it does not apply."""
@@ -77,12 +76,7 @@ class Site(NamedTuple):
         return len(self.shape) - 1
 
 
-def aval(var: Variable) -> ShapedArray:
-    """Its shape and type in one environment. A jaxpr with anything but arrays is not batched in lanes."""
-    return cast(ShapedArray, var.aval)
-
-
-def varies(x: Array, var: Variable) -> bool:
+def varies(x: Array, var: Atom) -> bool:
     return bool(jnp.ndim(x) > aval(var).ndim)
 
 
@@ -91,7 +85,7 @@ def spread(x: Array, shape: tuple[int, ...], lanes: int) -> Array:
     return x if jnp.ndim(x) > len(shape) else lax.broadcast_in_dim(x, (*shape, lanes), range(len(shape)))
 
 
-def spread_each(values: Sequence[Array], variables: Sequence[Variable], lanes: int) -> list[Array]:
+def spread_each(values: Sequence[Array], variables: Sequence[Atom], lanes: int) -> list[Array]:
     """`spread`, for the values of a jaxpr's variables."""
     return [spread(x, aval(var).shape, lanes) for x, var in zip(values, variables, strict=True)]
 
@@ -120,7 +114,7 @@ def apply(site: Site, operands: list[Array]) -> Array | list[Array]:
 def _elementwise(site: Site, *operands: Array) -> Array:
     takes_scalars = site.eqn.primitive.name not in ("clamp", "select_n")
 
-    def widened(x: Array, var: Variable) -> Array:
+    def widened(x: Array, var: Atom) -> Array:
         if jnp.ndim(x) > site.last or (jnp.ndim(x) == 0 and takes_scalars):
             return x
         return lax.broadcast_in_dim(x, site.shape, [site.last] if varies(x, var) else range(jnp.ndim(x)))

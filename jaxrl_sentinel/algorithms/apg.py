@@ -154,9 +154,10 @@ class APG(Algorithm):
     def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = EPISODE_LENGTH) -> None:
         if config is not None and config.float64 and not jax.config.values["jax_enable_x64"]:
             raise UsageError("float64 needs jax.enable_x64, from before the environment is made.")
-        super().__init__(env, config, episode_length)
-        if not isinstance(self.spec.actions, Continuous):
+        spec = getattr(env, "spec", env)
+        if isinstance(spec, Spec) and not isinstance(spec.actions, Continuous):
             raise UsageError("APG needs continuous actions: a discrete choice has no derivative. Use PPO.")
+        super().__init__(env, config, episode_length)
         self.agent = self.config.agent(self.spec)
         # A short memory, as in Xu et al., so that one large gradient is soon forgotten.
         self.optimizer = self.config.make_optimizer(1, self.steps_per_update, b1=0.7, b2=0.95)

@@ -21,6 +21,7 @@ class Gpu(NamedTuple):
 
 def pretend(monkeypatch, *counts):
     """Each process has that many GPUs, and this is the first."""
+    jax.devices()  # or `choose` would start JAX with as many CPU devices as it wants GPUs
     each = [[Gpu(process, i) for i in range(count)] for process, count in enumerate(counts)]
     monkeypatch.setattr(jax, "local_devices", lambda process=0: each[process])
     monkeypatch.setattr(jax, "process_count", lambda: len(each))
@@ -34,7 +35,7 @@ def acting_device(chosen):
 @pytest.mark.parametrize(("count", "learning"), [(2, 1), (3, 1), (4, 2), (6, 3), (8, 4)])
 def test_an_actor_gets_an_accelerator_of_its_own_in_each_process(monkeypatch, count, learning):
     first, second = pretend(monkeypatch, count, count)
-    chosen = devices.choose(None, on_host=True)
+    chosen = devices.choose(None, leave_one=True)
     assert chosen == first[:learning] + second[:learning] and acting_device(chosen) == first[learning]
     assert devices.choose(None) == first + second
 
@@ -42,7 +43,7 @@ def test_an_actor_gets_an_accelerator_of_its_own_in_each_process(monkeypatch, co
 @pytest.mark.parametrize(("count", "asked", "acting"), [(1, None, 0), (8, 8, 0), (8, 7, 7)])
 def test_an_actor_shares_only_if_none_is_left(monkeypatch, count, asked, acting):
     (gpus,) = pretend(monkeypatch, count)
-    chosen = devices.choose(asked, on_host=True)
+    chosen = devices.choose(asked, leave_one=True)
     assert chosen == gpus[:asked] and acting_device(chosen) == gpus[acting]
 
 

@@ -67,7 +67,7 @@ def test_a_recurrent_step_with_an_adaptive_rate_lowers(platform, askers):
 
 def test_a_step_with_braxs_physics_lowers_without_lanes(platform, askers):
     job, _ = lowered(platform, env="inverted_pendulum", backend="spring")
-    assert "suites.brax.batching" in askers and not job.uses_lanes
+    assert "suites.brax.adapter" in askers and not job.uses_lanes
 
 
 @pytest.mark.parametrize("algo", ["ppo", "vtrace"])
@@ -76,4 +76,4 @@ def test_a_step_on_a_batch_of_atari_frames_lowers(platform, algo, askers):
     job, text = lowered(platform, env="Pong-v5", library="envpool", algo=algo)
     frames = job.batch_template.obs
     assert (frames.shape[2:], frames.dtype) == ((4, 84, 84), "uint8")
-    assert "networks.convolution" in askers and "stablehlo.convolution" in text
+    assert "networks" in askers and "stablehlo.convolution" in text

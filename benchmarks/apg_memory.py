@@ -15,9 +15,9 @@ from speed.turns import resident_peak_mb
 def measure(env: str, backend: str, horizon: int) -> dict[str, float]:
     import jax
 
-    from jaxrl_sentinel.training.jobs import launch
+    from jaxrl_sentinel.training import launch
     from jaxrl_sentinel.training.processes.group import Processes
-    from jaxrl_sentinel.training.settings.resolving import resolve
+    from jaxrl_sentinel.training.resolving import resolve
     from jaxrl_sentinel.training.sinks.base import Sink
 
     jax.config.update("jax_enable_compilation_cache", False)

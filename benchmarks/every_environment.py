@@ -19,7 +19,7 @@ import jaxrl_sentinel as js
 import robots
 from jaxrl_sentinel.suites.brax.suite import BUNDLED
 from jaxrl_sentinel.suites.playground import Playground
-from jaxrl_sentinel.training.settings import resolving
+from jaxrl_sentinel.training import resolving
 
 SMALL = {"num_envs": 4, "unroll_length": 4, "batch_size": 2, "num_minibatches": 2, "devices": 1}
 BRIEF = {"episode_length": 5, "num_evals": 1, "run_evals": False, "checkpoint_every": "1M"}

@@ -20,10 +20,10 @@ import tyro
 
 import jaxrl_sentinel as js
 import messy_machine
+from jaxrl_sentinel.training import launch
 from jaxrl_sentinel.training.faults import detection
-from jaxrl_sentinel.training.jobs import launch
 from jaxrl_sentinel.training.processes.group import Processes
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder

@@ -15,7 +15,7 @@ import tyro
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.suites import playground
-from jaxrl_sentinel.training.settings import resolving
+from jaxrl_sentinel.training import resolving
 from speed.brax_trainer import supply_device_put_replicated
 
 SAME_NAMES = """action_repeat batch_size clipping_epsilon discounting entropy_cost episode_length gae_lambda

@@ -18,12 +18,11 @@ from jax import lax
 from jaxrl_sentinel import installation
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.installation import Finding, Status, Verdict
-from jaxrl_sentinel.training import caller_state
+from jaxrl_sentinel.training import caller_state, launch
 from jaxrl_sentinel.training.devices import DETERMINISM_FLAG, SPLIT, choose, is_deterministic, mapped, mesh_of
 from jaxrl_sentinel.training.health import monitor
-from jaxrl_sentinel.training.jobs import launch
 from jaxrl_sentinel.training.processes import joining
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 
 

@@ -90,6 +90,11 @@ def quick_options() -> dict[str, str | int | bool]:
     return options
 
 
+def has_jax_started() -> bool:
+    """Whether JAX has fixed its devices. Every public way to ask would start it."""
+    return xla_bridge.backends_are_initialized()
+
+
 def restore_cpu_devices_option(count: int) -> None:
     """JAX keeps the devices that it started with, and so `jax.config.update` refuses this option."""
     xla_bridge.num_cpu_devices.set_global(count)

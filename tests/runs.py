@@ -6,8 +6,8 @@ import json
 import runpy
 from pathlib import Path
 
+from jaxrl_sentinel.training.resolving import with_preset
 from jaxrl_sentinel.training.settings.config import Settings
-from jaxrl_sentinel.training.settings.resolving import with_preset
 from tests.toys import SMALL, STEPS
 
 USER_ENVS = Path(__file__).with_name("user_envs.py")

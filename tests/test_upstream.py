@@ -48,6 +48,7 @@ def test_an_operation_in_a_custom_rule_gets_the_rules_line():
 
 def test_the_option_for_cpu_devices_can_be_put_back_after_jax_has_started():
     count = len(jax.devices())
+    assert upstream.has_jax_started()
     try:
         upstream.restore_cpu_devices_option(count + 1)
         assert jax.config.values["jax_num_cpu_devices"] == count + 1 and len(jax.devices()) == count

@@ -10,7 +10,7 @@ import jaxrl_sentinel as js
 from checkup.rows import Checks, Outcome, Status, attempted, require
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.training.metrics import SET_ASIDE
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 
 PENDULUM = f"{Path(__file__).parents[2] / 'examples' / 'pendulum.py'}:Pendulum"
 _SHARE_OF_THE_PRESET = {"cpu": 0.5, "accelerator": 0.1}

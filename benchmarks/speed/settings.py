@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any
 
-from jaxrl_sentinel.training.jobs import launch
+from jaxrl_sentinel.training import launch
 from jaxrl_sentinel.training.processes.group import Processes
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 
 UPDATES = 1000

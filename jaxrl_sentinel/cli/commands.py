@@ -22,8 +22,8 @@ from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.jobs import rendering
 from jaxrl_sentinel.training.metrics import SET_ASIDE
 from jaxrl_sentinel.training.processes import joining
+from jaxrl_sentinel.training.resolving import over_their_file, with_preset
 from jaxrl_sentinel.training.settings.config import Settings
-from jaxrl_sentinel.training.settings.resolving import over_their_file, with_preset
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 

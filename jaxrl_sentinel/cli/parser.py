@@ -15,9 +15,8 @@ from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.schema import Setting, settings_of
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.tables import Table
-from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training import devices, resolving
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings import resolving
 from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig, every_setting
 
 Argument = tuple[Any, ...]

@@ -73,17 +73,6 @@ def is_deterministic(device: jax.Device) -> bool:
     return device.platform != "gpu" or (bool(given) and given[-1].lower() in ("", "true", "1"))
 
 
-def started() -> bool:
-    """Whether JAX has started, and so has fixed its devices. Asking does not start it."""
-    configured = jax.config.values["jax_num_cpu_devices"]
-    try:
-        jax.config.update("jax_num_cpu_devices", configured + 2)
-    except RuntimeError:
-        return True
-    jax.config.update("jax_num_cpu_devices", configured)
-    return False
-
-
 @contextlib.contextmanager
 def reserved(count: int | None) -> Iterator[None]:
     """For users' code that runs before `choose`. If it starts JAX, there will still be enough CPU devices."""

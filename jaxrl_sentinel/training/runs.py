@@ -15,17 +15,17 @@ from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.schema import parts_of
-from jaxrl_sentinel.training import caller_state, loop
+from jaxrl_sentinel.training import caller_state, launch, loop
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted
-from jaxrl_sentinel.training.jobs import init_from, launch, rendering
+from jaxrl_sentinel.training.jobs import init_from, rendering
 from jaxrl_sentinel.training.jobs.base import Job, blaming
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.processes.joining import Membership
+from jaxrl_sentinel.training.resolving import over_their_file, resolve, restore
 from jaxrl_sentinel.training.settings import schedule
 from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig
-from jaxrl_sentinel.training.settings.resolving import over_their_file, resolve, restore
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import sources, store, trust, versions
@@ -118,7 +118,7 @@ def resume(run_dir: PathLike, env: UserObject, given: Mapping[str, Any], sinks: 
         processes.on_first(lambda: stack.enter_context(folder.claimed()))
         with processes.together():
             job = stack.enter_context(launch.create(settings, processes, sinks))
-            settings.algorithm.require_divisible(settings.source.layout(job.mesh.size))
+            settings.algorithm.require_divisible(job.layout(job.mesh.size))
             checkpoint = folder.checkpoints.newest(sinks)
             if checkpoint is None and folder.read_summary().get("env_steps"):
                 raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")

@@ -9,7 +9,7 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import model_free
 from jaxrl_sentinel.algorithms.axis import AXIS, call_mapped
 from jaxrl_sentinel.rl.gradients import scale_by_kl
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from tests.toys import Point, assert_close, small_ppo, train_steps
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

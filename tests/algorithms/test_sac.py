@@ -8,7 +8,7 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms.axis import call_mapped
 from jaxrl_sentinel.algorithms.sac import Replay, Transitions
 from jaxrl_sentinel.envs.rows import repeat_rows
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from tests import host_envs
 from tests.runs import rows, summary
 from tests.toys import Point, assert_close, train_steps

@@ -13,7 +13,7 @@ from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import runs
 from jaxrl_sentinel.training.jobs.on_device import DeviceJob
 from jaxrl_sentinel.training.processes.group import Processes
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Caller
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import store

@@ -7,11 +7,10 @@ import jax
 import pytest
 
 from jaxrl_sentinel.algorithms import registry
-from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training import devices, launch
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, STATE
-from jaxrl_sentinel.training.jobs import launch
 from jaxrl_sentinel.training.processes.group import Processes
-from jaxrl_sentinel.training.settings.resolving import resolve
+from jaxrl_sentinel.training.resolving import resolve
 from jaxrl_sentinel.training.sinks.base import Sink
 from tests.toys import Point
 

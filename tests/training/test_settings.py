@@ -11,9 +11,9 @@ from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites.brax import presets as brax_presets
 from jaxrl_sentinel.suites.brax.suite import BUNDLED
 from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.resolving import resolve
 from jaxrl_sentinel.training.settings import config_file
 from jaxrl_sentinel.training.settings.config import Settings
-from jaxrl_sentinel.training.settings.resolving import resolve
 from jaxrl_sentinel.training.settings.schedule import Schedule
 from tests import runs
 

@@ -21,12 +21,11 @@ from jaxrl_sentinel.sentinel.audit import fingerprint, name_replicas, nonfinite_
 from jaxrl_sentinel.sentinel.divergence import DivergenceReport, locate_divergence
 from jaxrl_sentinel.sentinel.locate import Diagnosis, locate, locate_known_fault, locate_progress
 from jaxrl_sentinel.sentinel.report import Place
-from jaxrl_sentinel.training import caller_state, devices
+from jaxrl_sentinel.training import caller_state, devices, launch
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, STATE
 from jaxrl_sentinel.training.faults import replays, repro
 from jaxrl_sentinel.training.faults.env_steps import Finding, StepReplay
 from jaxrl_sentinel.training.faults.incidents import Evidence, Incident, Replay, is_incident
-from jaxrl_sentinel.training.jobs import launch
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources

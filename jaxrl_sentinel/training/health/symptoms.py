@@ -189,7 +189,7 @@ def gradients(window: Window, stuck: bool) -> str | None:
     peak = max(map(float, window.series("grad_norm")), default=0.0)
     where = f", and is largest in {max(sizes, key=sizes.__getitem__)}" if any(sizes.values()) else ""
     if norm > _HUGE_GRADIENT or peak > _HUGE_ONCE:
-        horizon = "Shorten --horizon-length. " if window.algorithm.differentiates_env else ""
+        horizon = "Differentiate through fewer steps. " if window.algorithm.differentiates_env else ""
         return (
             f"The gradient explodes: its norm reaches {peak:.2g}{where}. Clipping hides that, but the "
             f"direction is mostly noise. {horizon}Check the scale of the rewards and of any loss of your "

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH
+from jaxrl_sentinel.algorithms.config import Layout, Preset
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.aliases import PyTree, UserObject
@@ -46,7 +46,7 @@ class Footprint(NamedTuple):
 
 
 class Job(abc.ABC):
-    """There is a subclass for each source of experience."""
+    """There is a subclass for each source of experience. Its class methods help to resolve the settings."""
 
     looks_ahead = True
     """Whether the loop starts an update before it has read the result of the last."""
@@ -70,6 +70,23 @@ class Job(abc.ABC):
         self.watchdog = processes.watchdog(settings.run.stall_timeout, self.mesh)
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
         self.programs = Programs(blamed, run_once=("init",))
+
+    @classmethod
+    @abc.abstractmethod
+    def defaults(cls, algorithm: type[Algorithm], accelerator: bool) -> Preset:
+        """What holds unless the algorithm's preset, the suite's or the user says otherwise."""
+
+    @classmethod  # noqa: B027
+    def require_support(cls, settings: Settings) -> None:
+        """Raises `UsageError` if the algorithm or one of the settings needs the other source."""
+
+    @classmethod
+    def choose_devices(cls, count: int | None) -> list[jax.Device]:
+        return devices.choose(count)
+
+    @classmethod
+    def layout(cls, count: int) -> Layout:
+        return Layout(count)
 
     @classmethod
     @abc.abstractmethod
@@ -253,7 +270,7 @@ def load_environment(
 def make_algorithm(settings: Settings, env: Env | Spec) -> Algorithm:
     with blaming(settings.algorithm_class):
         config = settings.algorithm.with_own_code()
-        return settings.algorithm_class(env, config, settings.run.episode_length or EPISODE_LENGTH)
+        return settings.algorithm_class(env, config, settings.run.time_limit)
 
 
 def size_of(tree: PyTree) -> int:

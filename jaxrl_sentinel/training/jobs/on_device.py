@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, Derived, Preset
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs import lanes
@@ -28,7 +28,7 @@ from jaxrl_sentinel.training.jobs.base import (
     size_of,
 )
 from jaxrl_sentinel.training.processes.group import Processes
-from jaxrl_sentinel.training.settings.config import Settings
+from jaxrl_sentinel.training.settings.config import RunConfig, Settings
 from jaxrl_sentinel.training.sinks.base import Sink
 
 
@@ -42,6 +42,17 @@ class DeviceJob(Job):
         self.shown, self._evaluated = evaluated, EnvBatch(evaluated, algorithm.envs.episode_length)
 
     @classmethod
+    def defaults(cls, algorithm: type[Algorithm], accelerator: bool) -> Preset:
+        return {
+            "episode_length": EPISODE_LENGTH,
+            "action_repeat": 1,
+            "matmul_precision": "highest",
+            "num_eval_envs": Derived(_episodes_to_evaluate),
+            # An algorithm that differentiates would store the spare starts again at every step.
+            "resets": "ahead" if accelerator and not algorithm.differentiates_env else "fresh",
+        }
+
+    @classmethod
     def load(cls, settings: Settings, processes: Processes, sink: Sink) -> Self:
         run, loaded = settings.run, load_environment(settings, settings.env, processes)
         if run.reset_every is not None and run.resets != "cached":
@@ -49,7 +60,7 @@ class DeviceJob(Job):
                 "reset_every says when cached starts are replaced, so it needs resets to be cached."
             )
         # A preset leaves these open where only the environment, once it is made, can tell.
-        own = {"episode_length": EPISODE_LENGTH, "action_repeat": 1} | loaded.settings
+        own = {"episode_length": run.time_limit, "action_repeat": 1} | loaded.settings
         settings = settings.with_run(**{name: x for name, x in own.items() if getattr(run, name) is None})
         rules = Rules(settings.run.action_repeat or 1, run.resets or "fresh", run.reset_every)
 
@@ -134,6 +145,11 @@ class DeviceJob(Job):
         keys = jax.random.key_data(jax.random.split(seeded_key(self.settings.run.seed, stream=1), episodes))
         padded = np.arange(episodes + -episodes % self.mesh.size) % episodes
         return devices.place(np.asarray(keys)[padded], jax.NamedSharding(self.mesh, SPLIT))
+
+
+def _episodes_to_evaluate(settings: Preset) -> int:
+    """Short episodes are cheap, and the mean of a few says little if the reward comes from a rare event."""
+    return min(max(16, 16_000 // RunConfig.pick(settings).time_limit), 128)
 
 
 def _with_lanes(env: CheckedEnv, wanted: bool | None, sink: Sink) -> CheckedEnv:

@@ -11,8 +11,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxrl_sentinel import user_code
+from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import RolloutConfig
+from jaxrl_sentinel.algorithms.config import Layout, Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.envs.host.pool import Task, pool_seed
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories
@@ -32,8 +34,20 @@ from jaxrl_sentinel.training.storage import code_digest
 _SMALLEST_ENVIRONMENT = 2500
 """Bytes: the state of EnvPool's random generator alone."""
 
+_ON_DEVICE_ONLY = {
+    "lanes": False,
+    "action_repeat": 1,
+    "resets": "fresh",
+    "reset_every": None,
+    "eval_env": None,
+    "deterministic_eval": True,
+}
+"""Settings that environments on the host do not have, with the value that holds for them."""
+
 
 class HostJob(Job):
+    """The environments run outside JAX. An actor steps them, and gives each step a batch."""
+
     looks_ahead = False  # the actor keeps the devices fed, and needs each update's result to go on with
 
     def __init__(
@@ -45,6 +59,35 @@ class HostJob(Job):
         self._acting_device = devices.spare(self.mesh)
         self._actor: Actor | None = None
         self._inferences: dict[tuple[int, bool], Inference] = {}
+
+    @classmethod
+    def defaults(cls, algorithm: type[Algorithm], accelerator: bool) -> Preset:
+        return {"stall_timeout": 300, "matmul_precision": "default"}
+
+    @classmethod
+    def require_support(cls, settings: Settings) -> None:
+        algorithm, run = settings.algorithm_class, settings.run
+        if algorithm.differentiates_env:
+            others = (f"--algo {name}" for name, x in registry.shipped().items() if not x.differentiates_env)
+            raise UsageError(
+                f"{algorithm.__name__} differentiates the simulator, and {user_code.label(run.library)} "
+                f"environments are not differentiable: they run outside JAX. Use {' or '.join(others)}."
+            )
+        if not issubclass(algorithm.Config, RolloutConfig):
+            raise UsageError(f"To run on the host, {algorithm.__name__} needs an unroll_length.")
+        for name, holds in _ON_DEVICE_ONLY.items():
+            if getattr(run, name) not in (None, holds):
+                raise UsageError(
+                    f"{name} is a setting of environments that run in JAX, and these run on the host."
+                )
+
+    @classmethod
+    def choose_devices(cls, count: int | None) -> list[jax.Device]:
+        return devices.choose(count, leave_one=True)
+
+    @classmethod
+    def layout(cls, count: int) -> Layout:
+        return Layout(count, on_host=True)
 
     @classmethod
     def load(cls, settings: Settings, processes: Processes, sink: Sink) -> Self:

@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 
+from jaxrl_sentinel import upstream
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import Schema, setting
-from jaxrl_sentinel.training import caller_state, devices
+from jaxrl_sentinel.training import caller_state
 from jaxrl_sentinel.training.processes import slurm, stopping
 from jaxrl_sentinel.training.processes.group import STALL_TIMEOUT, Cluster, Processes
 
@@ -57,7 +58,8 @@ class Membership(Schema):
         try:
             yield
         except UsageError as error:
-            if jax.distributed.is_initialized() or devices.started():  # a TPU pod needs only the latter
+            # A TPU pod needs only the latter.
+            if jax.distributed.is_initialized() or upstream.has_jax_started():
                 self._meet(error)
             raise
         self._meet(None)

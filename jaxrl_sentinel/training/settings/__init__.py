@@ -1,1 +1,1 @@
-"""A run's settings, from defaults, presets, a config file and the user's arguments, in that order."""
+"""What can be set, the file that holds it, and what follows from it. `resolving` fills the settings in."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import AlgorithmConfig
+from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, AlgorithmConfig
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError, unknown
@@ -16,7 +16,6 @@ from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.suites.base import Suite, SuiteConfig
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.processes.joining import Membership
-from jaxrl_sentinel.training.settings.experience import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +74,11 @@ class RunConfig(Schema):
         None, "Log to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT."
     )
 
+    @property
+    def time_limit(self) -> int:
+        """`episode_length`, or the usual one where that is left to a task that does not tell its own."""
+        return self.episode_length or EPISODE_LENGTH
+
 
 RESUMABLE = (
     "steps",
@@ -111,9 +115,6 @@ class Settings:
     env: UserObject
     """What the suite is to load: `run.env`, or the Python object that it stands for."""
 
-    def __post_init__(self) -> None:
-        self.source.require_support(self.algorithm_class, vars(self.run))
-
     @classmethod
     def parse(cls, values: Mapping[str, Any], env: UserObject = None) -> Self:
         """Checks the values as they are, with no preset. This loads an algorithm or suite of the user's."""
@@ -135,10 +136,6 @@ class Settings:
 
     def with_run(self, **changes: Any) -> Self:
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes))
-
-    @property
-    def source(self) -> Source:
-        return Source.of(self.suite)
 
     def to_dict(self) -> dict[str, Any]:
         """As a config file holds them."""

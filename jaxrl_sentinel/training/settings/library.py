@@ -15,7 +15,6 @@ from jaxrl_sentinel.suites.construction import Configurable, construct, paramete
 from jaxrl_sentinel.tables import Table, nested
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.settings.config import RunConfig, libraries_with
-from jaxrl_sentinel.training.settings.experience import OnDevice, Source
 
 
 def detect(env: UserObject, given: Mapping[str, Any]) -> tuple[object, UserObject]:
@@ -45,7 +44,7 @@ def detect(env: UserObject, given: Mapping[str, Any]) -> tuple[object, UserObjec
     library = _library_of(made)
     if library is None:
         return run.library, env
-    if isinstance(Source.of(suites.find(library)), OnDevice):
+    if not suites.find(library).on_host:
         return library, env if env_config else made
     with user_code.blamed(f"Closing {user_code.label(env)}"):
         getattr(made, "close", lambda: None)()

@@ -8,7 +8,6 @@ import jax
 from jaxrl_sentinel import user_code, user_files
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
-from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.schema import parts_of, settings_of
@@ -54,8 +53,8 @@ def load_policy(
 def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: Any) -> Policy:
     """`changes` to the settings are made after the policy has been checked, since they may alter it."""
     checkpoint, leaves = folder.checkpoints.require_newest(sink)
-    algo = RunConfig.pick(values).algo
-    kind = registry.find(algo)
+    run = RunConfig.pick(values)
+    kind = registry.find(run.algo)
     needed = {
         name: values[name]
         for name, x in settings_of(kind.Config).items()
@@ -64,7 +63,7 @@ def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: An
 
     def make(settings: Mapping[str, Any]) -> Algorithm:
         config = kind.Config.pick(settings).with_own_code()
-        return kind(folder.read_spec(), config, values.get("episode_length", EPISODE_LENGTH))
+        return kind(folder.read_spec(), config, run.time_limit)
 
     with kind.Config.pick(needed).precision():
         algorithm = make(needed)
@@ -72,7 +71,7 @@ def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: An
             lambda key: algorithm.policy_state(algorithm.init_learner(key)), jax.random.key(0)
         )
         learner = jax.device_get(store.rebuild(State(shapes, None, None), leaves).learner)  # type: ignore[arg-type]
-        files = sources.digests(user_files.behind([algo, *map(needed.get, parts_of(kind.Config))]))
+        files = sources.digests(user_files.behind([run.algo, *map(needed.get, parts_of(kind.Config))]))
         Witness(algorithm).require_same(learner, checkpoint, files, sink)
         sources.warn_of_changes(folder.path, files, sink)
         return (make(needed | changes) if changes else algorithm).policy(learner)

@@ -12,17 +12,12 @@ from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training import caller_state
 from jaxrl_sentinel.training.jobs import memory
 from jaxrl_sentinel.training.jobs.base import Job
-from jaxrl_sentinel.training.jobs.on_device import DeviceJob
-from jaxrl_sentinel.training.jobs.on_host import HostJob
 from jaxrl_sentinel.training.processes import joining
 from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.resolving import job_class, restore
 from jaxrl_sentinel.training.settings.config import Settings
-from jaxrl_sentinel.training.settings.experience import OnDevice, OnHost, Source
-from jaxrl_sentinel.training.settings.resolving import restore
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources
-
-_JOBS: dict[type[Source], type[Job]] = {OnDevice: DeviceJob, OnHost: HostJob}
 
 
 @contextlib.contextmanager
@@ -41,7 +36,7 @@ def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job
         jax.debug_nans(False),
         jax.debug_infs(False),
     ):
-        job = _JOBS[type(settings.source)].load(settings, processes, sink)
+        job = job_class(settings).load(settings, processes, sink)
         memory.require_room(job)
         made = settings.env, getattr(job.loaded.env, "unwrapped", None), *job.loaded.code
         job.sources = sources.digests(user_files.behind([*made, *settings.own_code()]))

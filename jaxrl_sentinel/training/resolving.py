@@ -20,6 +20,9 @@ from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.schema import settings_of
 from jaxrl_sentinel.training import devices
+from jaxrl_sentinel.training.jobs.base import Job
+from jaxrl_sentinel.training.jobs.on_device import DeviceJob
+from jaxrl_sentinel.training.jobs.on_host import HostJob
 from jaxrl_sentinel.training.settings import config_file, library
 from jaxrl_sentinel.training.settings.config import RunConfig, Settings, algorithms_with
 from jaxrl_sentinel.training.settings.schedule import default_interval, is_default_interval
@@ -52,7 +55,9 @@ def resolve(given: Mapping[str, Any], sink: Sink | None = None) -> Settings:
 
     given["library"] = found
     asked = Settings.parse(given, env)
-    chosen = asked.source.choose_devices(asked.run.devices)
+    job = job_class(asked)
+    job.require_support(asked)
+    chosen = job.choose_devices(asked.run.devices)
     preset = asked.run.preset or ("cpu" if chosen[0].platform == "cpu" else "accelerator")
     settings = with_preset(asked, given, accelerator=preset == "accelerator")
     settings = settings.with_run(
@@ -61,7 +66,8 @@ def resolve(given: Mapping[str, Any], sink: Sink | None = None) -> Settings:
         devices=len(chosen) // jax.process_count(),
         checkpoint_every=settings.run.checkpoint_every or default_interval(settings.run.steps),
     )
-    fitted = settings.algorithm.fit(settings.source.layout(len(chosen)), given)
+    job.require_support(settings)  # a user's own preset may have added to what was asked
+    fitted = settings.algorithm.fit(job.layout(len(chosen)), given)
     return dataclasses.replace(
         settings, algorithm=fitted, env=settings.run.env if isinstance(env, str) else env
     )
@@ -72,8 +78,15 @@ def restore(stored: Mapping[str, Any], env: UserObject) -> Settings:
     settings = Settings.parse(
         {**stored, "env": user_code.absolute(env)} if isinstance(env, str) else stored, env
     )
-    settings.source.choose_devices(settings.run.devices)  # before the environment's code starts JAX
+    job = job_class(settings)
+    job.require_support(settings)
+    job.choose_devices(settings.run.devices)  # before the environment's code starts JAX
     return settings
+
+
+def job_class(settings: Settings) -> type[Job]:
+    """The source of experience: environments within the compiled step, or on the host."""
+    return HostJob if settings.suite.on_host else DeviceJob
 
 
 def with_preset(asked: Settings, given: Mapping[str, Any], accelerator: bool) -> Settings:
@@ -136,14 +149,14 @@ def _with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
 def _lookup(asked: Settings, accelerator: bool) -> Preset:
     algorithm, suite = asked.algorithm_class, asked.suite
     with user_code.blamed("Looking up the preset"):
-        general = dict(algorithm.preset(accelerator, asked.source.on_host))
+        general = dict(algorithm.preset(accelerator, suite.on_host))
         adjusted = dict(suite.preset(asked.run.env, algorithm.name, accelerator))
     # A suite may set `discounting`, say, for every algorithm, though not every algorithm has it.
     foreign = {
         name for name in adjusted if name not in settings_of(algorithm.Config) and algorithms_with(name)
     }
     return (
-        asked.source.defaults(algorithm, accelerator)
+        job_class(asked).defaults(algorithm, accelerator)
         | _without(general, _declared_since(algorithm, "preset"))
         | _without(adjusted, _declared_since(algorithm, "name") | foreign)
     )

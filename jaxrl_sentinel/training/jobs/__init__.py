@@ -1,1 +1,1 @@
-"""A job is an algorithm compiled for its environment and devices. `launch.create` makes one."""
+"""A job is an algorithm compiled for its environment and devices. `training.launch` makes one."""

@@ -126,6 +126,4 @@ def _simulator_warning(env: CheckedEnv, seed: int) -> str | None:
         return f"The simulator's gradient could not be checked ({type(error).__name__}: {error})."
     if report.verdict == "agrees":
         return None
-    return (
-        f"The simulator's gradient has a fault. This algorithm relies on it, and PPO does not.\n{report}"
-    )
+    return f"The simulator's gradient has a fault. This algorithm relies on it, and PPO does not.\n{report}"

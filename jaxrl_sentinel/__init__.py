@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.algorithms.rollout import Batch as Batch
     from jaxrl_sentinel.algorithms.sac import SAC as SAC
     from jaxrl_sentinel.algorithms.vtrace import VTrace as VTrace
+    from jaxrl_sentinel.checking import check_env as check_env
     from jaxrl_sentinel.envs.base import Env as Env
     from jaxrl_sentinel.envs.base import Spec as Spec
     from jaxrl_sentinel.envs.base import TimeStep as TimeStep
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.divergence import locate_divergence as locate_divergence
     from jaxrl_sentinel.sentinel.gradient import check_gradient as check_gradient
     from jaxrl_sentinel.sentinel.locate import locate as locate
+    from jaxrl_sentinel.sentinel.logic import check_keys as check_keys
     from jaxrl_sentinel.sentinel.probe import probe as probe
     from jaxrl_sentinel.sentinel.watch import watch as watch
     from jaxrl_sentinel.suites.base import Suite as Suite
@@ -64,7 +66,9 @@ _MODULES = {
     "assert_is_replicated": "sentinel.audit",
     "audit": "sentinel.audit",
     "check": "sentinel.audit",
+    "check_env": "checking",
     "check_gradient": "sentinel.gradient",
+    "check_keys": "sentinel.logic",
     "compare": "sentinel.compare",
     "debug_nans": "sentinel.debug_nans",
     "export": "exporting",

@@ -31,6 +31,9 @@ _CALLS = {
     "remat_opt": "fwd_jaxpr",
 }
 
+_RANDOM = str(Path(jax.__file__).parent / "_src" / "random")
+_DRAWS = ("random_bits", "random_gamma")
+
 _RULES = ("custom_jvp_call", "custom_linear_solve", "custom_vjp_call")
 
 # Primitives that change where a value lives or what is known about it, but not the value.
@@ -49,6 +52,11 @@ def prune(closed: Closed) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """Like `split`, without the equations at any depth that the outputs do not need."""
     jaxpr, consts = split(_lowered(closed))
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], consts
+
+
+def whole(closed: Closed) -> tuple[Jaxpr, Sequence[jax.Array]]:
+    """Like `prune`, with every equation."""
+    return split(_lowered(closed))
 
 
 def needed_inputs(closed: Closed, outputs: Sequence[bool]) -> list[bool]:
@@ -99,6 +107,22 @@ def is_defined_in_jax(eqn: JaxprEqn) -> bool:
     body = eqn.params.get("call_jaxpr")
     file = None if body is None else split(body)[0].debug_info.func_filename
     return file is not None and Path(file).is_relative_to(Path(jax.__file__).parent)
+
+
+def is_draw(eqn: JaxprEqn) -> bool:
+    """Whether it is one call of a sampler in `jax.random`, however often that uses its key inside."""
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name in _DRAWS
+    body = split(eqn.params["jaxpr"])[0]
+    if not (body.debug_info.func_filename or "").startswith(_RANDOM):
+        return False
+    names = {inner.primitive.name for inner in equations(body)}
+    return "shard_map" not in names and not names.isdisjoint(_DRAWS)
+
+
+def transformations(eqn: JaxprEqn) -> set[str]:
+    """The names, such as "jvp", of those that staged it, and of its named scopes."""
+    return {entry.name for entry in eqn.source_info.name_stack.stack}
 
 
 def function_name(eqn: JaxprEqn) -> str:
@@ -189,6 +213,11 @@ def axis_names(jaxpr: Jaxpr) -> set[Hashable]:
     """The names of the mapped axes that its collectives use."""
     effects: Iterable[Any] = jaxpr.effects  # JAX does not export their type
     return {effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect"}
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """JAX counts the use of a mapped axis as an effect too."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def is_transposed(eqn: JaxprEqn, enclosing: bool) -> bool:

@@ -336,7 +336,7 @@ def differentiate(
         return vjp(cotangents)[0]
 
     outcome = rollout.steps.outcome
-    inputs = rollout.steps.obs, action_keys, outcome.ended
+    inputs = rollout.steps.obs, jax.random.clone(action_keys), outcome.ended  # the same noise again
     of_params = jax.vmap(through_the_policy, (0, 1, 1))(start.carry, inputs, cotangents)
     weights = _weights(config, outcome).reshape(outcome.reward.shape + (1,) * (cotangents.ndim - 2))
     of_actions = jnp.where(weights > 0, -cotangents / weights, 0)

@@ -10,7 +10,7 @@ import tomli_w
 from rich.console import Console
 from rich.table import Table
 
-from jaxrl_sentinel import doctor, exporting, tables
+from jaxrl_sentinel import checking, doctor, exporting, tables
 from jaxrl_sentinel.cli.progress import Display, describe_evaluation
 from jaxrl_sentinel.cli.streams import print_result
 from jaxrl_sentinel.doctor import examine
@@ -138,6 +138,13 @@ def _cell(value: object) -> str:
     )
 
 
+def check(env: str, json: bool, **settings: Any) -> bool:
+    with Display() as display:
+        report = checking.examine(env, settings, display)
+    _print(report.to_dict() if json else str(report))
+    return report.verdict == "clean"
+
+
 def run_doctor(library: str, env: str, json: bool, **settings: Any) -> bool:
     given = {name: value for name, value in settings.items() if value is not None}
     if not env and (library or given):
@@ -155,6 +162,7 @@ def run_doctor(library: str, env: str, json: bool, **settings: Any) -> bool:
 
 COMMANDS: dict[str, Callable[..., bool]] = {
     "train": train,
+    "check": check,
     "resume": resume,
     "eval": evaluate,
     "explain": explain_incident,

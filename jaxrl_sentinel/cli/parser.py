@@ -24,11 +24,14 @@ Argument = tuple[Any, ...]
 
 _METAVARS = {int: "N", float: "X", str: "NAME", tuple[int, ...]: "N,N", tuple[float, ...]: "X,X"}
 _OF_AN_ENVIRONMENT = ("backend", "env_config", "solver_iterations", "action_repeat", "float64", "seed")
+_TO_CHECK = ("backend", "env_config", "randomization_fn", "wrapper_info", "float64")
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and its arguments. A flag that was not given is None."""
-    settings = every_setting(_own_classes(arguments))
+    own_classes = _own_classes(arguments)
+    settings = every_setting(own_classes)
+    own_flags = [name for kind in own_classes for name in settings_of(kind.Config)]
 
     def flags(names: Iterable[str]) -> list[Argument]:
         return [_flag(settings[name]) for name in names]
@@ -56,6 +59,13 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
                 "The algorithm. Your own adds its flags.",
             ),
             *flags(name for name in settings if name not in ("library", "env", "algo")),
+            as_json,
+        ),
+        "check": _command(
+            "Find mistakes in an environment's logic, such as a reused key. Exits with 3 if it finds any.",
+            _positional("library", libraries, settings["library"].doc),
+            _positional("env", "ENV", settings["env"].doc),
+            *flags(name for name in settings if name in _TO_CHECK or name in own_flags),
             as_json,
         ),
         "resume": _command(
@@ -120,7 +130,7 @@ def _joined(groups: list[list[str]]) -> list[str] | None:
     return [word for group in groups for word in group] or None
 
 
-def _own_classes(arguments: Sequence[str]) -> list[type]:
+def _own_classes(arguments: Sequence[str]) -> list[Any]:
     """The user's own algorithm and suite, if the arguments name any. Their settings become flags too."""
     early: Any = _command("", *(_option(name, "", "") for name in ("algo", "config", "devices")))
     found, words = tyro.cli(
@@ -130,7 +140,8 @@ def _own_classes(arguments: Sequence[str]) -> list[type]:
     values = resolving.in_file(config) if config.is_file() else {}  # a pipe can be read only once
     values |= {name: value for name, value in vars(found).items() if value}
     run = RunConfig.pick({name: values[name] for name in ("algo", "devices") if name in values})
-    library = words[1] if words[:1] == ["train"] and words[1:] and not words[1].startswith("-") else None
+    has_library = words[:1] in (["train"], ["check"]) and words[1:] and not words[1].startswith("-")
+    library = words[1] if has_library else None
     with devices.reserved(run.devices), contextlib.redirect_stdout(sys.stderr):
         named = [(algorithms.find, run.algo), (suites.find, library)]
         return [find(name) for find, name in named if user_code.names_code(name)]

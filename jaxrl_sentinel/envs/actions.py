@@ -57,6 +57,10 @@ class Continuous:
         """Actions that the environment accepts, for when no policy gives any."""
         return self.scaled(jnp.zeros((*batch, self.size), dtype))
 
+    def spanning(self, numbers: np.ndarray) -> np.ndarray:
+        """The actions for numbers in [-1, 1], which have a sample's shape after any leading axes."""
+        return np.asarray(self.scaled(jnp.asarray(numbers, jnp.float32)))
+
     def saturation(self, actions: Float[Array, "T B ..."]) -> Float[Array, "entries"]:
         """For each entry of these scaled actions, the share that is at a bound."""
         low, high = (self.scaled(jnp.full(self.size, x)) for x in (-_NEAR_A_BOUND, _NEAR_A_BOUND))
@@ -107,6 +111,10 @@ class Discrete:
 
     def idle(self, batch: tuple[int, ...] = (), dtype: str = "float32") -> Array:
         return self.scaled(jnp.zeros(batch, jnp.int32))
+
+    def spanning(self, numbers: np.ndarray) -> np.ndarray:
+        choices = np.minimum((numbers + 1) / 2 * self.size, self.size - 1)
+        return np.asarray(self.scaled(jnp.asarray(choices, jnp.int32)))
 
     def saturation(self, actions: Array) -> Float[Array, "entries"]:
         return jnp.zeros(0, jnp.float32)

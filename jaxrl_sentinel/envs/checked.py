@@ -18,6 +18,7 @@ from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
 from jaxrl_sentinel.envs.packing import require_unprivileged
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.sentinel import logic
 
 Step = Callable[[PyTree, Array], tuple[PyTree, TimeStep]]
 
@@ -57,10 +58,22 @@ class CheckedEnv:
     """An `Env` whose state keeps its types from step to step, and whose time steps hold only arrays."""
 
     rules = Rules()
+    stored_obs: str | None = None
+    """The path of a copy of the observation in the state, if the library always keeps one."""
+    left_unchecked: str | None = None
+    """For the user: a part of the environment that `check_logic` cannot see."""
 
     def __init__(self, env: Env, dtype: str = "float32", name: str | None = None) -> None:
         self.unwrapped: UserObject = env
-        self._env, self.dtype, self._name = env, dtype, name or type(env).__name__
+        self.dtype, self._name = dtype, name or type(env).__name__
+        self.changed_by_tracing = logic.first_tracing(env, self._trace)
+
+    def _as_env(self) -> Env:
+        """What a subclass overrides, to adapt the environment of a library."""
+        return self.unwrapped
+
+    def _trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
+        self._env = env = self._as_env()
         self.spec = normal_form(getattr(env, "spec", None), self._name)
         self.vmap = getattr(env, "vmap", jax.vmap)
         # Under jit, the programs on one mesh share a trace of the simulator.
@@ -68,7 +81,7 @@ class CheckedEnv:
         with user_code.blamed(f"{self._name}.reset"):
             self.traced_reset = self._reset.trace(jax.eval_shape(jax.random.key, 0))
             state, _ = self.traced_reset.out_info
-        action = self.spec.actions.idle(dtype=dtype)
+        action = self.spec.actions.idle(dtype=self.dtype)
         with user_code.blamed(f"{self._name}.step"):
             # A 0 from `reset` may be a float after a step. Widen the types until steps stop changing them.
             state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
@@ -80,6 +93,7 @@ class CheckedEnv:
                     break
         self.metric_names = tuple(step.metrics)
         self.step_arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, action))
+        return self.traced_reset, self.traced_step
 
     @classmethod
     def of(cls, env: Env, dtype: str = "float32") -> "CheckedEnv":
@@ -120,6 +134,28 @@ class CheckedEnv:
         if it was quarantined.
         """
         return start
+
+    def check_logic(self, plays: bool) -> logic.LogicReport:
+        """Unless it `plays` the start of some episodes, it compiles nothing."""
+        shape, (_, action) = self.spec.actions.sample_shape, self.step_arguments
+        traces = logic.Traces(
+            self.traced_reset,
+            self.traced_step,
+            (self._checked_reset, self._checked_step),
+            self.unwrapped,
+            logic.OwnCode(self._classes()),
+            self.stored_obs,
+        )
+
+        def actions(numbers: np.ndarray) -> np.ndarray:
+            leading = numbers.shape[: numbers.ndim - len(action.shape)]
+            return self.spec.actions.spanning(numbers.reshape(*leading, *shape)).astype(action.dtype)
+
+        return logic.check_traces(traces, self.changed_by_tracing, actions if plays else None)
+
+    def _classes(self) -> list[object]:
+        """Those that the environment is written in."""
+        return list(type(self.unwrapped).__mro__)
 
     def as_source(self) -> str:
         """Python that defines `reset(key)` and `step(state, action)` from an `env`, without this package.

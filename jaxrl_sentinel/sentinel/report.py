@@ -15,7 +15,7 @@ import numpy as np
 
 MOST_SHOWN = 8
 _WIDTH, _LABEL = 100, 11
-_PROSE = ("growth", "note", "remedy", "raises", "tried")
+_PROSE = ("growth", "note", "problem", "remedy", "unchecked", "raises", "tried")
 
 UNLISTED = {"listed": False}
 """The metadata of a field that is only for code, and stays out of the JSON."""

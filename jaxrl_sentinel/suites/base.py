@@ -44,6 +44,8 @@ class Request(NamedTuple):
     preset: str | None = None
     resets: str = "fresh"
     action_repeat: int = 1
+    unwraps: bool = False
+    """For `check_env`: whether to take off the wrappers of the library's own trainer, and not refuse them."""
 
 
 class Loaded(NamedTuple):

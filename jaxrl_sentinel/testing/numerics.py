@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.sentinel.audit import audit
 from jaxrl_sentinel.sentinel.compare import Against, compare
 from jaxrl_sentinel.sentinel.gradient import check_gradient
 from jaxrl_sentinel.sentinel.locate import Diagnosis, locate
+from jaxrl_sentinel.sentinel.logic import check_keys
 from jaxrl_sentinel.testing.compare import Tolerance, differences
 from jaxrl_sentinel.testing.goldens import Goldens, snapshot_of
 
@@ -245,6 +247,58 @@ class Numerics:
         """
         report = compare(fn, *args, against=against)
         if report.verdict != "agrees":
+            raise AssertionError(str(report))
+
+    def assert_env(self, env: UserObject, **settings: Any) -> None:
+        """Asserts that `js.check_env` finds no mistake in an environment.
+
+        Args:
+            env: As for `js.check_env`.
+            **settings: Likewise.
+
+        Returns:
+            None, if it finds none.
+
+        Raises:
+            AssertionError: It finds some. The message has their lines and remedies.
+
+        Example:
+            >>> from pathlib import Path
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> numerics.assert_env("fast")
+        """
+        from jaxrl_sentinel.checking import check_env  # only this needs the trainer's dependencies
+
+        report = check_env(env, **settings)
+        if report.findings:
+            raise AssertionError(str(report))
+
+    def assert_keys(self, fn: Callable[..., PyTree], *args: PyTree) -> None:
+        """Asserts that `fn(*args)` uses no random key twice.
+
+        Args:
+            fn: Any function that `jax.jit` could trace.
+            *args: Its arguments.
+
+        Returns:
+            None, if every draw has a key of its own.
+
+        Raises:
+            AssertionError: A key is reused. The message has `check_keys`'s report.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> numerics = Numerics(Path("goldens"), "test_example", update=False)  # a test gets this fixture
+            >>> numerics.assert_keys(jax.random.normal, jax.random.key(0))
+            >>> numerics.assert_keys(lambda k: (jax.random.normal(k), jax.random.bits(k)), jax.random.key(0))
+            Traceback (most recent call last):
+            AssertionError: found: 1 mistake...
+        """
+        report = check_keys(fn, *args)
+        if report.findings:
             raise AssertionError(str(report))
 
     def assert_replicated(self, tree: PyTree, stacked: bool | None = None) -> None:

@@ -89,7 +89,11 @@ class _Loop:
 
     def warm_up(self) -> None:
         with self.job.processes.together():  # so that no process takes another's compiling for a stall
-            self.state: State = self.resumed or self.job.begin()
+            if self.resumed:
+                self.state: State = self.resumed
+            else:
+                with self.health.checking_logic():
+                    self.state = self.job.begin()
             self.resumed = None  # which frees its memory after the first update
             if self.done < self.schedule.total:
                 self.job.prepare(self.state)

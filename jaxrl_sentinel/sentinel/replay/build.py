@@ -14,7 +14,7 @@ from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.jaxprs import Atom, Closed, Params
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import ArrayFunction, Arrays, SameArray
-from jaxrl_sentinel.sentinel.replay.program import Axes, Block, Branch, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.program import Axes, Block, Branch, Loop, Op, Var, is_one_number
 from jaxrl_sentinel.sentinel.replay.source import Site
 
 
@@ -266,7 +266,7 @@ class Builder:
 
     def _fold(self, x: Var, out: Var, site: Site) -> bool:
         """If `x` is a tracked scalar, makes its cast or broadcast `out` a constant too, and returns True."""
-        if x.value is None or not self.tracks(x.value) or (x.value.size > 1 and any(x.value.strides)):
+        if x.value is None or not (x.value.size and self.tracks(x.value) and is_one_number(x)):
             return False
         with np.errstate(invalid="ignore"):
             out.value = np.broadcast_to(np.asarray(x.value.flat[0]).astype(out.dtype), out.shape)

@@ -38,6 +38,10 @@ class Frame:
     function: str
     code: str
 
+    @classmethod
+    def at(cls, code: CodeType, line: int) -> "Frame":
+        return cls(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip())
+
     @property
     def library_path(self) -> Path | None:
         """The path within its installed package, if the file is in one."""
@@ -148,4 +152,4 @@ def _own_calls(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:
 
 def _frame(code: CodeType, offset: int) -> Frame:
     line = next((line for start, end, line in code.co_lines() if start <= offset < end and line), 0)
-    return Frame(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip())
+    return Frame.at(code, line)

@@ -42,9 +42,11 @@ def step(state, action):
 class BraxEnv(CheckedEnv):
     """Adapts a `brax.envs.Env`. If it sets `num_discrete_actions`, its action is an integer below that."""
 
+    stored_obs = ".obs"
+
     def __init__(self, env: Env, options: "Options") -> None:
-        super().__init__(_Translated(env, options.wrapped), options.dtype, type(env).__name__)
-        self.unwrapped, self._options = env, options
+        self._options = options
+        super().__init__(env, options.dtype)
         self.vmap = lanes.vmap if gains_from_lanes(env) else jax.vmap
         self._reads_time_out = options.bootstrap_on_timeout
         if self._reads_time_out is None:  # Brax's own pendulum sets `time_out` when its pole falls
@@ -52,6 +54,9 @@ class BraxEnv(CheckedEnv):
                 type(env.unwrapped), "brax.envs.inverted_pendulum", "InvertedPendulum"
             )
         self._kept = _keys_to_keep(options.keep_info, self.traced_step.out_info[0].info)
+
+    def _as_env(self) -> _Translated:
+        return _Translated(self.unwrapped, self._options.wrapped)
 
     @property
     def frame_seconds(self) -> float:
@@ -71,6 +76,9 @@ class BraxEnv(CheckedEnv):
         start = _with_kept_info(previous, start, self._kept, broken)
         return _as_wrapped(previous, start, cached) if self._options.wrapped else start
 
+    def _classes(self) -> list[object]:
+        return [self._options.randomization_fn, *super()._classes(), *type(self.unwrapped.unwrapped).__mro__]
+
     def as_source(self) -> str:
         changes = self.unwrapped.as_source() if isinstance(self.unwrapped, Remodelled) else ""
         return changes + _SOURCE.format(counters=_COUNTERS_SOURCE if self._options.wrapped else "")
@@ -85,15 +93,50 @@ class Options(NamedTuple):
     wrapped: bool = False
     """Whether `info` is treated as in the training wrappers of Brax and Playground."""
     num_envs: int = 1
+    unwraps: bool = False
+    """Whether those wrappers are taken off, if the environment has them."""
 
     def adapt(self, env: Env, model: str) -> BraxEnv:
         """`model` is the attribute that holds the environment's physics."""
+        wrappers = training_wrappers(env) if self.unwraps else []
+        if wrappers:
+            adapted = self._replace(wrapped=True).adapt(_without(env, wrappers), model)
+            if self.randomization_fn is None and any("Randomization" in type(x).__name__ for x in wrappers):
+                adapted.left_unchecked = _ALREADY_RANDOMIZED
+            return adapted
         if self.solver_iterations is not None or self.randomization_fn is not None:
             if not hasattr(env.unwrapped, model):
                 raise UsageError(f"{type(env).__name__} has no `{model}`, so its physics cannot be changed.")
             randomize = user_code.obtain("randomization_fn", self.randomization_fn)
             env = Remodelled(env, model, self.solver_iterations, randomize, self.num_envs)
         return BraxEnv(env, self)
+
+
+_WRAPPER_MODULES = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
+_ALREADY_RANDOMIZED = (
+    "The wrapper has already run its randomization_fn, and does not keep it. To check that too, pass it as "
+    "randomization_fn."
+)
+
+
+def training_wrappers(env: UserObject) -> list[Env]:
+    """Those by which the libraries batch, limit and reset episodes, outermost first."""
+    inner = training_wrappers(env.env) if "env" in vars(env) and hasattr(env.env, "unwrapped") else []
+    is_one = any(
+        kind.__module__ in _WRAPPER_MODULES and kind.__name__ != "Wrapper" for kind in type(env).__mro__
+    )
+    return [env, *inner] if is_one else inner
+
+
+def _without(env: UserObject, wrappers: list[Env]) -> Env:
+    """Any wrapper of the user's own around them stays, as a copy."""
+    if not wrappers:
+        return env
+    if env is wrappers[0]:
+        return _without(env.env, wrappers[1:])
+    kept = object.__new__(type(env))
+    vars(kept).update(vars(env), env=_without(env.env, wrappers))
+    return kept
 
 
 class _Translated:

@@ -19,7 +19,7 @@ from jaxrl_sentinel.schema import part, setting
 from jaxrl_sentinel.suites import frames
 from jaxrl_sentinel.suites.base import Loaded, Request, Suite, inherits, is_factory
 from jaxrl_sentinel.suites.brax import presets, setup
-from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options
+from jaxrl_sentinel.suites.brax.adapter import BraxEnv, Options, training_wrappers
 from jaxrl_sentinel.suites.construction import Configurable, arguments, as_source, construct, parameters
 from jaxrl_sentinel.tables import Table
 
@@ -45,6 +45,7 @@ class PhysicsConfig(Configurable):
             bootstrap_on_timeout=self.bootstrap_on_timeout,
             wrapped=self.wrapper_info or request.resets == "cached",
             num_envs=request.num_envs,
+            unwraps=request.unwraps,
         )
 
 
@@ -139,7 +140,12 @@ def configured(env: UserObject, backend: str | None, options: Options, env_confi
                 f"{label} gives a {type(env).__name__}, not a brax.envs.Env. An environment of your own can "
                 "also be a js.Env, a Playground MjxEnv or a gymnasium.Env."
             )
-        _refuse_training_wrappers(envs, env)
+        if training_wrappers(env) and not options.unwraps:
+            raise UsageError(
+                f"The environment is inside Brax's {type(training_wrappers(env)[0]).__name__}, but the "
+                "trainer batches, limits and resets episodes itself. Use brax.envs.get_environment in place "
+                "of brax.envs.create."
+            )
         if options.solver_iterations is not None and env.backend != "mjx":
             raise UsageError("solver_iterations is a setting of the mjx backend.")
         if options.randomization_fn == "default":
@@ -193,15 +199,3 @@ def _backend_argument(factory: UserObject, backend: str | None, label: str) -> d
     except TypeError:
         raise UsageError(f"A backend was given, but {label} takes no `backend` argument.") from None
     return {"backend": backend}
-
-
-def _refuse_training_wrappers(envs: ModuleType, env: UserObject) -> None:
-    while isinstance(env, envs.Wrapper):
-        if isinstance(
-            env, envs.training.AutoResetWrapper | envs.training.VmapWrapper | envs.training.EpisodeWrapper
-        ):
-            raise UsageError(
-                f"The environment is inside Brax's {type(env).__name__}, but the trainer batches, limits and "
-                "resets episodes itself. Use brax.envs.get_environment in place of brax.envs.create."
-            )
-        env = env.env

@@ -1,8 +1,9 @@
 """Follows a run's updates and evaluations, and gives each warning once."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,19 @@ class Monitor:
         self._job, self._sink, self._warned = job, sink, set(earlier)
         self._updates: list[Update] = []
         self._simulator: Background[str | None] | None = None
+
+    @contextlib.contextmanager
+    def checking_logic(self) -> Iterator[None]:
+        """Reads the environment's program while the block compiles, and then reports its mistakes."""
+        wait = self._job.check_logic() if self._job.processes.is_first else tuple
+        yield
+        try:
+            warnings: list[tuple[str, str]] = [(finding.kind, str(finding)) for finding in wait()]
+        except Exception as error:  # a check must never stop a run
+            warnings = [("check", f"The environment could not be checked ({type(error).__name__}: {error}).")]
+        for topic, message in warnings:
+            if topic not in self._warned:
+                self._sink.warning(topic, message)
 
     def check_simulator(self) -> None:
         job, run = self._job, self._job.settings.run

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -22,6 +22,7 @@ from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.leaves import is_key
 from jaxrl_sentinel.sentinel.audit import AuditReport, audit
+from jaxrl_sentinel.sentinel.logic import Finding
 from jaxrl_sentinel.suites.base import Loaded, Request
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
@@ -234,6 +235,10 @@ class Job(abc.ABC):
         If the evaluation can be abandoned, it calls `meanwhile` now and then, which may raise.
         """
 
+    def check_logic(self) -> Callable[[], Sequence[Finding]]:
+        """Starts to look for mistakes in the environment's program. The result waits for what it finds."""
+        return tuple
+
     def measurements(self) -> dict[str, float]:
         """The job's own entries for the next row of metrics."""
         return {}
@@ -246,7 +251,7 @@ class Job(abc.ABC):
 
 
 def load_environment(
-    settings: Settings, env: UserObject, processes: Processes, setting: str = "env"
+    settings: Settings, env: UserObject, processes: Processes, setting: str = "env", unwraps: bool = False
 ) -> Loaded:
     if isinstance(env, str) and env.startswith("<"):
         user_code.obtain(setting, env)  # which says why it cannot
@@ -261,6 +266,7 @@ def load_environment(
         preset=run.preset,
         resets=run.resets or "fresh",
         action_repeat=run.action_repeat or 1,
+        unwraps=unwraps,
     )
     with user_code.blamed(f"Making {user_code.label(env)}"):
         loaded = settings.suite.load(env, request)

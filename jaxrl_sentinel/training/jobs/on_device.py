@@ -1,6 +1,6 @@
 """The job whose environments run in JAX, within the compiled step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
@@ -10,12 +10,14 @@ from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, Derived, Preset
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel import endless
+from jaxrl_sentinel.sentinel.logic import Finding, LogicReport
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT
@@ -40,6 +42,7 @@ class DeviceJob(Job):
     ) -> None:
         super().__init__(settings, loaded, algorithm, processes)
         self.shown, self._evaluated = evaluated, EnvBatch(evaluated, algorithm.envs.episode_length)
+        self._checks: list[Background[LogicReport]] = []  # one at most, which the jobs of other seeds share
 
     @classmethod
     def defaults(cls, algorithm: type[Algorithm], accelerator: bool) -> Preset:
@@ -80,6 +83,16 @@ class DeviceJob(Job):
     @property
     def uses_lanes(self) -> bool:
         return self.algorithm.envs.env.vmap is lanes.vmap
+
+    def check_logic(self) -> Callable[[], Sequence[Finding]]:
+        env = self.algorithm.envs.env
+        if not self._checks:
+            self._checks.append(
+                Background("the check of the environment", lambda: env.check_logic(plays=False))
+            )
+        if env.changed_by_tracing:  # it is being traced again, which must not happen on two threads
+            self._checks[0].thread.join()
+        return lambda: self._checks[0].result().findings
 
     def footprint(self) -> Footprint:
         local = self.template.local

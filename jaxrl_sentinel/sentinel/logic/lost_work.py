@@ -1,0 +1,107 @@
+"""Finds lines that do not do what they say: an update or a draw that is lost, and an index past an end."""
+
+import ast
+import collections
+from collections.abc import Callable, Iterable, Iterator
+
+from jaxrl_sentinel.sentinel.logic import program
+from jaxrl_sentinel.sentinel.logic.reach import OUTPUT, SIGNAL
+from jaxrl_sentinel.sentinel.logic.report import Finding, Origin
+from jaxrl_sentinel.sentinel.logic.traces import Flow
+from jaxrl_sentinel.sentinel.replay.program import Op
+
+_AT_METHODS = ("add", "apply", "divide", "max", "min", "mul", "multiply", "power", "set", "subtract")
+_INDEXING = ("getitem", "get", "take", "take_along_axis", *_AT_METHODS)
+
+
+def dropped_updates(flow: Flow) -> Iterator[Finding]:
+    updates = [op for op in flow.operations() if program.is_update(op) and _is_written(op, flow)]
+    dropped = _always_lost(updates, lambda op: not flow.reach.of(op) & OUTPUT)
+    continued = {op.ins[0].producer for op in dropped}  # of a chain of updates, the last was dropped
+    for op in dropped:
+        if op not in continued:
+            yield Finding(
+                "dropped_update",
+                "The result of this update is discarded or overwritten, so the environment runs as if the "
+                "line were not there.",
+                Origin.of(op),
+                "`.at[...]` returns a new array. Keep it, as in `x = x.at[i].set(a)`, and start any later "
+                "update from it.",
+            )
+
+
+def dead_draws(flow: Flow) -> Iterator[Finding]:
+    draws = [op for op in flow.operations() if op.name == "draw" and flow.own.wrote(op)]
+    for op in _always_lost(draws, lambda op: not flow.reach.of(op) & SIGNAL):
+        is_kept = flow.reach.of(op) & OUTPUT
+        yield Finding(
+            "dead_randomization",
+            f"This value is drawn{' and stored' if is_kept else ''}, but reaches no observation, reward or "
+            "termination, in any step. The agent is trained without this randomisation.",
+            Origin.of(op),
+            "Read the stored value where it should act, in place of any constant. Or else delete the draw."
+            if is_kept
+            else "Look below it for a line that overwrites the value, or starts again from the original.",
+        )
+
+
+def _always_lost(ops: Iterable[Op], is_lost: Callable[[Op], bool]) -> list[Op]:
+    """A helper may compute more than one of its callers needs, so each caller must lose the work."""
+    calls = collections.defaultdict[object, dict[object, list[Op]]](dict)
+    for op in (op for op in ops if 0 not in op.outs[0].shape):
+        calls[op.site.expression()].setdefault(op.site.stack(), []).append(op)
+    return [
+        op
+        for callers in calls.values()
+        if all(any(map(is_lost, turns)) for turns in callers.values())
+        for turns in callers.values()
+        for op in filter(is_lost, turns)
+    ]
+
+
+def overruns(flow: Flow) -> Iterator[Finding]:
+    for op in flow.operations():
+        for start, axis, size in program.overruns(op)[:1]:
+            if flow.reach.of(op) and _is_written(op, flow) and not _names_a_mode(op):
+                yield Finding("out_of_bounds", _overrun(op, start, axis, size), Origin.of(op), _IN_BOUNDS)
+
+
+_IN_BOUNDS = (
+    "Correct the index, or the array's shape. If it is meant, say so with `.at[i].get(mode=...)` or "
+    "`.at[i].set(x, mode=...)`."
+)
+
+
+def _overrun(op: Op, start: int, axis: int, size: int) -> str:
+    # JAX has added the size to a negative index, and a scatter has it added twice.
+    what = (
+        "A negative index"
+        if start < 0
+        else f"The index {start}"
+        if start >= size
+        else f"The slice from {start}"
+    )
+    if op.name.startswith("scatter"):
+        effect = "drops the update, so training never sees it"
+    elif op.name == "gather" and op.params["mode"].name == "FILL_OR_DROP":
+        effect = "gives a fill value, such as NaN, which training then uses"
+    else:
+        effect = "moves it inside, so training uses the wrong element"
+    shape = op.ins[0].shape[len(op.axes) :]
+    return f"{what} goes outside axis {axis} of an array of shape {shape}. JAX raises no error: it {effect}."
+
+
+def _is_written(op: Op, flow: Flow) -> bool:
+    """Whether the user wrote this indexing, and not a function such as `jnp.unique` that indexes inside."""
+    if not flow.own.wrote(op) or op.site.backward:
+        return False
+    called = next((name for name in op.site.routines() if name != "op"), "")
+    return called in _INDEXING or called.startswith("dynamic_")
+
+
+def _names_a_mode(op: Op) -> bool:
+    """A program does not show whether `mode="drop"` was written, or is the default."""
+    written = op.site.written()
+    return isinstance(written, ast.Call) and any(
+        word.arg in ("mode", "fill_value") for word in written.keywords
+    )

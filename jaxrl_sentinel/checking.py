@@ -76,4 +76,5 @@ def examine(env: UserObject, given: Mapping[str, Any], sink: Sink) -> LogicRepor
 
 def _on_device(loaded: Loaded, dtype: str) -> LogicReport:
     env = CheckedEnv.of(loaded.env, dtype)
-    return dataclasses.replace(env.check_logic(plays=True), note=env.left_unchecked)
+    report = env.check_logic(plays=True)
+    return dataclasses.replace(report, note=report.note or env.left_unchecked)

@@ -165,6 +165,34 @@ class ADrawActsLateOrIsScaledByZero(Puck):
         return super().move(s, action + push) | {"later": jnp.append(s["later"][1:], 0)}
 
 
+class ASettingSwitchesDrawsOff(Puck):
+    windy = False
+
+    def start(self, key):
+        key, a, b = random.split(key, 3)
+        s, spin = super().start(key), random.normal(b)
+        if self.windy:
+            s["v"] += spin
+        return s | {"wind": random.normal(a), "nothing": random.normal(key, (0,))}
+
+    def move(self, s, action):
+        if self.windy:
+            action = self.blown(s, action)
+        return super().move(s, action)
+
+    def blown(self, s, action):
+        return action + s["wind"]
+
+
+class TheWindIsNeverCalledFor(Puck):
+    def start(self, key):
+        key, mine = random.split(key)
+        return super().start(key) | {"wind": random.normal(mine)}  # dead_randomization
+
+    def blown(self, s, action):
+        return action + s["wind"]
+
+
 class AWrongIndex(Puck):
     def move(self, s, action):
         action = jnp.tanh(action)

@@ -6,7 +6,7 @@
     traces         an environment's two programs, and the flow from step to step
 
     keys           key_reused, with `shared_keys` for devices
-    lost_work      dropped_update, dead_randomization and out_of_bounds
+    lost_work      dropped_update, dead_randomization and out_of_bounds; `switches` excuses some
     wiring         dead_action and stale_observation
     endings        ends_at_once
     purity         impure

@@ -6,15 +6,17 @@ import numpy as np
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_float, is_numeric
-from jaxrl_sentinel.sentinel.logic import endings, keys, lost_work, program, purity, wiring
+from jaxrl_sentinel.sentinel.logic import endings, keys, program, purity, wiring
+from jaxrl_sentinel.sentinel.logic.lost_work import lost_work
 from jaxrl_sentinel.sentinel.logic.reach import OUTPUT, Reach
-from jaxrl_sentinel.sentinel.logic.report import Finding, LogicReport
+from jaxrl_sentinel.sentinel.logic.report import Finding, LogicReport, all_but
 from jaxrl_sentinel.sentinel.logic.shared_keys import shared_noise
 from jaxrl_sentinel.sentinel.logic.traces import Flow, Traces
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 
 _STEPS = 3
+_HIDDEN = "Part of the state is hidden from the program. Check again once that is mended."
 
 
 def check_keys(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> LogicReport:
@@ -75,18 +77,10 @@ def check_traces(
         can_end = actions is not None and flow.after.terminated.value is None
         compiled = endings.compiling(traces) if can_end else []
         findings = list(purity.impurities(flow, changed)) if changed or actions else []
-        # State on `self` is hidden from the program, so what seems lost or repeated there may follow from it.
-        if not any(finding.remedy == purity.USE_THE_STATE for finding in findings):
-            findings += [
-                *_reused_keys(flow),
-                *lost_work.dead_draws(flow),
-                *wiring.dead_actions(flow, actions),
-            ]
-        findings += [
-            *lost_work.dropped_updates(flow),
-            *lost_work.overruns(flow),
-            *wiring.stale_observation(flow),
-        ]
+        if any(finding.remedy == purity.USE_THE_STATE for finding in findings):
+            return LogicReport.of(findings, all_but("impure"), _HIDDEN)
+        findings += [*_reused_keys(flow), *lost_work(flow)]
+        findings += [*wiring.dead_actions(flow, actions), *wiring.stale_observation(flow)]
         if actions is not None and compiled:
             step, reset = (work.result() for work in compiled)
             findings += endings.early_endings(flow, step, reset, actions)

@@ -7,32 +7,50 @@ from collections.abc import Callable, Iterable, Iterator
 from jaxrl_sentinel.sentinel.logic import program
 from jaxrl_sentinel.sentinel.logic.reach import OUTPUT, SIGNAL
 from jaxrl_sentinel.sentinel.logic.report import Finding, Origin
+from jaxrl_sentinel.sentinel.logic.switches import Switches, assignment
 from jaxrl_sentinel.sentinel.logic.traces import Flow
 from jaxrl_sentinel.sentinel.replay.program import Op
+from jaxrl_sentinel.sentinel.replay.source import Frame
 
 _AT_METHODS = ("add", "apply", "divide", "max", "min", "mul", "multiply", "power", "set", "subtract")
 _INDEXING = ("getitem", "get", "take", "take_along_axis", *_AT_METHODS)
 
 
-def dropped_updates(flow: Flow) -> Iterator[Finding]:
+def lost_work(flow: Flow) -> Iterator[Finding]:
+    switches = Switches(flow)
+    yield from _dropped_updates(flow, switches)
+    yield from _overruns(flow)
+    yield from _dead_draws(flow, switches)
+
+
+def _dropped_updates(flow: Flow, switches: Switches) -> Iterator[Finding]:
     updates = [op for op in flow.operations() if program.is_update(op) and _is_written(op, flow)]
     dropped = _always_lost(updates, lambda op: not flow.reach.of(op) & OUTPUT)
     continued = {op.ins[0].producer for op in dropped}  # of a chain of updates, the last was dropped
     for op in dropped:
-        if op not in continued:
+        if op not in continued and not switches.could_use(op):
             yield Finding(
                 "dropped_update",
                 "The result of this update is discarded or overwritten, so the environment runs as if the "
                 "line were not there.",
-                Origin.of(op),
+                _from_its_first_line(op),
                 "`.at[...]` returns a new array. Keep it, as in `x = x.at[i].set(a)`, and start any later "
                 "update from it.",
             )
 
 
-def dead_draws(flow: Flow) -> Iterator[Finding]:
+def _from_its_first_line(op: Op) -> Origin:
+    """In an update of several lines, Python points at the one with `.set`, and the array is named above."""
+    (code, _), frames = op.site.stack()[0], Origin.of(op).frames
+    start = getattr(assignment(code, frames[0].line), "lineno", frames[0].line)
+    return Origin(tuple(dict.fromkeys([Frame.at(code, start), *frames])))
+
+
+def _dead_draws(flow: Flow, switches: Switches) -> Iterator[Finding]:
     draws = [op for op in flow.operations() if op.name == "draw" and flow.own.wrote(op)]
     for op in _always_lost(draws, lambda op: not flow.reach.of(op) & SIGNAL):
+        if switches.could_use(op):
+            continue
         is_kept = flow.reach.of(op) & OUTPUT
         yield Finding(
             "dead_randomization",
@@ -59,7 +77,7 @@ def _always_lost(ops: Iterable[Op], is_lost: Callable[[Op], bool]) -> list[Op]:
     ]
 
 
-def overruns(flow: Flow) -> Iterator[Finding]:
+def _overruns(flow: Flow) -> Iterator[Finding]:
     for op in flow.operations():
         for start, axis, size in program.overruns(op)[:1]:
             if flow.reach.of(op) and _is_written(op, flow) and not _names_a_mode(op):

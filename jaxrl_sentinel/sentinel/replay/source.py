@@ -77,7 +77,7 @@ class Site:
 
     def frames(self) -> tuple[Frame, ...]:
         """The call stack, innermost first, without JAX's own files."""
-        frames = [_frame(*call) for eqn in self.outwards() for call in _own_calls(eqn)]
+        frames = [Frame.at(code, line_at(code, offset)) for code, offset in self.stack()]
         # A derivative rule can repeat the stack of the call that it belongs to.
         return tuple(dict.fromkeys([*frames, *(self.call.frames() if self.call else ())]))
 
@@ -150,6 +150,5 @@ def _own_calls(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:
     return [call for call in jaxprs.call_stack(eqn) if not call[0].co_filename.startswith(_HIDDEN)]
 
 
-def _frame(code: CodeType, offset: int) -> Frame:
-    line = next((line for start, end, line in code.co_lines() if start <= offset < end and line), 0)
-    return Frame.at(code, line)
+def line_at(code: CodeType, offset: int) -> int:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end and line), 0)

@@ -10,10 +10,10 @@ from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.host import probing
 from jaxrl_sentinel.sentinel.logic import LeakedTracer, LogicReport, Memory, all_but
 from jaxrl_sentinel.suites.base import Loaded
-from jaxrl_sentinel.training import caller_state
+from jaxrl_sentinel.training import caller_state, launch
 from jaxrl_sentinel.training.jobs.base import load_environment
 from jaxrl_sentinel.training.processes import joining
-from jaxrl_sentinel.training.resolving import resolve
+from jaxrl_sentinel.training.resolving import over_their_file, resolve
 from jaxrl_sentinel.training.sinks.base import Caller, Sink
 
 
@@ -57,9 +57,9 @@ def check_env(env: UserObject, **settings: Any) -> LogicReport:
 @caller_state.borrowed()
 def examine(env: UserObject, given: Mapping[str, Any], sink: Sink) -> LogicReport:
     memory = Memory(env)
-    settings = resolve({**given, "env": env}, sink)
+    settings = resolve(over_their_file(given) | {"env": env}, sink)
     try:
-        with settings.algorithm.precision():
+        with launch.jax_options(settings):
             sink.phase("loading the environment")
             loaded = load_environment(settings, settings.env, joining.current(), unwraps=True)
             sink.phase("checking the environment")

@@ -1,5 +1,6 @@
 """Everything that depends on how a particular version of JAX lays out a jaxpr."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType
@@ -31,7 +32,6 @@ _CALLS = {
     "remat_opt": "fwd_jaxpr",
 }
 
-_RANDOM = str(Path(jax.__file__).parent / "_src" / "random")
 _DRAWS = ("random_bits", "random_gamma")
 
 _RULES = ("custom_jvp_call", "custom_linear_solve", "custom_vjp_call")
@@ -114,7 +114,7 @@ def is_draw(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _DRAWS
     body = split(eqn.params["jaxpr"])[0]
-    if not (body.debug_info.func_filename or "").startswith(_RANDOM):
+    if body.debug_info.func_filename != inspect.getfile(jax.random.normal):
         return False
     names = {inner.primitive.name for inner in equations(body)}
     return "shard_map" not in names and not names.isdisjoint(_DRAWS)

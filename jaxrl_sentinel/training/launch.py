@@ -21,9 +21,8 @@ from jaxrl_sentinel.training.storage import sources
 
 
 @contextlib.contextmanager
-def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job]:
+def jax_options(settings: Settings) -> Iterator[None]:
     """Within the block, JAX's options are those that the settings ask for."""
-    sink.phase("loading the environment")
     if settings.algorithm.dtype == "float64" and jax.default_backend() == "tpu":
         raise UsageError(
             "float64 cannot be used on a TPU, which has no double precision. Use a GPU or a CPU."
@@ -36,6 +35,14 @@ def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job
         jax.debug_nans(False),
         jax.debug_infs(False),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job]:
+    """Within the block, `jax_options` hold."""
+    sink.phase("loading the environment")
+    with jax_options(settings):
         job = job_class(settings).load(settings, processes, sink)
         memory.require_room(job)
         made = settings.env, getattr(job.loaded.env, "unwrapped", None), *job.loaded.code

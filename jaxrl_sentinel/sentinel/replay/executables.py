@@ -64,7 +64,8 @@ class Executables:
 
         def compile_in_turn() -> Any:
             with self._turns:
-                return lowered.compile(self._options or None) if asker.is_alive() else None
+                is_exiting = not (asker.is_alive() or threading.main_thread().is_alive())
+                return None if is_exiting else lowered.compile(self._options or None)
 
         return Background("the replay's compiler", compile_in_turn)
 

@@ -177,6 +177,7 @@ class _Inquiry:
         return self._file("\n".join(lines), replay=replay)
 
     def _divergence(self, replay: Replay) -> str:
+        self.incident = dataclasses.replace(self.incident, locate=None)  # an earlier replay's
         job, incident = self._job, self.incident
         lines = [_describe_divergence(incident, replay), replays.describe(replay)]
         if replay.recurs:

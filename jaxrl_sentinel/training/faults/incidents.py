@@ -190,8 +190,11 @@ class Incident:
     def amended(self, **findings: Any) -> Self:
         """A copy with these fields changed, which is written to its folder."""
         incident = dataclasses.replace(self, **findings)
-        write_json(incident.path / _REPORT, incident.to_dict())
+        incident._write(incident.path)
         return incident
+
+    def _write(self, folder: Path) -> None:
+        write_json(folder / _REPORT, self.to_dict())
 
     def record(self, folder: RunFolder, arrays: Mapping[str, store.Leaves]) -> Path:
         """Makes its folder, with the `arrays` of its evidence, and removes those that are too many."""
@@ -199,7 +202,7 @@ class Incident:
         draft = folder.incidents / "partial"  # renamed once it is whole
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        self.amended(path=draft)
+        self._write(draft)
         for name, leaves in arrays.items():
             store.save(draft / name, leaves)
         number = int(earlier[-1].name) + 1 if earlier else 1

@@ -224,7 +224,9 @@ class Diagnoses:
         if incident is not None:
             with contextlib.suppress(OSError):  # the incident then stays open, and is tried again at the end
                 incident, _ = explain.with_finding(self._job, incident, finding)
-                self._first[incident.kind] = incident
+                # Its evidence is a whole state on the devices, which only a further replay needs.
+                evidence = incident.evidence if explain.is_open(incident) else None
+                self._first[incident.kind] = dataclasses.replace(incident, evidence=evidence)
                 self._show(incident, str(incident.diagnosis))
         elif is_new:
             self._sink.warning("diagnosis", f"Episodes break at this line:\n{finding.diagnosis}")

@@ -20,7 +20,7 @@ from jaxrl_sentinel.training.settings.config import RunConfig, libraries_with
 def detect(env: UserObject, given: Mapping[str, Any]) -> tuple[object, UserObject]:
     """The library, and what its suite should load. A library other than the default is taken as given.
 
-    A factory has to be called to see what it makes. On the device its result is kept, so it is called once.
+    A factory has to be called to see what it makes. On the device, and with no `env_config`, that is kept.
     """
     run = RunConfig.pick(given)
     if run.library != suites.DEFAULT or is_name(env):

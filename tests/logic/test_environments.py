@@ -1,5 +1,6 @@
 """Each class is an environment. A comment marks each mistake, and a class with none is healthy."""
 
+import collections
 import functools
 import random as python_random
 
@@ -119,6 +120,17 @@ class AnUpdateInALoopIsNotAssigned(Puck):
         return super().move(s | {"v": lax.scan(damp, s["v"], jnp.arange(2))[0]}, action)
 
 
+class SomeTurnsAndLeavesGoUnused(Puck):
+    planar = False
+
+    def reward(self, s, action):
+        x, v = jax.tree.map(lambda z: z.at[1].set(0), (s["x"], s["v"]))[0], s["v"]
+        for _ in range(3):
+            x, v = x + 0.1 * v, v.at[1].add(-1)
+        flat = x.at[1].set(0)
+        return super().reward(s | {"x": flat if self.planar else x}, action)
+
+
 class AnUpdateIsOnlyLoggedOrOverridden(Puck):
     def step(self, s, action):
         s, step = super().step(s, action.at[0].set(0).at[0].set(action[0]))
@@ -144,6 +156,18 @@ class OneOfThePackedParametersIsNeverRead(Puck):
 
     def move(self, s, action):
         return super().move(s, action * s["parameters"][0])
+
+
+class ASlotOfAFlatStateIsNeverRead(js.Env):
+    spec = js.Spec(observation_shape=(2,), action_size=2)
+
+    def reset(self, key):
+        mass = random.uniform(key, (1,))  # dead_randomization
+        return jnp.concatenate([jnp.ones(2), mass]), js.TimeStep(jnp.ones(2))
+
+    def step(self, s, action):
+        s = s.at[:2].add(action)
+        return s, js.TimeStep(s[:2])
 
 
 class ADrawIsOverwritten(Puck):
@@ -209,6 +233,18 @@ class ALimitOfZero(Puck):
     def move(self, s, action):
         limit = np.array([1.0, 0.0])
         return super().move(s, jnp.clip(action, -limit, limit))  # dead_action: Entry 1 of
+
+
+class ACastLosesTheAction(Puck):
+    def move(self, s, action):
+        return super().move(s, action.astype(int))  # dead_action: Entries 0, 1 of
+
+
+class ButtonsActOnlyTogether(Puck):
+    spec = js.Spec(observation_shape=(4,), action_size=8)
+
+    def move(self, s, action):
+        return super().move(s, action[:2] * (1 + jnp.all(action[2:] > 0.8)))
 
 
 class TheLastActionIsShownButNotApplied(Puck):
@@ -279,6 +315,18 @@ class ExplicitEuler(js.Env):
         return jnp.stack([x, v]), js.TimeStep(x[None], 1.0, jnp.abs(x) > 2)
 
 
+class ExplicitEulerInPlace(ExplicitEuler):
+    def step(self, s, action):
+        x, v = s[0] + 0.1 * s[1], s[1] + 0.1 * action[0]
+        return s.at[0].set(x).at[1].set(v), js.TimeStep(x[None], 1.0)
+
+
+class AnAccelerometer(ExplicitEuler):
+    def step(self, s, action):
+        force = -s[0] - 0.1 * s[1]
+        return s + 0.1 * jnp.stack([s[1], force + action[0]]), js.TimeStep(force[None], 1.0)
+
+
 class ItsStaleTwin(ExplicitEuler):
     def step(self, s, action):
         moved, step = super().step(s, action)
@@ -332,6 +380,16 @@ class TheTimeLimitIsTheWrongWayRound(Puck):
         return super().fell(s) | (s["t"] < 200)  # ends_at_once: 1 < 200
 
 
+class ItStartsInAWall(Puck):
+    def fell(self, s):
+        return jnp.array([True, True, False])[jnp.abs(s["x"][0]).astype(int)]  # ends_at_once
+
+
+class AShortRandomBudget(Puck):
+    def fell(self, s):
+        return s["t"] > 1 + s["mass"]
+
+
 class AShortHorizon(Puck):
     def fell(self, s):
         return super().fell(s) | (s["t"] >= 2)
@@ -343,15 +401,22 @@ class MostActionsEndIt(Puck):
 
 
 class AnIndexPastTheEnd(Puck):
+    gains = jnp.arange(2.0)
+
     def reward(self, s, action):
         height = s["x"][2]  # out_of_bounds: index 2
         depth = s["x"][-3]  # out_of_bounds: negative
         table = jnp.arange(6.0).reshape(3, 2).at[s["t"], 4].add(1.0)  # out_of_bounds: drops
         mass = jax.vmap(lambda row: row[np.array([0, 5])])(table)  # out_of_bounds: index 5
-        return height + depth + mass.sum()
+        return height + depth + mass.sum() + self.gains[3]  # out_of_bounds: index 3
 
 
 class IndicesAreDroppedOnPurpose(Puck):
+    def observe(self, s):
+        neighbours = jnp.arange(2) + 1
+        masked = jnp.where(neighbours < 2, s["x"][neighbours], 0).sum()
+        return super().observe(s) + masked + s["x"][s["t"] + 2]
+
     def move(self, s, action):
         action = action.at[jnp.where(s["t"] > 9, 0, 2)].set(0.0)
         action = action.at[np.array([0, 2])].add(1.0, mode="drop")
@@ -405,6 +470,19 @@ class TheCurriculumIsInADictionary(Puck):
 
     def move(self, s, action):
         return super().move(s, action * (0.5 if self.progress["episodes"] > 1000 else 1))
+
+
+class FramesAreStackedOnSelf(Puck):
+    def __init__(self):
+        self.frames = collections.deque([jnp.zeros(4)] * 2, maxlen=2)
+
+    def __call__(self):
+        return self
+
+    def step(self, s, action):
+        s, step = super().step(s, action)
+        self.frames.append(step.obs)  # impure: `self.frames`
+        return s, step._replace(obs=sum(self.frames))
 
 
 class TheGoalIsOnSelf(Puck):

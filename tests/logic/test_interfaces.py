@@ -144,6 +144,14 @@ def test_a_users_wrapper_around_braxs_is_checked_too():
     assert_as_marked(js.check_env(Late(envs.training.wrap(Slider()))), Late)
 
 
+def test_a_brax_step_that_forgets_the_observation():
+    class Forgets(Slider):
+        def step(self, state, action):
+            return super().step(state, action).replace(obs=state.obs)  # stale_observation: never replaced
+
+    assert_as_marked(js.check_env(Forgets()), Forgets)
+
+
 def test_a_brax_script_is_told_too(tmp_path, monkeypatch):
     from jaxrl_sentinel.compat.brax import ppo
 

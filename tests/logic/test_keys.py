@@ -70,6 +70,15 @@ def the_key_from_before_a_loop_is_used_after_it(key):
 
 
 @program
+def a_loops_last_key_is_used_after_it(key):
+    def f(key):
+        keys = random.split(key, 5)
+        return lax.map(random.normal, keys), random.uniform(keys[-1])  # key_reused
+
+    return f, jax.eval_shape(lambda: key)
+
+
+@program
 def a_branch_uses_a_key_that_was_used_before(key):
     def f(key, x):
         x += random.normal(key)
@@ -106,6 +115,32 @@ def every_device_explores_alike(key):
         return jnp.tanh(obs) + 0.1 * random.normal(key, obs.shape)  # key_reused: device
 
     return jax.pmap(act, in_axes=(None, 0)), key, jnp.arange(24.0).reshape(4, 2, 3)
+
+
+@program
+def zeros_stand_in_for_the_data(key):
+    return jax.pmap(lambda x: x + random.normal(key, x.shape)), jnp.zeros((4, 3))  # key_reused: device
+
+
+@program
+def new_parameters_are_applied_on_each_device(key):
+    def start(key, x):
+        a, b, c = random.split(key, 3)
+        embedding, w, bias = random.normal(a, (3,)), random.normal(b, (3, 3)), random.normal(c, (3,))
+        loss = jax.grad(lambda w: jax.vmap(lambda x: w @ x + bias)(x + embedding).std() + (w * w).sum())
+        return embedding, loss(w)
+
+    return jax.pmap(start, in_axes=(None, 0)), key, jnp.arange(24.0).reshape(4, 2, 3)
+
+
+@program
+def each_leaf_of_a_batch_is_shuffled_alike(key):
+    return lambda batch: jax.tree.map(lambda x: random.permutation(key, x), batch), [jnp.eye(8), jnp.ones(8)]
+
+
+@program
+def each_leaf_gets_the_same_noise(key):
+    return lambda xs: jax.tree.map(lambda x: x + random.normal(key), xs), [jnp.ones(8)] * 2  # key_reused
 
 
 @program

@@ -1,11 +1,13 @@
 """Runs the checks: on any program for its keys, and on an environment for all eight kinds of mistake."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator
 
+import jax
 import numpy as np
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.leaves import is_float, is_numeric
+from jaxrl_sentinel.leaves import is_array, is_float, is_numeric
 from jaxrl_sentinel.sentinel.logic import endings, keys, program, purity, wiring
 from jaxrl_sentinel.sentinel.logic.lost_work import lost_work
 from jaxrl_sentinel.sentinel.logic.reach import OUTPUT, Reach
@@ -28,7 +30,7 @@ def check_keys(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> Lo
 
     Args:
         fn: Any function that `jax.jit` could trace.
-        *args: Its arguments.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
         **kwargs: Its keyword arguments.
 
     Returns:
@@ -47,22 +49,20 @@ def check_keys(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> Lo
         'key_reused'
     """
     with replaying("check_keys"):
-        call = Call.of(fn, args, kwargs)
-        closed, arguments = Call(call.fn, call.leaves, call.structure, is_numeric).trace(None)
+        call = dataclasses.replace(Call.of(fn, args, kwargs), is_output=is_numeric)
+        closed, arguments = call.trace(None, lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct))
         block = program.build(closed)
-        values = {
-            x: program.as_elements(given, x.dtype)
-            for x, given in zip(block.ins, arguments.values(), strict=True)
-        }
+        inputs = zip(block.ins, arguments.values(), strict=True)
+        given = {var: program.as_elements(x, var.dtype) for var, x in inputs if is_array(x)}
         reach, walk = Reach(), keys.Walk()
         reach.start(block)
         for var in block.outs:
             reach.add(var, OUTPUT)
         reach.spread(block)
-        walk.call(block, [None if is_float(x.dtype) else x.astype(np.int64) for x in values.values()])
-        copies = [var for var, x in values.items() if x.ndim and (x == x[:1]).all()]
+        hashes = {var: x.astype(np.int64) for var, x in given.items() if not is_float(var.dtype)}
+        walk.call(block, list(map(hashes.get, block.ins)))
         used = [draw for draw in walk.draws if reach.of(draw.op)]
-        return LogicReport.of([*keys.reuses(used), *shared_noise(block, used, copies)])
+        return LogicReport.of([*keys.reuses(used), *shared_noise(block, used, given)])
 
 
 def check_traces(
@@ -80,7 +80,7 @@ def check_traces(
         if any(finding.remedy == purity.USE_THE_STATE for finding in findings):
             return LogicReport.of(findings, all_but("impure"), _HIDDEN)
         findings += [*_reused_keys(flow), *lost_work(flow)]
-        findings += [*wiring.dead_actions(flow, actions), *wiring.stale_observation(flow)]
+        findings += wiring.cuts(flow, actions)
         if actions is not None and compiled:
             step, reset = (work.result() for work in compiled)
             findings += endings.early_endings(flow, step, reset, actions)

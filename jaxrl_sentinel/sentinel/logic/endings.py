@@ -17,7 +17,7 @@ from jaxrl_sentinel.sentinel.logic.wiring import Actions
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.build import Builder
-from jaxrl_sentinel.sentinel.replay.dependence import Dependence
+from jaxrl_sentinel.sentinel.replay.dependence import Dependence, union
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import BlockRun, LoopRun, Runner
@@ -104,7 +104,9 @@ def early_endings(
         if seed + 1 - len(doomed) > MOST_SURVIVORS:
             return
     steps = max(len(episode) for episodes in doomed for episode in episodes)
-    comparison = _Cause(flow).of(doomed[0][0][-1], step, is_first=steps == 1)
+    comparison = _Cause(flow).of(
+        doomed[0][0][-1], step, is_first=sum(len(episodes[0]) == 1 for episodes in doomed) > 0.8 * STARTS
+    )
     if comparison is not None:
         yield ends_at_once(len(doomed), steps, Origin.of(comparison.op), f" {comparison}")
 
@@ -122,7 +124,7 @@ class _Comparison(NamedTuple):
     def __str__(self) -> str:
         sign = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.get(self.op.name)
         if sign is None or any(x.size > 1 for x in self.operands):
-            return "This comparison ends them."
+            return "This line ends them."
         left, right = (f"{x.item():.4g}" for x in self.operands)
         return f"This comparison ends them: in one, {left} {sign} {right} was {str(self.truth).lower()}."
 
@@ -140,8 +142,9 @@ class _Cause:
         found = self._find(arguments)
         if found is None or not self._flow.own.wrote(found.op):
             return None
-        if not self._reads_a_clock(found.op):
-            return found if is_first or is_float(found.op.ins[0].dtype) else None
+        is_driven, is_random = self._sources(found.op)
+        if is_driven or is_random:  # and so not a clock
+            return found if is_first or (is_driven and is_float(found.op.ins[0].dtype)) else None
         # A time limit is a mistake only if it is the wrong way round, so that time would undo it.
         later = self._find((step(*arguments)[0], arguments[1]))
         if found.op.name not in ("lt", "le", "gt", "ge") or (later is not None and later.op is not found.op):
@@ -156,13 +159,14 @@ class _Cause:
         run = BlockRun.of(self._runner, self._block, ins, lambda op, results: True)
         return self._behind(run, self._block.outs[0], True) if run.recording.outs[0] else None
 
-    def _reads_a_clock(self, op: Op) -> bool:
-        """Whether its operands follow from the number of steps alone."""
+    def _sources(self, op: Op) -> tuple[bool, bool]:
+        """Whether its operands depend on the actions, and whether on a draw."""
         flow = self._flow
         drawn = Dependence(flow.reset, [1])
         random = sum(1 << i for i, var in enumerate(flow.start.state) if drawn[var] or var.dtype == KEY)
         sources = Dependence(self._block, [1 << i for i in range(len(self._block.ins))])
-        return not any(sources[var] & flow.fed_by(random | flow.of_action) for var in op.ins)
+        marks = union(sources[var] for var in op.ins)
+        return bool(marks & flow.fed_by(flow.of_action)), bool(marks & flow.fed_by(random))
 
     def _behind(self, run: BlockRun, var: Var, truth: bool) -> _Comparison | None:
         """The comparison that gave `var` an element with this truth."""
@@ -187,7 +191,8 @@ class _Cause:
             found = self._behind(run, operand, wanted)
             if found is not None:
                 return found
-        return _Comparison(op, ins, truth) if op.name in COMPARISONS else None
+        looks_up = var.dtype == bool and op.name in ("dynamic_slice", "gather")  # as in a map of walls
+        return _Comparison(op, ins, truth) if op.name in COMPARISONS or looks_up else None
 
 
 def _has(x: np.ndarray, truth: bool) -> bool:

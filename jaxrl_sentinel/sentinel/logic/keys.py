@@ -1,7 +1,8 @@
 """Finds draws that share a key.
 
 The program is walked with a hash in place of each key and counter. Equal hashes mean equal values, so two
-draws with one hash have one key, whether it is typed or raw. A loop is walked for two turns.
+draws with one hash have one key, whether it is typed or raw. A loop is walked for its first two turns,
+and its last.
 """
 
 import collections
@@ -97,15 +98,20 @@ class Walk:
     def _loop(self, loop: Op, ins: list[Hashes], path: tuple[Visit, ...]) -> list[Hashes]:
         assert isinstance(loop, Loop)
         consts, first, xs = loop.split(ins)
-        turns = _TURNS if loop.is_while else min(_TURNS, loop.length)
-        carry = first
-        for turn in range(turns if self._uses_keys(loop) else 0):
-            slices = [None if x is None else x[-1 - turn if loop.reverse else turn, ...] for x in xs]
-            inside = (*path[:-1], path[-1]._replace(number=turn))
-            carry = self._block(loop.body, consts + carry + slices, inside)[: loop.n_carry]
+        if not self._uses_keys(loop) or not (loop.is_while or loop.length):
+            turns = []
+        else:
+            length = _TURNS + 2 if loop.is_while else loop.length
+            turns = sorted({*range(min(_TURNS, length)), length - 1})
         carried = zip(first, loop.split(loop.body.ins)[1], loop.body.outs, strict=False)
         unchanged = [x if before is after else None for x, before, after in carried]
-        return unchanged + [None] * (len(loop.outs) - loop.n_carry)
+        carry = first if turns else unchanged
+        for number, turn in enumerate(turns):
+            slices = [None if x is None else x[-1 - turn if loop.reverse else turn, ...] for x in xs]
+            inside = (*path[:-1], path[-1]._replace(number=turn))
+            start = carry if turn == number else unchanged
+            carry = self._block(loop.body, consts + start + slices, inside)[: loop.n_carry]
+        return carry + [None] * (len(loop.outs) - loop.n_carry)
 
     def _branch(self, op: Op, ins: list[Hashes], path: tuple[Visit, ...]) -> list[Hashes]:
         results = [
@@ -204,13 +210,24 @@ def _is_recomputed(op: Op) -> bool:
 
 
 def _is_twin(first: Draw, second: Draw) -> bool:
-    """As in `loss(x, key)` beside `grad(loss)(x, key)`, which must see the same noise."""
+    """Whether one line makes the same draw again because it must.
+
+    So it is for `loss(x, key)` beside `grad(loss)(x, key)`, and for shuffling each leaf of a batch alike.
+    """
+
+    def picks_rows_of_a_leaf(op: Op) -> bool:
+        callers = [code.co_name for eqn in op.site.outwards() for code, _ in jaxprs.call_stack(eqn)]
+        return "tree_map" in callers and not {"choice", "permutation"}.isdisjoint(op.site.routines())
 
     def is_differentiated(op: Op) -> bool:
         return any("jvp" in jaxprs.transformations(eqn) for eqn in op.site.outwards())
 
     a, b = first.op, second.op
-    return a.site.expression() == b.site.expression() and is_differentiated(a) != is_differentiated(b)
+    if a.site.expression() != b.site.expression():
+        return False
+    return is_differentiated(a) != is_differentiated(b) or (
+        picks_rows_of_a_leaf(a) and picks_rows_of_a_leaf(b)
+    )
 
 
 def _conditions(block: Block) -> dict[Op, frozenset[Condition]]:
@@ -251,9 +268,6 @@ def _holds_once(condition: Condition) -> bool:
     return op is not None and (op.name, value) in (("eq", 1), ("ne", 0)) and not has_remainder(predicate, 3)
 
 
-_SPLIT = "Give each draw a key of its own: `key, first, second = jax.random.split(key, 3)`."
-
-
 def _finding(first: Draw | None, second: Draw) -> Finding:
     origin = Origin.of(second.op)
     if first is None:
@@ -264,7 +278,10 @@ def _finding(first: Draw | None, second: Draw) -> Finding:
             f"{_both(Origin.of(first.op), origin)} use the same key. One value is then a function of the "
             "other, so training never sees their other combinations."
         )
-        remedy = _SPLIT
+        remedy = (
+            "Give each draw a key of its own: `key, first, second = jax.random.split(key, 3)`. If they are "
+            "meant to agree, pass the key through `jax.random.clone`."
+        )
     elif first.call != second.call:
         message = (
             "This draw has the same key in every step, so an episode repeats one value where it should have "
@@ -285,6 +302,7 @@ def _finding(first: Draw | None, second: Draw) -> Finding:
 
 def _both(first: Origin, second: Origin) -> str:
     """If one function made both draws, it is the calls of it that differ."""
-    lines = zip(first.frames, second.frames, strict=False)
-    a, b = next(((a.position, b.position) for a, b in lines if a.position != b.position), (None, None))
-    return f"The draws at {a} and {b}" if a else f"Two draws at {second.position}"
+    for depth, (a, b) in enumerate(zip(first.frames, second.frames, strict=False)):
+        if a.position != b.position:
+            return f"The {'calls' if depth else 'draws'} at {a.position} and {b.position}"
+    return f"Two draws at {second.position}"

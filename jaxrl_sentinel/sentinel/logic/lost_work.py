@@ -5,7 +5,7 @@ import collections
 from collections.abc import Callable, Iterable, Iterator
 
 from jaxrl_sentinel.sentinel.logic import program
-from jaxrl_sentinel.sentinel.logic.reach import OUTPUT, SIGNAL
+from jaxrl_sentinel.sentinel.logic.reach import OUTPUT, SIGNAL, USED
 from jaxrl_sentinel.sentinel.logic.report import Finding, Origin
 from jaxrl_sentinel.sentinel.logic.switches import Switches, assignment
 from jaxrl_sentinel.sentinel.logic.traces import Flow
@@ -64,24 +64,44 @@ def _dead_draws(flow: Flow, switches: Switches) -> Iterator[Finding]:
 
 
 def _always_lost(ops: Iterable[Op], is_lost: Callable[[Op], bool]) -> list[Op]:
-    """A helper may compute more than one of its callers needs, so each caller must lose the work."""
+    """A helper may compute more than one of its callers needs, so each caller must lose the work.
+
+    So may a Python loop in some of its turns. Those count if a turn that is kept updates the same array.
+    """
+
+    def lost(turns: list[Op]) -> list[Op]:
+        restarted = {op.ins[0] for op in turns if program.is_update(op) and not is_lost(op)}
+        found = list(filter(is_lost, turns))
+        return found if found == turns else [op for op in found if op.ins[0] in restarted]
+
     calls = collections.defaultdict[object, dict[object, list[Op]]](dict)
     for op in (op for op in ops if 0 not in op.outs[0].shape):
         calls[op.site.expression()].setdefault(op.site.stack(), []).append(op)
     return [
         op
         for callers in calls.values()
-        if all(any(map(is_lost, turns)) for turns in callers.values())
+        if all(map(lost, callers.values()))
         for turns in callers.values()
-        for op in filter(is_lost, turns)
+        for op in lost(turns)
     ]
 
 
 def _overruns(flow: Flow) -> Iterator[Finding]:
     for op in flow.operations():
-        for start, axis, size in program.overruns(op)[:1]:
-            if flow.reach.of(op) and _is_written(op, flow) and not _names_a_mode(op):
-                yield Finding("out_of_bounds", _overrun(op, start, axis, size), Origin.of(op), _IN_BOUNDS)
+        for start, size in program.overruns(op)[:1]:
+            is_used = (flow.reach[op.outs[0]] & USED).astype(bool) & program.overrunning(op)
+            if is_used.any() and _is_written(op, flow) and not (_names_a_mode(op) or _varies(op, flow)):
+                yield Finding("out_of_bounds", _overrun(op, start, size), Origin.of(op), _IN_BOUNDS)
+
+
+def _varies(op: Op, flow: Flow) -> bool:
+    """A computed index may be a constant in `reset`, and only there."""
+    others = (other for other in flow.step.walk() if other.name == op.name and not program.overruns(other))
+    return any(
+        other.site.expression() == op.site.expression()
+        for other in others
+        if any(other.ins[i].value is None for i in program.index_operands(other))
+    )
 
 
 _IN_BOUNDS = (
@@ -90,30 +110,24 @@ _IN_BOUNDS = (
 )
 
 
-def _overrun(op: Op, start: int, axis: int, size: int) -> str:
-    # JAX has added the size to a negative index, and a scatter has it added twice.
-    what = (
-        "A negative index"
-        if start < 0
-        else f"The index {start}"
-        if start >= size
-        else f"The slice from {start}"
-    )
+def _overrun(op: Op, start: int, size: int) -> str:
+    what = f"The index {start}" if start >= size else f"The slice from {start}"
+    if start < 0:  # JAX has added the size to it, once or twice
+        what = "A negative index"
     if op.name.startswith("scatter"):
         effect = "drops the update, so training never sees it"
     elif op.name == "gather" and op.params["mode"].name == "FILL_OR_DROP":
         effect = "gives a fill value, such as NaN, which training then uses"
     else:
         effect = "moves it inside, so training uses the wrong element"
-    shape = op.ins[0].shape[len(op.axes) :]
-    return f"{what} goes outside axis {axis} of an array of shape {shape}. JAX raises no error: it {effect}."
+    return f"{what} goes outside an axis of size {size}. JAX raises no error: it {effect}."
 
 
 def _is_written(op: Op, flow: Flow) -> bool:
     """Whether the user wrote this indexing, and not a function such as `jnp.unique` that indexes inside."""
     if not flow.own.wrote(op) or op.site.backward:
         return False
-    called = next((name for name in op.site.routines() if name != "op"), "")
+    called = next((name.strip("_") for name in op.site.routines() if name != "op"), "")
     return called in _INDEXING or called.startswith("dynamic_")
 
 

@@ -172,6 +172,8 @@ def rearrangement(op: Op, known: Sequence[np.ndarray | None]) -> Callable[..., A
     if 0 in op.ins[0].shape:
         return None
     positions, inside = _window_positions(op, indices)
+    if op.name != "scatter" or op.params["mode"] == jax.lax.GatherScatterMode.CLIP:  # nothing is dropped
+        inside[...] = True
 
     def replace(*ins: np.ndarray) -> Arrays:
         out, new = ins[0].flatten(), ins[2] if op.name == "scatter" else ins[1]
@@ -205,7 +207,7 @@ class _Windows(NamedTuple):
 
 
 def _window_positions(op: Op, indices: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """For each element that is read or written: its flat position in the operand, and whether it counts."""
+    """For each element that is read or written: its position in the flat operand, and if its index fits."""
     windows, depth = _Windows.of(op), len(op.axes)
     shape = op.ins[0].shape
     grid = np.indices(shape[:depth] + windows.shape, sparse=True)
@@ -224,14 +226,12 @@ def _window_positions(op: Op, indices: Arrays) -> tuple[np.ndarray, np.ndarray]:
             start = indices[0][(*device, *rows, column)]
         clamped = np.clip(start.astype(int), 0, shape[depth + axis] - windows.size_along(axis))
         place[axis] = place[axis] + clamped
-        if op.name == "scatter" and op.params["mode"] != jax.lax.GatherScatterMode.CLIP:
-            inside &= clamped == start
+        inside &= clamped == start
     return np.broadcast_to(np.ravel_multi_index((*device, *place), shape), inside.shape), inside
 
 
 class Overrun(NamedTuple):
     start: int
-    axis: int
     size: int
 
 
@@ -247,8 +247,16 @@ def overruns(op: Op) -> list[Overrun]:
         size = op.ins[0].shape[len(op.axes) + axis]
         if starts is not None:
             outside = starts[(starts < 0) | (starts.astype(int) > size - windows.size_along(axis))]
-            found += [Overrun(int(start), axis, size) for start in outside[:1]]
+            found += [Overrun(int(start), size) for start in outside[:1]]
     return found
+
+
+def overrunning(op: Op) -> np.ndarray:
+    """Which elements of the result may come from such an index."""
+    indices = [x for x in (op.ins[i].value for i in index_operands(op)) if x is not None]
+    if op.name != "gather" or not indices or 0 in op.ins[0].shape:
+        return np.ones(op.outs[0].shape, bool)
+    return ~_window_positions(op, indices)[1]
 
 
 def _columns(indices: Var) -> list[np.ndarray | None]:

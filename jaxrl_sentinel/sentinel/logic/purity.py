@@ -10,6 +10,7 @@ import copy
 import itertools
 import pickle
 import random
+import re
 import sys
 import traceback
 import types
@@ -58,7 +59,7 @@ class Memory:
         self.prints = {path: _fingerprint(slot.get()) for path, slot in self.slots.items()}
         holders = {id(slot.holder): slot.holder for slot in self.slots.values()}.values()
         self._contents: list[tuple[Any, Any]] = [
-            (x, copy.copy(x)) for x in holders if isinstance(x, dict | list)
+            (x, copy.copy(x)) for x in holders if isinstance(x, dict | list | collections.deque)
         ]
 
     def changes(self) -> dict[str, _Slot]:
@@ -69,8 +70,9 @@ class Memory:
     def restore(self) -> None:
         """Puts the attributes back, so that none is left holding a tracer."""
         for holder, contents in self._contents if self.changes() else ():
-            if isinstance(holder, list):
-                holder[:] = contents
+            if not isinstance(holder, dict):
+                holder.clear()
+                holder.extend(contents)
             else:
                 holder.update(contents)
                 for key in holder.keys() - contents.keys():
@@ -98,9 +100,8 @@ def _contents(path: str, x: object) -> Iterator[tuple[str, _Slot]]:
         for key in list(x) if isinstance(x, dict) else range(len(x)):
             yield f"{path}[{key!r}]", _Slot(x, key)
         return
-    is_opaque = isinstance(x, (types.ModuleType, type, jax.Array, jax.core.Tracer, *_GENERATORS)) or callable(
-        x
-    )
+    is_opaque = isinstance(x, (types.ModuleType, type, jax.Array, jax.core.Tracer, *_GENERATORS))
+    is_opaque |= callable(x) and not hasattr(type(x), "step")
     if is_opaque or type(x).__module__.startswith(("jax.", "logging")) or not hasattr(x, "__dict__"):
         return
     yield from ((f"{path}.{name}", _Slot(vars(x), name)) for name in [_NEW, *vars(x)])
@@ -202,11 +203,8 @@ def _difference(flow: Flow) -> Origin | None:
         end = Origin.at_end_of(getattr(getattr(traces.owner, "unwrapped", traces.owner), name, None))
         try:
             new = program.build(_retraced(function, traced))
-        except (
-            jax.errors.UnexpectedTracerError,
-            jax.errors.ConcretizationTypeError,
-        ):  # it reads an old tracer
-            return end
+        except (jax.errors.UnexpectedTracerError, jax.errors.ConcretizationTypeError):
+            return end  # it reads the tracer that the last trace left
         for (op, before), (_, now) in zip(_summaries(old), _summaries(new), strict=False):
             if before != now:
                 return Origin.of(op) if op else end
@@ -261,7 +259,8 @@ def _frozen_numbers(source: str, origin: Origin) -> Finding:
 
 
 def _kept_on_self(paths: Collection[str], origin: Origin) -> Finding:
-    names = ", ".join(f"`{path}`" for path in list(paths)[:MOST_SHOWN])
+    holders = dict.fromkeys(re.sub(r"\[\d+\]$", "", path) for path in paths)
+    names = ", ".join(f"`{path}`" for path in list(holders)[:MOST_SHOWN])
     return Finding(
         "impure",
         f"The environment keeps state in {names}. Under `jit` the Python code runs once, so training never "

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from jaxrl_sentinel import jaxprs
-from jaxrl_sentinel.sentinel.logic.program import COMPARISONS, index_operands, rearrangement
+from jaxrl_sentinel.sentinel.logic.program import COMPARISONS, index_operands, is_update, rearrangement
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
@@ -27,8 +27,10 @@ AIMED = 16
 """It reaches a signal as more than a cost, which squares a value before that meets anything else."""
 DECIDES = 32
 """It reaches a signal through a comparison."""
+USED = 64
+"""It reaches an output, and is not masked on the way by a constant."""
 
-_EVERYTHING = 63
+_EVERYTHING = 127
 _THROUGH_ZERO = OUTPUT | SIGNAL  # a scale of 0, or a constant `where`, turns a noise off on purpose
 _MOST_FOLLOWED = 1 << 14  # elements; those of a larger array share their flags
 _USES_ALL = frozenset({"broadcast_in_dim", "concatenate", "reshape", "rev", "squeeze", "stack", "transpose"})
@@ -130,7 +132,9 @@ class Reach:
         flags = self._flags.get(op.outs[0], 0) if op.name in ELEMENTWISE else reached
         for number, var in enumerate(op.ins):
             if var.value is None:
-                passed = flags if is_copy and number not in indices else self._computed(op, var, flags)
+                is_updated = is_update(op) and not number  # and so keeps its elements in their places
+                mine = self._flags.get(op.outs[0], 0) if is_updated else flags
+                passed = mine if is_copy and number not in indices else self._computed(op, var, mine)
                 self.add(var, _past_zeros(op, number, passed))
 
     def _follow_elements(self, op: Op) -> bool:

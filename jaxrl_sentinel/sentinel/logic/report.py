@@ -76,7 +76,10 @@ class Finding(Report):
         return f"{self.kind} at {self.origin.position}" if self.origin.frames else self.kind
 
     def rows(self) -> Iterator[Row]:
-        yield from text.line_rows(self.origin.frames)
+        # The mistake may be in what a helper was given, so its callers are shown too.
+        callers = [frame for frame in self.origin.frames[1:] if not frame.library_path]
+        yield from (("line", text.frame(frame)) for frame in self.origin.frames[:1])
+        yield from (("called by", text.frame(frame)) for frame in callers[:2])
         yield "problem", self.message
         yield "remedy", self.remedy
 

@@ -4,13 +4,17 @@ The same draw on each device is right for initial weights, and harmless as the o
 mistake where it is applied to a device's own data, element by element.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
+
+from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.logic.keys import Draw
 from jaxrl_sentinel.sentinel.logic.program import KEY
 from jaxrl_sentinel.sentinel.logic.report import Finding, Origin
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union
-from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE
+from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
 
 _OWN = 1  # the value may differ between devices; each higher bit is for a draw that does not
@@ -18,8 +22,9 @@ _SUMMARIES = ("all_gather", "pmax", "pmin", "psum")
 _LAYERS = ("conv_general_dilated", "dot_general")
 
 
-def shared_noise(block: Block, draws: Sequence[Draw], copies: Collection[Var]) -> Iterator[Finding]:
-    """`copies` are the inputs whose rows are all the same, as replicated parameters are for `pmap`."""
+def shared_noise(block: Block, draws: Sequence[Draw], given: Mapping[Var, np.ndarray]) -> Iterator[Finding]:
+    """`given` has the values of the program's inputs."""
+    copies = _copies(block, given)
     for axis in dict.fromkeys(axis for draw in draws for axis in draw.op.axes if axis[1] > 1):
         same = dict[Op, bool]()
         for draw in (draw for draw in draws if axis in draw.op.axes):
@@ -36,6 +41,20 @@ def shared_noise(block: Block, draws: Sequence[Draw], copies: Collection[Var]) -
                 "Give each device a key of its own: `jax.random.fold_in(key, jax.lax.axis_index(AXIS))`, "
                 "or map over `jax.random.split(key, n)`.",
             )
+
+
+def _copies(block: Block, given: Mapping[Var, np.ndarray]) -> list[Var]:
+    """The inputs whose rows are all the same, as parameters are for `pmap`.
+
+    Zeros may stand in for data instead. Parameters would come with a collective, or with real data.
+    """
+    arrays = {var: x for var, x in given.items() if x.ndim and x.size}
+    copies = [var for var, x in arrays.items() if (x == x[:1]).all()]
+    is_split = {op.ins[0] for op in block.walk() if op.name == "shard" and not op.params["layout"].copied}
+    has_data = any(var in is_split and var not in copies and is_float(var.dtype) for var in arrays)
+    if has_data or any(op.name.startswith(_SUMMARIES) for op in block.walk()):
+        return copies
+    return [var for var in copies if (arrays[var] != arrays[var].flat[0]).any()]
 
 
 def _meetings(block: Block, axis: str, shared: list[Op], copies: Collection[Var]) -> Iterator[tuple[Op, Op]]:
@@ -56,16 +75,28 @@ def _meetings(block: Block, axis: str, shared: list[Op], copies: Collection[Var]
             marks &= _OWN
         return [_OWN if marks & _OWN else marks] * len(op.outs)
 
-    marks, met, weights = Dependence(block, [0] * len(block.ins), transfer), dict[Op, Op](), set[Var]()
+    marks, met = Dependence(block, [0] * len(block.ins), transfer), dict[Op, Op]()
+    weights, layers = _returned(block, marks, bits), set[Var]()
     for op in block.walk():
-        operands = [marks[var] for var in op.ins]
+        operands = [marks[var] for var in op.ins if var.dtype != KEY]
         if op.name in _LAYERS and union(operands) > _OWN:
-            weights.update(op.outs)
-        is_bias = op.name == "add" and not weights.isdisjoint(op.ins)
-        is_applied = op.name in ELEMENTWISE or op.name == "draw"
-        if is_applied and _OWN in operands and not is_bias:
-            if op.name == "draw":
-                operands = [x for x, var in zip(operands, op.ins, strict=True) if var.dtype != KEY]
-            drawn = union(operands) | (bits.get(op, 0) if _OWN in operands else 0)
+            weights |= union(operands)
+            layers.update(op.outs)
+        elif numpy_move(op) and not layers.isdisjoint(op.ins):
+            layers.update(op.outs)
+        elif op.name == "add" and not layers.isdisjoint(op.ins):  # a bias
+            weights |= union(operands)
+        elif (op.name in ELEMENTWISE or op.name == "draw") and _OWN in operands:
+            drawn = union(operands) | bits.get(op, 0)
             met |= {draw: met.get(draw, op) for draw in shared if drawn & bits[draw]}
-    return iter(met.items())
+    return ((draw, op) for draw, op in met.items() if not bits[draw] & weights)
+
+
+def _returned(block: Block, marks: Dependence, bits: dict[Op, Marks]) -> Marks:
+    """The draws that come out of the program whole, and still the same on every device."""
+    return union(
+        marks[var] & bit
+        for var in block.outs
+        for op, bit in bits.items()
+        if math.prod(var.shape) in (math.prod(op.outs[0].shape), math.prod(op.outs[0].shape[len(op.axes) :]))
+    )

@@ -66,7 +66,8 @@ class Switches:
                 if isinstance(choice, ast.If | ast.IfExp)
                 for branch in (choice.body, choice.orelse)
                 for part in (branch if isinstance(branch, list) else [branch])
-                if not any((code.co_filename, line) in ran for line in _lines(branch))
+                if isinstance(choice, ast.IfExp)  # whose line runs either way
+                or not any((code.co_filename, line) in ran for line in _lines(branch))
                 for node in ast.walk(part)
                 if not isinstance(getattr(node, "ctx", None), ast.Store)
             ]
@@ -100,9 +101,8 @@ def _lines(branch: list[ast.stmt] | ast.expr) -> range:
 def _nodes(code: CodeType) -> list[ast.AST]:
     """Of a function's definition. There are none if its source cannot be read."""
     for node in _functions("".join(linecache.getlines(code.co_filename))):
-        if node.name == code.co_name and code.co_firstlineno in [
-            x.lineno for x in (node, *node.decorator_list)
-        ]:
+        starts = [node.lineno, *(decorator.lineno for decorator in node.decorator_list)]
+        if node.name == code.co_name and code.co_firstlineno in starts:
             return list(ast.walk(node))
     return []
 

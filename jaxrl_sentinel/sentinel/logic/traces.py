@@ -9,7 +9,7 @@ import jax
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.logic import program
-from jaxrl_sentinel.sentinel.logic.reach import AIMED, COPIED, OUTPUT, SIGNAL, Reach
+from jaxrl_sentinel.sentinel.logic.reach import AIMED, COPIED, OUTPUT, SIGNAL, USED, Reach
 from jaxrl_sentinel.sentinel.logic.report import OwnCode
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
@@ -90,7 +90,7 @@ class Flow:
         reach = self.reach_through(self.step)
         reach.start(self.reset)
         for var in self.reset.outs:
-            reach.add(var, OUTPUT)
+            reach.add(var, OUTPUT | USED)
         reach.add(self.start.obs, SIGNAL)
         reach.link(self.start.state, self.before)
         reach.spread(self.reset)
@@ -101,7 +101,7 @@ class Flow:
         reach = Reach(lambda var: bool(self.sources[var] & ~self.echoes))
         reach.start(step)
         for var in step.outs:
-            reach.add(var, OUTPUT)
+            reach.add(var, OUTPUT | USED)
         reach.add(self.after.obs, SIGNAL | COPIED)
         reach.add(self.after.reward, SIGNAL | AIMED)
         reach.add(self.after.terminated, SIGNAL | AIMED)

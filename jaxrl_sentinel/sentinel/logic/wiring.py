@@ -18,11 +18,23 @@ Actions = Callable[[np.ndarray], np.ndarray]
 """From numbers in [-1, 1], with an action's shape after any leading axes, to the actions themselves."""
 
 _ACTS = COMPUTED | AIMED | DECIDES
+_PACKING = ("concatenate", "dynamic_update_slice", "scatter", "select_n", "stack")
 _SAMPLES, _MOST_TRIED = 1024, 100  # actions, and entries of one
 
 
-def dead_actions(flow: Flow, actions: Actions | None = None) -> Iterator[Finding]:
+def cuts(flow: Flow, actions: Actions | None) -> list[Finding]:
     """Without `actions`, it goes by the program alone."""
+    is_copy = [path.startswith(flow.traces.stored_obs or "\0") for path in flow.paths]
+    driven = flow.fed_by(flow.of_action) & ~flow.echoes
+    driven &= ~sum(1 << i for i, copy in enumerate(is_copy) if copy)
+    if _is_never_replaced(flow, is_copy, driven):  # and so every action seems dead
+        return [
+            _stale(f"`state{flow.traces.stored_obs}` is never replaced", "never sees", _end_of_step(flow))
+        ]
+    return [*_dead_actions(flow, actions), *_stale_observation(flow, is_copy, driven)]
+
+
+def _dead_actions(flow: Flow, actions: Actions | None) -> Iterator[Finding]:
     flags = flow.reach[flow.action].ravel()
     if actions is not None and flow.action.shape and flags.size <= _MOST_TRIED:
         tried = _tried(flow, actions)
@@ -70,10 +82,8 @@ def _tried(flow: Flow, actions: Actions) -> np.ndarray:
     reach = flow.reach_through(Block(step.ins, late, step.outs))
     handed_on = [var for var in made if reach[var].any()]
     count, generator = int(np.prod(shape)), np.random.default_rng(0)
-    scales = 10.0 ** generator.integers(-2, 1, (_SAMPLES, 1))
-    tried = np.tile(generator.uniform(-1, 1, (_SAMPLES, count)) * scales, (1 + count, 1, 1))
-    for entry in range(count):
-        tried[1 + entry, :, entry] = generator.uniform(-1.02, 1.02, _SAMPLES).clip(-1, 1) * scales[::-1, 0]
+    usual, other = _samples(generator, count), generator.permutation(_samples(generator, count))
+    tried = np.stack([usual, *(np.where(np.arange(count) == entry, other, usual) for entry in range(count))])
     given = actions(tried.reshape(1 + count, _SAMPLES, *shape))
     block = Block([flow.action], early, handed_on)
     flags = np.zeros(count, int)
@@ -84,6 +94,13 @@ def _tried(flow: Flow, actions: Actions) -> np.ndarray:
         flags |= reached & ~AIMED if var in costs else reached
     is_fixed = (given == given[0, 0]).all((0, 1)).ravel()  # by bounds that are equal
     return np.where(is_fixed, _ACTS, flags)
+
+
+def _samples(generator: np.random.Generator, count: int) -> np.ndarray:
+    """Actions of every size, and some whose entries are all near one bound, for those that act together."""
+    anywhere = generator.uniform(-1, 1, (4, _SAMPLES // 4, count))
+    near_a_bound = generator.choice([-1, 1], (_SAMPLES // 4, 1)) * (0.99 + 0.009 * anywhere[3])
+    return np.concatenate([anywhere[0], 0.1 * anywhere[1], 0.01 * anywhere[2], near_a_bound])
 
 
 def _is_plain(op: Op) -> bool:
@@ -113,12 +130,9 @@ def _end_of_step(flow: Flow) -> Origin:
     return Origin.at_end_of(getattr(getattr(owner, "unwrapped", owner), "step", None))
 
 
-def stale_observation(flow: Flow) -> Iterator[Finding]:
+def _stale_observation(flow: Flow, is_copy: list[bool], driven: Marks) -> Iterator[Finding]:
     """The observation reads the old value of something that the actions drive, and no new one."""
     sources, obs = flow.sources, flow.after.obs
-    is_copy = [path.startswith(flow.traces.stored_obs or "\0") for path in flow.paths]
-    driven = flow.fed_by(flow.of_action) & ~flow.echoes
-    driven &= ~sum(1 << i for i, copy in enumerate(is_copy) if copy)
     ops = flow.step.pruned_to([obs]).ops
     if not sources[obs] & driven or any(_applies_the_action(flow, op, driven) for op in ops):
         return
@@ -128,7 +142,7 @@ def stale_observation(flow: Flow) -> Iterator[Finding]:
         for i, var in enumerate(flow.after.state)
         if sources[var] & driven and not is_copy[i] and var is not flow.before[i]
     ]
-    read = {names[var] for op in ops for var in op.ins} | {names[obs]}
+    read = {names[var] for op in ops for var in op.ins if sources[var] & driven} | {names[obs]}
     if any(names[var] in read for new in changed for var in _forms(new, flow.before)):
         return
     # What waits in a delay buffer is only copied into the next state.
@@ -137,19 +151,36 @@ def stale_observation(flow: Flow) -> Iterator[Finding]:
     for var in changed:
         reach.add(var, COPIED)
     reach.spread(flow.step)
+    # A force that the step computes from the old state, and applies, is what a sensor would measure.
+    combining = (op for op in ops if op.name in ELEMENTWISE and sum(x.value is None for x in op.ins) > 1)
+    if any(reach.of(op) & COMPUTED for op in combining):
+        return
     for i, old in enumerate(flow.before):
         integrates = driven & sources[flow.after.state[i]] & 1 << i
         if integrates and (reach[old] & (SIGNAL | COMPUTED) == SIGNAL | COMPUTED).any():
             reader = next((op for op in ops if old in op.ins and flow.own.wrote(op)), None)
-            yield Finding(
-                "stale_observation",
-                f"The observation is computed from `state{flow.paths[i]}` as it was before the step. The "
-                "policy sees the effect of each action one step late.",
-                Origin.of(reader) if reader else _end_of_step(flow),
-                "Compute the observation from the state that `step` returns. For a delay that is meant, keep "
-                "the earlier observation in the state, and return that.",
-            )
+            cause = f"The observation is computed from `state{flow.paths[i]}` as it was before the step"
+            yield _stale(cause, "is a step late to see", Origin.of(reader) if reader else _end_of_step(flow))
             return
+
+
+def _stale(cause: str, sees: str, origin: Origin) -> Finding:
+    return Finding(
+        "stale_observation",
+        f"{cause}. The policy {sees} the effect of an action.",
+        origin,
+        "Compute the observation from the state that `step` returns. For a delay that is meant, keep the "
+        "earlier observation in the state, and return that.",
+    )
+
+
+def _is_never_replaced(flow: Flow, is_copy: list[bool], driven: Marks) -> bool:
+    """Whether a Brax-like state keeps the observation from `reset`, of things that have since moved."""
+    copies = [i for i, copy in enumerate(is_copy) if copy]
+    if not copies or any(flow.after.state[i] is not flow.before[i] for i in copies):
+        return False
+    shown = {var for op in flow.reset.pruned_to([flow.start.obs]).ops for var in op.ins} | {flow.start.obs}
+    return any(driven >> i & 1 and var in shown for i, var in enumerate(flow.start.state))
 
 
 def _applies_the_action(flow: Flow, op: Op, driven: Marks) -> bool:
@@ -167,7 +198,7 @@ def _forms(new: Var, old: Collection[Var]) -> list[Var]:
     while pending:
         op = pending.pop().producer
         varying = [var for var in op.ins if var.value is None] if op else []
-        if op and (len(varying) == 1 or op.name in ("select_n", "concatenate", "stack")):
+        if op and (len(varying) == 1 or op.name in _PACKING):
             fresh = [var for var in varying if var not in forms and not _is_part_of(var, old)]
             forms += fresh
             pending += fresh

@@ -7,18 +7,14 @@ from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Row, plural
 
 
-def line_rows(frames: Sequence[Frame]) -> Iterator[Row]:
-    """The innermost frame may be a library's. If so, the user's own line matters as much."""
-    own = next((each for each in frames if not each.library_path), None)
-    for label, each in zip(("line", "called by"), dict.fromkeys([*frames[:1], own]), strict=False):
-        if each is not None:
-            yield label, frame(each)
-
-
 def origin_rows(origin: Operation | None) -> Iterator[Row]:
     if origin is None:
         return
-    yield from line_rows(origin.frames)
+    # The innermost frame may be a library's. If so, the user's own line matters as much.
+    own = next((each for each in origin.frames if not each.library_path), None)
+    for label, each in zip(("line", "called by"), dict.fromkeys([*origin.frames[:1], own]), strict=False):
+        if each is not None:
+            yield label, frame(each)
     yield "operation", equation(origin)
     if origin.opaque:
         yield "", "(it cannot be entered, so it counts as one step)"

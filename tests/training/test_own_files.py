@@ -60,14 +60,15 @@ def test_a_copied_project_resumes_on_its_own_edited_file_and_says_so(tmp_path, c
     (copy / "env.py").write_text(ENV.replace("1.0", "5.0"))
     with pytest.warns(UserWarning, match=f"{copy}/env.py has changed") as said:
         assert js.resume(copy / "runs" / "a", steps=2 * STEPS).metrics["eval/episode_reward"] == 5
-    assert len(said) == 1 and summary(copy / "runs" / "a")["warnings"][0]["topic"] == "code"
+    once_each = ["dead_action", "code"]  # The prize is paid whatever the action.
+    assert len(said) == 1 and [w["topic"] for w in summary(copy / "runs" / "a")["warnings"]] == once_each
 
     alone = shutil.move(project / "runs" / "a", tmp_path / "archive")
     (project / "prizes.py").write_text("BONUS = 1")
     with pytest.warns(UserWarning, match=f"{project}/prizes.py has changed"):
         js.resume(alone)
     js.resume(alone)
-    assert len(summary(alone)["warnings"]) == 1
+    assert [w["topic"] for w in summary(alone)["warnings"]] == once_each
 
 
 @pytest.fixture(scope="module")

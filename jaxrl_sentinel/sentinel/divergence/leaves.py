@@ -23,7 +23,7 @@ from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var, is_one_number
 
 _KEYS = re.compile(r"\[[^\]]*\]|\.\w+")
-_Any_ALL = (
+_KEEP_ALL = (
     "add",
     "add_any",
     "and",
@@ -35,7 +35,7 @@ _Any_ALL = (
     "mul",
     "or",
 )
-_Any_THE_FIRST = ("div", "dynamic_update_slice", "rem", "scatter", "sub")
+_KEEP_THE_FIRST = ("div", "dynamic_update_slice", "rem", "scatter", "sub")
 
 
 class Leaf(NamedTuple):
@@ -162,9 +162,9 @@ def _kept_in_an_update(op: Op, ins: list[Marks]) -> list[Marks]:
         ins = [mark for mark, other in zip(ins, op.ins[::-1], strict=True) if is_one_number(other)]
     elif op.name == "select_n":
         ins = ins[1:]
-    elif op.name.startswith(_Any_THE_FIRST):
+    elif op.name.startswith(_KEEP_THE_FIRST):
         ins = ins[:1]
-    elif not (numpy_move(op) or op.name in _Any_ALL):
+    elif not (numpy_move(op) or op.name in _KEEP_ALL):
         ins = []
     return to_every_result(op, ins)
 

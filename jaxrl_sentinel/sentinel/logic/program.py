@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.jaxprs import Atom, Closed, Params
+from jaxrl_sentinel.leaves import is_key
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.build import Builder
@@ -61,8 +62,7 @@ def build(closed: Closed) -> Block:
 def as_elements(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
     """A value on the host, in which a key is one element."""
     array = devices.to_host(value)
-    is_key = isinstance(value, jax.Array) and _is_key(value.dtype)
-    return wrapped(array.astype(np.int64)).astype(KEY) if is_key else np.asarray(array, dtype)
+    return wrapped(array.astype(np.int64)).astype(KEY) if is_key(value) else np.asarray(array, dtype)
 
 
 def mixed(*parts: np.ndarray | int) -> np.ndarray:
@@ -91,7 +91,7 @@ def wrapped(words: np.ndarray) -> np.ndarray:
 
 
 @functools.cache
-def _is_key(dtype: np.dtype) -> bool:
+def _is_key_type(dtype: np.dtype) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
@@ -107,7 +107,7 @@ class _Whole(Builder):
 
     def var(self, atom: Atom) -> Var:
         aval = jaxprs.aval(atom)
-        return Var(self.device_shape + aval.shape, KEY if _is_key(aval.dtype) else aval.dtype)
+        return Var(self.device_shape + aval.shape, KEY if _is_key_type(aval.dtype) else aval.dtype)
 
     def constant(self, value: ArrayLike, atom: Atom) -> Var:
         var = self.var(atom)

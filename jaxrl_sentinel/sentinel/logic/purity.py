@@ -56,7 +56,7 @@ class Memory:
 
     def __init__(self, owner: object) -> None:
         self._owner, self.slots = owner, dict(_slots(owner))
-        self.prints = {path: _fingerprint(slot.get()) for path, slot in self.slots.items()}
+        self._prints = {path: _fingerprint(slot.get()) for path, slot in self.slots.items()}
         holders = {id(slot.holder): slot.holder for slot in self.slots.values()}.values()
         self._contents: list[tuple[Any, Any]] = [
             (x, copy.copy(x)) for x in holders if isinstance(x, dict | list | collections.deque)
@@ -64,8 +64,10 @@ class Memory:
 
     def changes(self) -> dict[str, _Slot]:
         """What has changed since, by path."""
-        now = Memory(self._owner)
-        return {path: slot for path, slot in now.slots.items() if now.prints[path] != self.prints.get(path)}
+        now = dict(_slots(self._owner))
+        return {
+            path: slot for path, slot in now.items() if _fingerprint(slot.get()) != self._prints.get(path)
+        }
 
     def restore(self) -> None:
         """Puts the attributes back, so that none is left holding a tracer."""
@@ -200,7 +202,7 @@ def _difference(flow: Flow) -> Origin | None:
         ("step", step, traces.step, flow.step),
         ("reset", reset, traces.reset, flow.reset),
     ]:
-        end = Origin.at_end_of(getattr(getattr(traces.owner, "unwrapped", traces.owner), name, None))
+        end = traces.end_of(name)
         try:
             new = program.build(_retraced(function, traced))
         except (jax.errors.UnexpectedTracerError, jax.errors.ConcretizationTypeError):

@@ -41,11 +41,8 @@ class Origin:
 
     @classmethod
     def of(cls, op: Op) -> "Origin":
-        return cls.within(op.site.frames())
-
-    @classmethod
-    def within(cls, frames: tuple[Frame, ...]) -> "Origin":
         """Where this package called the code, the stack ends."""
+        frames = op.site.frames()
         called = itertools.takewhile(lambda frame: not frame.file.startswith(_PACKAGE), frames)
         return cls(tuple(called) or frames)
 

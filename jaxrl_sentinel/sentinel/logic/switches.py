@@ -44,10 +44,8 @@ class Switches:
 
     @functools.cached_property
     def _methods(self) -> dict[str, CodeType]:
-        owner = self._flow.traces.owner
-        members = [
-            x for env in (owner, getattr(owner, "unwrapped", owner)) for x in inspect.getmembers(type(env))
-        ]
+        traces = self._flow.traces
+        members = [x for env in (traces.owner, traces.innermost) for x in inspect.getmembers(type(env))]
         codes = {name: getattr(inspect.unwrap(x), "__code__", None) for name, x in members if callable(x)}
         return {name: code for name, code in codes.items() if code and self._flow.own.holds(code)}
 
@@ -55,10 +53,9 @@ class Switches:
     def _skipped(self) -> dict[CodeType, list[ast.AST]]:
         """For each function, what is read in the branches that staged no operation."""
         calls = {call for block in (self._flow.reset, self._flow.step) for call in self._calls(block)}
-        ran = {
-            (code.co_filename, line_at(code, offset)) for code, offset in calls if self._flow.own.holds(code)
-        }
-        codes = {code for code, _ in calls if self._flow.own.holds(code)} | set(self._methods.values())
+        own = [(code, offset) for code, offset in calls if self._flow.own.holds(code)]
+        ran = {(code.co_filename, line_at(code, offset)) for code, offset in own}
+        codes = {code for code, _ in own} | set(self._methods.values())
         return {
             code: [
                 node

@@ -10,7 +10,7 @@ import jax
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.logic import program
 from jaxrl_sentinel.sentinel.logic.reach import AIMED, COPIED, OUTPUT, SIGNAL, USED, Reach
-from jaxrl_sentinel.sentinel.logic.report import OwnCode
+from jaxrl_sentinel.sentinel.logic.report import Origin, OwnCode
 from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks
 from jaxrl_sentinel.sentinel.replay.program import Block, Op, Var
 
@@ -28,6 +28,14 @@ class Traces:
     own: OwnCode
     stored_obs: str | None = None
     """The path of the observation, such as ".obs", if the state holds a copy by convention."""
+
+    @property
+    def innermost(self) -> object:
+        """The owner, without its wrappers."""
+        return getattr(self.owner, "unwrapped", self.owner)
+
+    def end_of(self, method: str) -> Origin:
+        return Origin.at_end_of(getattr(self.innermost, method, None))
 
 
 class Outputs(NamedTuple):

@@ -28,9 +28,8 @@ def cuts(flow: Flow, actions: Actions | None) -> list[Finding]:
     driven = flow.fed_by(flow.of_action) & ~flow.echoes
     driven &= ~sum(1 << i for i, copy in enumerate(is_copy) if copy)
     if _is_never_replaced(flow, is_copy, driven):  # and so every action seems dead
-        return [
-            _stale(f"`state{flow.traces.stored_obs}` is never replaced", "never sees", _end_of_step(flow))
-        ]
+        cause = f"`state{flow.traces.stored_obs}` is never replaced"
+        return [_stale(cause, "never sees", flow.traces.end_of("step"))]
     return [*_dead_actions(flow, actions), *_stale_observation(flow, is_copy, driven)]
 
 
@@ -122,12 +121,7 @@ def _where_lost(flow: Flow, entry: int) -> Origin:
             if not keeps_entries or flow.reach[op.outs[0]].flat[entry] & COMPUTED:
                 break
             var = op.outs[0]
-    return Origin.of(last) if last else _end_of_step(flow)
-
-
-def _end_of_step(flow: Flow) -> Origin:
-    owner = flow.traces.owner
-    return Origin.at_end_of(getattr(getattr(owner, "unwrapped", owner), "step", None))
+    return Origin.of(last) if last else flow.traces.end_of("step")
 
 
 def _stale_observation(flow: Flow, is_copy: list[bool], driven: Marks) -> Iterator[Finding]:
@@ -160,7 +154,8 @@ def _stale_observation(flow: Flow, is_copy: list[bool], driven: Marks) -> Iterat
         if integrates and (reach[old] & (SIGNAL | COMPUTED) == SIGNAL | COMPUTED).any():
             reader = next((op for op in ops if old in op.ins and flow.own.wrote(op)), None)
             cause = f"The observation is computed from `state{flow.paths[i]}` as it was before the step"
-            yield _stale(cause, "is a step late to see", Origin.of(reader) if reader else _end_of_step(flow))
+            origin = Origin.of(reader) if reader else flow.traces.end_of("step")
+            yield _stale(cause, "is a step late to see", origin)
             return
 
 

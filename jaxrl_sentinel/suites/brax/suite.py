@@ -140,9 +140,10 @@ def configured(env: UserObject, backend: str | None, options: Options, env_confi
                 f"{label} gives a {type(env).__name__}, not a brax.envs.Env. An environment of your own can "
                 "also be a js.Env, a Playground MjxEnv or a gymnasium.Env."
             )
-        if training_wrappers(env) and not options.unwraps:
+        wrappers = training_wrappers(env)
+        if wrappers and not options.unwraps:
             raise UsageError(
-                f"The environment is inside Brax's {type(training_wrappers(env)[0]).__name__}, but the "
+                f"The environment is inside Brax's {type(wrappers[0]).__name__}, but the "
                 "trainer batches, limits and resets episodes itself. Use brax.envs.get_environment in place "
                 "of brax.envs.create."
             )

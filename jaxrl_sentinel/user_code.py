@@ -23,6 +23,8 @@ _scopes: list[list[str]] = []
 """For each `importing` block that is open, the folders that it will take off `sys.path`."""
 _neighbours: dict[str, tuple[Path, float]] = {}
 """The modules that were imported from such a folder: each one's file, and a time before it was read."""
+by_file: dict[Path, ModuleType] = {}
+"""The module that each `file.py:attr` was last loaded from."""
 
 
 def is_reference(name: str) -> bool:
@@ -202,7 +204,9 @@ def _import_file(path: Path) -> ModuleType:
         raise UsageError(f"There is no file {path}.")
     path = path.absolute()
     _make_importable(path.parent)  # so that the file can import its neighbours
-    return _run_file(path, path.read_bytes())
+    module = by_file[path.resolve()] = _run_file(path, path.read_bytes())
+    sys.modules[module.__name__] = module  # an edit that was undone brings an earlier module back
+    return module
 
 
 @functools.cache
@@ -211,6 +215,7 @@ def _run_file(path: Path, contents: bytes) -> ModuleType:
     # The suffix keeps a file called, say, random.py from replacing the module of that name.
     spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
     assert spec is not None
+    spec.loader_state = contents  # for the run's copy of its code
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # The loader would take a cached bytecode file, which an edit within the same second does not outdate.
     exec(compile(contents, path, "exec", dont_inherit=True), vars(module))

@@ -17,7 +17,6 @@ from jaxrl_sentinel.training.processes.group import Processes
 from jaxrl_sentinel.training.resolving import job_class, restore
 from jaxrl_sentinel.training.settings.config import Settings
 from jaxrl_sentinel.training.sinks.base import Sink
-from jaxrl_sentinel.training.storage import sources
 
 
 @contextlib.contextmanager
@@ -46,7 +45,7 @@ def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job
         job = job_class(settings).load(settings, processes, sink)
         memory.require_room(job)
         made = settings.env, getattr(job.loaded.env, "unwrapped", None), *job.loaded.code
-        job.sources = sources.digests(user_files.behind([*made, *settings.own_code()]))
+        job.sources = user_files.behind([*made, *settings.own_code()])
         try:
             yield job
         finally:

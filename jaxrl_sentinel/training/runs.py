@@ -28,7 +28,7 @@ from jaxrl_sentinel.training.settings import schedule
 from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
-from jaxrl_sentinel.training.storage import sources, store, trust, versions
+from jaxrl_sentinel.training.storage import setups, sources, store, trust, versions
 from jaxrl_sentinel.training.storage.checkpoints import Checkpoint
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
@@ -154,7 +154,7 @@ def _stored_learner(job: Job, checkpoint: Checkpoint, sink: Sink) -> State:
     """A checkpoint's replicated state, if today's code makes the same policy of it."""
     state, config = store.rebuild(job.template.replicated, checkpoint.leaves), job.settings.algorithm
     code = [job.settings.run.algo, *(getattr(config, name) for name in parts_of(type(config)))]
-    job.witness.require_same(state.learner, checkpoint.path, sources.digests(user_files.behind(code)), sink)
+    job.witness.require_same(state.learner, checkpoint.path, user_files.behind(code), sink)
     return state
 
 
@@ -163,11 +163,14 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     settings, processes = job.settings, job.processes
     facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes}
     facts["env_config"] = tables.as_json(job.loaded.config or {})
+    facts["hardware"] = setups.hardware(job.mesh)
 
     def begin() -> None:
         earlier = folder.read_summary().get("code_digests", []) if state else []
         if not earlier or state is None or int(state.counters.updates) < settings.total_updates:
             facts["code_digests"] = list(dict.fromkeys([*earlier, job.code_digest]))
+        if folder.config.exists():
+            setups.keep(folder, int(state.counters.updates) if state else 0)
         folder.begin(settings.to_dict(), facts)
         sources.record(folder.path, job.sources)
         trust.remember(folder.path, folder.stored_settings())

@@ -30,9 +30,9 @@ from jaxrl_sentinel.training.processes.group import Processes
 from jaxrl_sentinel.training.settings.config import Settings
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import code_digest
-from jaxrl_sentinel.training.storage.sources import Digests
 from jaxrl_sentinel.training.storage.witness import Witness
 from jaxrl_sentinel.upstream import quick_options
+from jaxrl_sentinel.user_files import Files
 
 
 class Footprint(NamedTuple):
@@ -60,8 +60,8 @@ class Job(abc.ABC):
         self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes
     ) -> None:
         self.settings, self.loaded, self.algorithm, self.processes = settings, loaded, algorithm, processes
-        self.sources: Digests = {}
-        """Of the files of the user's own code, as they were loaded."""
+        self.sources: Files = {}
+        """The files of the user's own code, as they were loaded."""
         self.untraced: list[str] = []
         """Digests of the objects that the programs do not show."""
         self.shown = loaded.env
@@ -167,7 +167,7 @@ class Job(abc.ABC):
         has_own_evaluation = self.settings.run.run_evals and self.settings.run.eval_env is not None
         names = ["step", "init", "play"] if has_own_evaluation else ["step", "init"]
         traced = [self.programs.traced(name).jaxpr for name in names]
-        return code_digest.of(traced, [*self.sources.values(), *self.untraced])
+        return code_digest.of(traced, [*(file.sha256 for file in self.sources.values()), *self.untraced])
 
     def begin(self) -> State:
         """The state of a new run. Whatever it needs before its first update is compiled together."""

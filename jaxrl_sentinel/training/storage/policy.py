@@ -71,7 +71,7 @@ def load(folder: RunFolder, values: Mapping[str, Any], sink: Sink, **changes: An
             lambda key: algorithm.policy_state(algorithm.init_learner(key)), jax.random.key(0)
         )
         learner = jax.device_get(store.rebuild(State(shapes, None, None), leaves).learner)  # type: ignore[arg-type]
-        files = sources.digests(user_files.behind([run.algo, *map(needed.get, parts_of(kind.Config))]))
+        files = user_files.behind([run.algo, *map(needed.get, parts_of(kind.Config))])
         Witness(algorithm).require_same(learner, checkpoint, files, sink)
         sources.warn_of_changes(folder.path, files, sink)
         return (make(needed | changes) if changes else algorithm).policy(learner)

@@ -20,6 +20,7 @@ from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.sinks.base import Sink
 from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.store import Leaves
+from jaxrl_sentinel.user_files import Files
 
 FILE = "actions.npz"
 
@@ -56,7 +57,7 @@ class Witness:
         np.savez_compressed(file, allow_pickle=False, obs=obs, **self._answers(learner, obs))
         return file.getvalue()
 
-    def require_same(self, learner: PyTree, checkpoint: Path, files: sources.Digests, sink: Sink) -> None:
+    def require_same(self, learner: PyTree, checkpoint: Path, files: Files, sink: Sink) -> None:
         """`files` hold the policy's code."""
         stored, run_dir = _read(checkpoint / FILE, sink), checkpoint.parents[1]
         if stored is None:
@@ -119,7 +120,7 @@ def _difference(was: np.ndarray, now: np.ndarray, tolerance: float) -> str | Non
     return f"was {was.flat[worst]:.4g}, and is now {now.flat[worst]:.4g}"
 
 
-def _suspects(run_dir: Path, files: sources.Digests) -> str:
+def _suspects(run_dir: Path, files: Files) -> str:
     edited = sources.changed(run_dir, files)
     if edited:
         return f"Its code has changed since: restore {' and '.join(map(str, edited))}."

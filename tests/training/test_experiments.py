@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 
 import jax
@@ -182,14 +183,21 @@ def test_wandb_gets_rows_config_incidents_and_a_video_and_a_resume_continues_the
 
     run = tmp_path / "run"
     with pytest.warns(UserWarning, match="went non-finite"):
-        js.train(Filmed(), out=run, wandb="robots", diagnose=False, **TINY | {"steps": 16 * STEPS})
+        longer = {"steps": 16 * STEPS, "checkpoint_every": 14 * STEPS}
+        js.train(Filmed(), out=run, wandb="robots", diagnose=False, **TINY | longer)
+    abandoned = rows(run)
+    shutil.rmtree(run / "checkpoints" / str(16 * STEPS))  # as if it had been killed before it saved
     js.resume(run, Filmed(), steps=18 * STEPS)
     logged = [record for path in sorted(run.glob("wandb/offline-*/*.wandb")) for record in records(path)]
 
     starts = {(r.run.project, r.run.run_id) for r in logged if r.HasField("run")}
     assert starts == {("robots", summary(run)["wandb_id"])}
     history = [as_dict(r.history.item) for r in logged if r.HasField("history")]
-    assert [{name: x[name] for name in x if name[0] != "_"} for x in history if "env_steps" in x] == rows(run)
+    sent = [{name: x[name] for name in x if name[0] != "_"} for x in history if "updates" in x]
+    assert sent == abandoned + [row for row in rows(run) if row["updates"] > 14]
+    # Online, W&B refuses a row with a step of its own that is before the last.
+    assert not [x for x in history if x.get("_step", 0) >= STEPS]
+    assert [r.metric.step_metric for r in logged if r.metric.glob_name == "*"] == ["env_steps"] * 2
     config = as_dict(item for r in logged for item in r.config.update)
     assert (config["num_envs"], config["steps"]) == (16, 18 * STEPS)
     assert "went non-finite" in as_dict(item for r in logged for item in r.summary.update)["incident/1"]

@@ -38,9 +38,12 @@ class WandB(Sink):
         )
         self._folder.add_to_summary({"wandb_id": self._run.id})
         self._run.config.update(run.settings, allow_val_change=True)
+        # W&B's own step cannot go back, as a resume from an older checkpoint does. It would drop those rows.
+        self._run.define_metric("env_steps")
+        self._run.define_metric("*", step_metric="env_steps")
 
     def write(self, env_steps: int, row: Row) -> None:
-        self._run.log(row, step=env_steps, commit=True)
+        self._run.log(row)
 
     def policy(self, env_steps: int, policy: Policy) -> None:
         self._policy = policy

@@ -39,6 +39,8 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     monkeypatch.delenv("MPLBACKEND", raising=False)  # which EnvPool sets, if an earlier test has used it
+    if "gradient" in path.stem:  # it needs float64, so it must choose the CPU over any other default
+        monkeypatch.setenv("JAX_PLATFORMS", "absent")
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()

@@ -163,6 +163,36 @@ def test_a_simulator_with_a_slope_passes(cart):
     assert (report := monitor.simulator_report(CheckedEnv(cart), seed=0)).verdict == "agrees", report
 
 
+@pytest.mark.parametrize(
+    ("platform", "check"),
+    [
+        ("gpu", lambda: monitor.simulator_report(CheckedEnv(Cart()), seed=0)),
+        ("tpu", lambda: js.check_gradient(jnp.sin, jnp.ones(2))),
+        ("tpu", lambda: js.compare(jnp.sin, jnp.ones(2))),
+    ],
+    ids=["the check of a simulator", "check_gradient", "compare"],
+)
+def test_float64_runs_on_the_cpu(platform, check, monkeypatch):
+    """The last device stands in for an accelerator."""
+    used, jit = set(), jax.jit
+
+    def spied(function, **options):
+        jitted = jit(function, **options)
+
+        def run(*arguments):
+            results = jitted(*arguments)
+            used.update(x.device for x in jax.tree.leaves(results) if x.dtype == np.float64)
+            return results
+
+        return run if "compiler_options" in options else jitted
+
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(jax, "jit", spied)
+    with jax.default_device(jax.devices()[-1]):
+        assert check().verdict == "agrees"
+    assert used == {jax.devices("cpu")[0]}
+
+
 def stopped():
     return Cart(force=jax.lax.stop_gradient)
 

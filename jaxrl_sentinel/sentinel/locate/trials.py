@@ -14,7 +14,7 @@ from jaxrl_sentinel.sentinel.locate.nonfinite import nonfinite
 from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.context import replaying, report_progress
-from jaxrl_sentinel.sentinel.replay.precision import bind_highest, stage_wide
+from jaxrl_sentinel.sentinel.replay.precision import bind_highest, in_float64, stage_wide
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.staging import Values, stage
 
@@ -176,6 +176,6 @@ def try_precision(program: Block, ins: Arrays, faulty: Arrays) -> dict[str, bool
         report_progress("running again with the highest matmul precision")
         highest = cures(lambda xs: stage(program, xs, bind_highest), compiled)
         report_progress("running again in float64")
-        with jax.enable_x64(True):
+        with in_float64():
             wide = cures(lambda xs: stage_wide(program, xs), compiled)
     return {"float64": wide, "highest_matmul": highest}

@@ -4,7 +4,8 @@ Random numbers are made from bits, and constants keep the values that they were 
 changes.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -68,12 +69,24 @@ def stage_wide(block: Block, ins: Values, bind: Bind = bind_wide, trail: Trail |
     return stage(block, [widen(jnp.asarray(x)) for x in ins], bind, lambda x: jnp.asarray(widen(x)), trail)
 
 
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """A TPU has no double precision, so there the CPU stands in.
+
+    A GPU keeps the work, since the program may hold kernels that only it can run.
+    """
+    with jax.enable_x64(True), contextlib.ExitStack() as stack:
+        if jax.default_backend() == "tpu":
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        yield
+
+
 def compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`function`, from NumPy arrays to NumPy arrays. No rounding is left out."""
     jitted = jax.jit(function, compiler_options={"xla_allow_excess_precision": False} | quick_options())
 
     def run(*args: PyTree) -> PyTree:
-        with jax.enable_x64(True):
+        with in_float64():
             return jax.tree.map(np.asarray, jitted(*args))
 
     return run

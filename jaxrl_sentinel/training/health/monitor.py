@@ -119,6 +119,18 @@ def is_stuck(rows: Sequence[Row]) -> bool:
     return bool(rise <= _STANDARD_ERRORS * math.hypot(*errors))
 
 
+@contextlib.contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """The check is in float64, which a TPU lacks. Nor should it take a GPU from training."""
+    device = None
+    if jax.default_backend() != "cpu":
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS leaves the CPU out
+            device = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(device) if device else contextlib.nullcontext():
+        yield
+
+
+@_on_the_cpu()
 def simulator_report(env: CheckedEnv, seed: int) -> GradientReport:
     """Checks the gradient of an environment's first few steps, from a few starts, with random actions."""
     starts, _ = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(np.uint32(seed)), _STARTS))

@@ -56,6 +56,7 @@ class Meter:
             if count and name != "reward":
                 row[f"episode/{name}"] = total / count
         if self._episodes:
+            row["training/finished_episodes"] = self._episodes
             row["episode/sum_reward"] = self._reward / self._episodes
             row["episode/length"] = self._length / self._episodes
         self._clear()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,13 @@ from brax.training.agents.apg import networks as apg_networks
 from brax.training.agents.apg import train as brax_apg
 from brax.training.agents.ppo import checkpoint, networks
 from brax.training.agents.ppo import train as brax_ppo
+from brax.training.logger import EpisodeMetricsLogger
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.compat.brax import apg, ppo
+from jaxrl_sentinel.compat.brax.arguments import Callbacks
 from tests import user_envs
+from tests.runs import rows
 from tests.toys import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -29,6 +33,7 @@ FACTORY = functools.partial(
 )
 SHARED = {"episode_length": 10, "max_devices_per_host": 2, "num_eval_envs": 8, "checkpoint_every": "1M"}
 SMALL = SHARED | {"num_envs": 16, "batch_size": 8, "num_minibatches": 2, "network_factory": FACTORY}
+FINISHED = "training/finished_episodes"
 OBS = {"state": jnp.array([[-0.5], [0.5]]), "privileged_state": jnp.zeros((2, 1))}
 
 
@@ -104,7 +109,13 @@ def test_ppo_learns_calls_back_saves_and_restores(tmp_path, capsys):
         ppo.train(Private(), num_timesteps=0, **again | {"network_factory": wider})
 
 
-def test_restored_params_are_trained_on_info_is_kept_and_training_metrics_are_reported():
+class Detailed(Private):
+    def split(self, state):
+        more = {"joints": jnp.array([1.0, 2.0, 6.0]), "feet": {"left": jnp.float32(2)}, "none": jnp.zeros(0)}
+        return super().split(state.replace(metrics=state.metrics | more))
+
+
+def test_restored_params_are_trained_on_info_is_kept_and_training_metrics_are_reported(capsys):
     factory = functools.partial(FACTORY, distribution_type="normal")
     settings = SMALL | {
         "network_factory": factory,
@@ -113,8 +124,10 @@ def test_restored_params_are_trained_on_info_is_kept_and_training_metrics_are_re
     }
     first, progress = ppo.train(Private(), num_timesteps=0, seed=5, **settings)[1], []
     _, params, metrics = ppo.train(
-        Private(),
+        Detailed(),
         num_timesteps=480,
+        bootstrap_on_timeout=True,
+        out="run",
         restore_params=first,
         learning_rate=0,
         run_evals=False,
@@ -124,8 +137,27 @@ def test_restored_params_are_trained_on_info_is_kept_and_training_metrics_are_re
     )
     assert_close(params[1:], first[1:])
     assert "eval/episode_reward" not in metrics
-    levels = [row["episode/distance"] for _, row in progress if "episode/distance" in row]
+    assert "With bootstrap_on_timeout" in capsys.readouterr().err
+    logged = rows(Path("run"))
+    levels, counts = ([row[name] for row in logged] for name in ("episode/distance", FINISHED))
     assert len(levels) == 3 and levels[0] < levels[1] < levels[2] and levels[2] > 60
+    last = [row for _, row in progress if "episode/distance" in row][-1]
+    assert last["episode/distance"] == pytest.approx(np.repeat(levels, counts)[-100:].mean())
+    assert (last["episode/joints"], last["episode/feet/left"]) == pytest.approx((3 * 3, 3 * 2))
+
+
+def test_training_metrics_stay_between_episodes_and_are_those_of_braxs_logger():
+    ours, theirs = [], []
+    callbacks = Callbacks(lambda _, row: ours.append(row), "", training_rows_every=256)
+    logger = EpisodeMetricsLogger(steps_between_logging=256, progress_fn=lambda _, row: theirs.append(row))
+    for update, count in enumerate([0, 0, 3, 0, 0, 0, 60, 30, 0, 40, 128, 0, 0, 1], start=1):
+        episodes = {"sum_reward": np.full(128, update**2.0), "length": np.full(128, 10.0)}
+        logger.update_episode_metrics(episodes, np.arange(128) < count, {})
+        row = {f"episode/{name}": x[0] for name, x in episodes.items()} | {FINISHED: count}
+        callbacks.write(128 * update, row if count else {})
+    assert len(ours) == 7 and ["episode/sum_reward" in row for row in ours] == [False] + [True] * 6
+    for row, expected in zip(ours, theirs, strict=True):
+        assert row == pytest.approx({name: x for name, x in expected.items() if name != "episode/sps"})
 
 
 def test_the_sentinel_is_on():

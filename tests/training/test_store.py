@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl_sentinel.algorithms.state import Local, State
+from jaxrl_sentinel.envs.batch import Episodes, MetricSums
 from jaxrl_sentinel.training.storage import store
 from tests.toys import assert_close
 
@@ -54,3 +56,13 @@ def test_damage_is_never_loaded_silently(saved, tmp_path):
 def test_a_wrong_type_is_refused_and_not_cast(saved):
     with pytest.raises(ValueError, match=r"\['half'\] should be float32\[2\], but bfloat16\[2\]"):
         store.rebuild({"half": jax.ShapeDtypeStruct((2,), np.float32)}, store.load(saved[1]))
+
+
+def test_sums_of_metrics_start_as_unknown_if_the_environment_has_more_metrics_now():
+    def state(metrics):
+        sums = MetricSums(jnp.ones((4, metrics)), jnp.ones((4, metrics), bool))
+        return State(None, None, Local(Episodes(*[None] * 5, metric_sums=sums), None))
+
+    stored = store.flatten(state(2))
+    same, more = (store.rebuild(state(n), stored).local.episodes.metric_sums for n in (2, 3))
+    assert same.known.all() and more.known.shape == (4, 3) and not more.known.any()

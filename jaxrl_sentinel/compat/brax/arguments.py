@@ -4,6 +4,7 @@ A script's callbacks are called when Brax would call them, and with what Brax wo
 """
 
 import functools
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -62,6 +63,36 @@ _DIFFERENCES = (
 )
 
 
+_EPISODES = 100
+
+
+class _TrainingMetrics:
+    """As in Brax's logger, a metric that has once had a value keeps one, and is a mean of recent episodes."""
+
+    def __init__(self) -> None:
+        self._latest: Row = {}
+        self._recent: dict[str, list[tuple[float, int]]] = {}
+        """For each metric, newest first: the mean in a row, and how many of that row's episodes count."""
+
+    def add(self, row: Row) -> None:
+        for name, value in row.items():
+            group, _, own = name.partition("/")
+            if group == "training" and own != "finished_episodes":
+                self._latest[f"episode/{own}"] = value
+            elif group == "episode":
+                means = [(value, row["training/finished_episodes"]), *self._recent.get(name, ())]
+                self._recent[name], room = [], _EPISODES
+                for mean, count in means:
+                    if room > 0:
+                        self._recent[name].append((mean, min(count, room)))
+                    room -= count
+
+    def means(self) -> Row:
+        return self._latest | {
+            name: statistics.fmean(*zip(*recent, strict=True)) for name, recent in self._recent.items()
+        }
+
+
 class Callbacks(Caller):
     """An error in a callback ends the run, after its state has been saved.
 
@@ -83,7 +114,7 @@ class Callbacks(Caller):
         self._progress, self._differences, self._on_policy = progress_fn, differences, on_policy
         self._every, self._last_training_row = training_rows_every, 0
         self._evaluation_began = self._evaluation_seconds = 0.0
-        self._evaluations = evaluations
+        self._evaluations, self._training = evaluations, _TrainingMetrics()
 
     def start(self, run: RunInfo) -> None:
         self._steps_in_an_evaluation = run.settings["episode_length"] * run.settings["num_eval_envs"]
@@ -98,10 +129,11 @@ class Callbacks(Caller):
 
     def write(self, env_steps: int, row: Row) -> None:
         seconds = time.perf_counter() - self._evaluation_began
-        if self._every is not None and env_steps - self._last_training_row >= self._every:
-            self._last_training_row = env_steps
-            during = {name: x for name, x in row.items() if name.startswith(("training/", "episode/"))}
-            self._progress(env_steps, {f"episode/{name.partition('/')[2]}": x for name, x in during.items()})
+        if self._every is not None:
+            self._training.add(row)
+            if env_steps - self._last_training_row >= self._every:
+                self._last_training_row = env_steps
+                self._progress(env_steps, self._training.means())
         if "eval/episodes" not in row:
             return
         self.metrics = {name: x for name, x in row.items() if not name.startswith("episode/")}

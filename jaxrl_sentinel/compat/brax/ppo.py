@@ -30,6 +30,10 @@ _DIFFERENCES = (
     "after it has learned from a batch, and pulls stray probability ratios back."
 )
 _SAMPLED_KL = " It estimates the KL divergence from the sampled actions, where Brax has a formula."
+_TIME_OUT = (
+    " With bootstrap_on_timeout, it takes the value of the observation after the last step, where Brax adds "
+    "that of the one before to the reward."
+)
 
 _SAME_NAME = """episode_length action_repeat num_envs learning_rate entropy_cost discounting unroll_length
 batch_size num_minibatches num_updates_per_batch normalize_observations normalize_observations_std_eps
@@ -168,7 +172,11 @@ def train(
     if num_resets_per_eval > 0 and ours["resets"] == "cached":
         ours["reset_every"] = stretch // num_envs
     every = (training_metrics_steps or update) if log_training_metrics else None
-    differences = _DIFFERENCES + _SAMPLED_KL if schedule == "ADAPTIVE_KL" else _DIFFERENCES
+    differences = _DIFFERENCES
+    if schedule == "ADAPTIVE_KL":
+        differences += _SAMPLED_KL
+    if bootstrap_on_timeout:
+        differences += _TIME_OUT
     callbacks = Callbacks(progress_fn, differences, on_policy, every, evaluations=num_evals > 0)
     policy = runs.start(environment, ours | settings, Broadcast(callbacks, sinks), warm_start).policy
     assert isinstance(policy, AgentPolicy)

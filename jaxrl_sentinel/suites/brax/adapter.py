@@ -18,6 +18,7 @@ from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.errors import UsageError, unknown
+from jaxrl_sentinel.leaves import is_key
 from jaxrl_sentinel.suites.base import inherits
 from jaxrl_sentinel.suites.brax import setup
 
@@ -159,12 +160,13 @@ class _Translated:
 
 
 def _with_time_step(state: State) -> tuple[State, TimeStep]:
-    metrics = {name: x for name, x in state.metrics.items() if _is_scalar(x)}
+    """A metric that is an array gives its mean, and a nested one is named `outer/inner`."""
+    metrics = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): jnp.mean(x) if jnp.ndim(x) else x
+        for path, x in jax.tree.leaves_with_path(state.metrics)
+        if jnp.size(x) and not is_key(x)
+    }
     return state, TimeStep(state.obs, state.reward, state.done, metrics)
-
-
-def _is_scalar(x: object) -> bool:
-    return isinstance(x, int | float) or getattr(x, "shape", None) == ()
 
 
 def _spec(env: Env, state: State) -> Spec:

@@ -38,7 +38,8 @@ _FORMERLY = {
     ".counters.left_out['dropped'].high": ".counters.dropped.high",
 }
 """The leaves that format 1 may hold under another path."""
-_ADDED = tuple(f".local.episodes.{name}" for name in ("metric_sums.", "start_key", "kept_steps."))
+_METRIC_SUMS = ".local.episodes.metric_sums."
+_ADDED = (_METRIC_SUMS, ".local.episodes.start_key", ".local.episodes.kept_steps.")
 """Format 1 may lack these leaves. As zeros, they say that nothing is known of the episodes under way."""
 
 
@@ -112,6 +113,8 @@ def rebuild(template: PyTree, leaves: Leaves) -> PyTree:
         typed_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
         raw = jax.eval_shape(jax.random.key_data, wanted) if typed_key else wanted
         values = leaves.get(path, leaves.get(_FORMERLY.get(path, path)))
+        if path.startswith(_METRIC_SUMS) and values is not None and values.shape[1:] != raw.shape[1:]:
+            values = None  # the environment has more metrics now, or fewer
         if values is None and path.startswith(_ADDED):
             values = np.zeros(raw.shape, raw.dtype)
         if values is None or (values.shape, values.dtype) != (raw.shape, raw.dtype):

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.locate import locate as locate
     from jaxrl_sentinel.sentinel.logic import check_keys as check_keys
     from jaxrl_sentinel.sentinel.probe import probe as probe
+    from jaxrl_sentinel.sentinel.versions import record as record
     from jaxrl_sentinel.sentinel.watch import watch as watch
     from jaxrl_sentinel.suites.base import Suite as Suite
     from jaxrl_sentinel.training.api import resume as resume
@@ -76,6 +77,7 @@ _MODULES = {
     "locate": "sentinel.locate",
     "locate_divergence": "sentinel.divergence",
     "probe": "sentinel.probe",
+    "record": "sentinel.versions",
     "render": "viewing.render",
     "report": "viewing.report",
     "resume": "training.api",

@@ -1,17 +1,22 @@
 """`compare`, and the report that it returns."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
-from typing import Literal
+from pathlib import Path
+from typing import Literal, cast
+
+import jax
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.compare import advice, origin
-from jaxrl_sentinel.sentinel.compare.sides import Against, Difference, Judge, Sides
+from jaxrl_sentinel.sentinel.compare.sides import NAMES, Against, Difference, Judge, Sides
 from jaxrl_sentinel.sentinel.replay import text
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.operations import Number, Operation
 from jaxrl_sentinel.sentinel.report import Place, Report, Row
+from jaxrl_sentinel.sentinel.versions import Old, Recording, VersionComparison, compare_versions
 
 _REFERENCES = {"eager": "eager execution", "highest": "the highest matmul precision"}
 
@@ -62,28 +67,31 @@ class Comparison(Report):
 
 
 def compare(
-    fn: Callable[..., PyTree], /, *args: PyTree, against: Against = "float64", **kwargs: PyTree
-) -> Comparison:
-    """Runs `fn` in a second way, and names the operation that makes the two results differ.
+    fn: Callable[..., PyTree], /, *args: PyTree, against: Against | Old = "float64", **kwargs: PyTree
+) -> Comparison | VersionComparison:
+    """Compares `fn` with an earlier version, or with itself run in a second way, and names the line at fault.
 
     Both sides get the same arguments, constants and random draws.
 
     Args:
         fn: Any function that `jax.jit` could trace. It may already be transformed, as `jax.grad(loss)` is.
-        *args: Positional arguments for `fn`. At least one must hold floats.
-        against: `"float64"` compares `fn` with itself in double precision. `"eager"` compares it under
-            `jax.jit` and under `jax.disable_jit`. `"highest"` compares it with the highest matmul precision.
-            A `jax.Device` compares the default device with that one.
+        *args: Positional arguments for `fn`. Against a recording, the default is the recorded ones.
+        against: An earlier version of `fn`, as a function, a recording from `js.record`, or its path. Or else
+            a second way to run `fn`, which must then be given floats. `"float64"` is double precision.
+            `"eager"` compares it under `jax.jit` and under `jax.disable_jit`. `"highest"` is the highest
+            matmul precision. A `jax.Device` compares the default device with that one.
         **kwargs: Keyword arguments for `fn`.
 
     Returns:
-        A report to print, or to read with `to_dict()`. Its `verdict` is `"differs"` if an output is further
-        off than its own precision explains, and otherwise `"agrees"`. `origin` names the operation that lost
-        the digits or magnified the loss, and `digits_lost` says how many.
+        A report to print, or to read with `to_dict()`, whose `verdict` is `"agrees"` or `"differs"`.
+        Two versions agree if only their rounding differs. If not, `origin` is the first operation that has no
+        counterpart in the old one and reaches an output that differs.
+        Two ways to run `fn` differ if an output is further off than its own precision explains. `origin` is
+        then the operation that lost the digits or magnified the loss, and `digits_lost` says how many.
 
     Raises:
         TypeError: `fn` cannot be traced, is given no floats, or returns no arrays.
-        ValueError: `against` is none of these.
+        ValueError: `against` is none of these, or the recording is damaged or has other arguments.
 
     Example:
         >>> import jax.numpy as jnp
@@ -95,13 +103,29 @@ def compare(
         ('differs', 'sub', 'cancellation', 0.0)
         >>> js.compare(lambda angle: 2 * jnp.sin(angle / 2) ** 2, jnp.float32(1e-4)).verdict
         'agrees'
+        >>> js.compare(lambda angle: 1 - jnp.cos(2 * angle), jnp.float32(0.3), against=drop).origin.primitive
+        'mul'
     """
     with replaying("compare"):
+        if not (isinstance(against, jax.Device) or (isinstance(against, str) and against in NAMES)):
+            return compare_versions(fn, args, kwargs, _as_old(against))
         sides = Sides(Call.of(fn, args, kwargs), against)
         difference = Judge(sides).worst()
         if difference is None:
             return Comparison("agrees", str(against))
         return _explained(sides, difference)
+
+
+def _as_old(against: object) -> Old:
+    is_path = isinstance(against, os.PathLike) or (
+        isinstance(against, str) and (not against.isidentifier() or Path(against).exists())
+    )
+    if not (is_path or callable(against) or isinstance(against, Recording)):
+        raise ValueError(
+            'against must be "float64", "eager", "highest", a jax.Device, a function, or a recording or its '
+            f"path, not {against!r}."
+        )
+    return cast(Old, against)
 
 
 def _explained(sides: Sides, difference: Difference) -> Comparison:

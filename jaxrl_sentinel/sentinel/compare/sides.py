@@ -21,16 +21,12 @@ from jaxrl_sentinel.sentinel.replay.precision import widen
 from jaxrl_sentinel.sentinel.replay.staging import Bind, bind_op, stage
 
 Against: TypeAlias = Literal["float64", "eager", "highest"] | jax.Device  # type: ignore[valid-type, unused-ignore]
-_NAMES = ("float64", "eager", "highest")
+NAMES = ("float64", "eager", "highest")
 _NUDGES = 3
 
 
 class Sides:
     def __init__(self, call: Call, against: Against) -> None:
-        if not isinstance(against, jax.Device) and not (isinstance(against, str) and against in _NAMES):
-            raise ValueError(
-                f'against must be "float64", "eager", "highest" or a jax.Device, not {against!r}.'
-            )
         report_progress("tracing the function")
         self.against = against
         self._call = dataclasses.replace(call, is_output=lambda x: is_array(x) or holds_floats(x))

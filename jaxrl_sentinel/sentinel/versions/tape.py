@@ -1,0 +1,232 @@
+"""Every value that the old version computes, with the operation, line and loop step that made it."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, take_step
+from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
+from jaxrl_sentinel.sentinel.replay.runner import LoopRun, Runner, taken_branches
+from jaxrl_sentinel.sentinel.replay.source import Frame
+
+# To compile an operation takes about as long as to run it this many times by itself.
+_STEPS_A_COMPILATION = 32
+_FEW_OPERATIONS, _FEW_BYTES = 500, 64 << 20
+
+RESHAPES = frozenset(
+    "broadcast_in_dim constant optimization_barrier probe reshape shard squeeze unshard".split()  # noqa: SIM905
+)
+"""These give the same elements in the same order, so they are never to blame."""
+
+
+def key_of(x: np.ndarray) -> int:
+    """Equal for arrays with the same elements in the same order, whatever their shapes."""
+    return hash((x.dtype, x.tobytes()))
+
+
+class Known(NamedTuple):
+    x: np.ndarray
+    key: int
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "Known":
+        return cls(x, key_of(x))
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Entry:
+    """One result of one execution of an operation."""
+
+    name: str
+    frames: Callable[[], tuple[Frame, ...]]
+    steps: tuple[int, ...]
+    operands: Sequence[Known]
+    result: Known
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """One execution of the whole function, or of a loop's body. The branches that it took are part of it."""
+
+    ins: list[Known]
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    loops: list["OldLoop"] = dataclasses.field(default_factory=list)
+    outs: list[Known] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False)
+class OldLoop(abc.ABC):
+    """One execution of a loop. Its iterations are numbered in the order that they ran."""
+
+    is_while: bool
+    length: int
+    operands: Sequence[Known]
+
+    @property
+    @abc.abstractmethod
+    def cost(self) -> int:
+        """About how many operations it takes to get every iteration."""
+
+    @abc.abstractmethod
+    def iteration(self, number: int) -> Scope: ...
+
+    @abc.abstractmethod
+    def rows(self, start: int, stop: int) -> Arrays:
+        """The body's outputs as the loop handed them on, stacked. It may stop early, after one at least."""
+
+    def iterations(self) -> Iterator[Scope]:
+        return map(self.iteration, range(self.length))
+
+
+@dataclasses.dataclass(eq=False)
+class KeptLoop(OldLoop):
+    scopes: list[Scope]
+
+    @property
+    def cost(self) -> int:
+        return 0
+
+    def iteration(self, number: int) -> Scope:
+        return self.scopes[number]
+
+    def rows(self, start: int, stop: int) -> Arrays:
+        columns = zip(*(scope.outs for scope in self.scopes[start:stop]), strict=True)
+        return [np.stack([each.x for each in column]) for column in columns]
+
+
+@dataclasses.dataclass(eq=False)
+class RerunLoop(OldLoop):
+    """It runs again, compiled, as it is read, and holds one chunk of iterations at a time."""
+
+    taper: "Taper"
+    run: LoopRun
+    steps: tuple[int, ...]
+    _start: int = 0
+    _stop: int = 0
+    _carry: Arrays = ()  # before iteration `_start`
+    _stacks: Arrays = ()
+
+    @property
+    def cost(self) -> int:
+        return self.length * operations_in(self.run.loop.body)
+
+    def iteration(self, number: int) -> Scope:
+        self._reach(number)
+        ins = [*self.run.consts, *self._carry_before(number), *take_step(self.run.xs, number)]
+        steps = (*self.steps, self.run.step(number))
+        return self.taper.scope(self.run.loop.body, [Known.of(np.array(x)) for x in ins], steps)
+
+    def rows(self, start: int, stop: int) -> Arrays:
+        self._reach(start)
+        return [stack[start - self._start : stop - self._start] for stack in self._stacks]
+
+    def _carry_before(self, number: int) -> Arrays:
+        if number == self._start:
+            return self._carry
+        return take_step(self._stacks[: self.run.loop.n_carry], number - self._start - 1)
+
+    def _reach(self, number: int) -> None:
+        if number < self._start or not self._stop:
+            self._start, self._stop, self._carry = 0, 0, self.run.init
+        while self._stop <= number:
+            self._carry = [x.copy() for x in self._carry_before(self._stop)]
+            self._start, self._stop, self._stacks = next(
+                self.run.chunks(self._carry, self._stop, self.length)
+            )
+
+
+def operations_in(block: Block) -> int:
+    """How many a run of it executes, if each while loop takes one step."""
+
+    def of(op: Op) -> int:
+        inner = max(map(operations_in, op.blocks), default=0)
+        return 1 + inner * (op.length if isinstance(op, Loop) and not op.is_while else 1)
+
+    return sum(map(of, block.ops))
+
+
+@functools.lru_cache(maxsize=256)
+def few_steps(loop: Loop) -> int:
+    """Up to this many iterations, it is better to step through the loop than to compile it."""
+    size = sum(math.prod(var.shape) * var.dtype.itemsize for op in loop.body.walk() for var in op.outs)
+    operations = max(_STEPS_A_COMPILATION * loop.body.size, _FEW_OPERATIONS)
+    return min(operations // max(operations_in(loop.body), 1), _FEW_BYTES // max(size, 1))
+
+
+def goes_on(loop: Loop, iteration: int, carry: Arrays) -> bool:
+    return bool(carry[-1].any()) if loop.is_while else iteration < loop.length
+
+
+def merged(taken: np.ndarray, new: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """`new` on the devices that took its branch."""
+    return np.where(align(taken, new.ndim), new, other)
+
+
+class Taper:
+    """Replays a program onto a tape. It leaves long loops to be run again when they are read."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._constant = functools.cache(lambda var: Known.of(var.value))
+
+    def scope(self, block: Block, ins: list[Known], steps: tuple[int, ...] = ()) -> Scope:
+        scope = Scope(ins)
+        scope.outs = self._block(block, ins, scope, steps)
+        return scope
+
+    def most_kept(self, loop: Loop) -> float:
+        """The number of iterations above which the loop is not kept."""
+        return few_steps(loop)
+
+    def results(self, op: Op, ins: Arrays) -> list[Known]:
+        return list(map(Known.of, self._runner.run(op, ins)))
+
+    def _block(self, block: Block, ins: list[Known], scope: Scope, steps: tuple[int, ...]) -> list[Known]:
+        env = dict(zip(block.ins, ins, strict=True))
+
+        def read(variables: list[Var]) -> list[Known]:
+            return [env[var] if var.value is None else self._constant(var) for var in variables]
+
+        for op in block.ops:
+            operands = read(op.ins)
+            if isinstance(op, Loop):
+                outs = self._loop(op, operands, scope, steps)
+            elif isinstance(op, Branch):
+                outs = self._branch(op, operands, scope, steps)
+            else:
+                outs = self.results(op, [each.x for each in operands])
+            for out in outs:
+                used = [operands[0], out] if isinstance(op, Branch) else [] if op.blocks else operands
+                scope.entries.append(Entry(op.name, op.site.frames, steps, used, out))
+            env.update(zip(op.outs, outs, strict=True))
+        return read(block.outs)
+
+    def _branch(self, op: Branch, ins: list[Known], scope: Scope, steps: tuple[int, ...]) -> list[Known]:
+        outs: list[Known] = []
+        for block, taken in taken_branches(op, ins[0].x):
+            new = self._block(block, ins[1:], scope, steps)
+            outs = [Known.of(merged(taken, a.x, b.x)) for a, b in zip(new, outs, strict=False)] or new
+        return outs
+
+    def _loop(self, loop: Loop, ins: list[Known], scope: Scope, steps: tuple[int, ...]) -> list[Known]:
+        run, most = LoopRun(self._runner, loop, [each.x for each in ins]), self.most_kept(loop)
+        consts, carry, _ = loop.split(ins)
+        scopes: list[Scope] = []
+        while goes_on(loop, len(scopes), [each.x for each in carry]):
+            if max(loop.length, len(scopes) + 1) > most:
+                scope.loops.append(RerunLoop(loop.is_while, run.length, ins, self, run, steps))
+                return list(map(Known.of, run.results()))
+            xs = list(map(Known.of, take_step(run.xs, len(scopes))))
+            scopes.append(self.scope(loop.body, consts + carry + xs, (*steps, run.step(len(scopes)))))
+            carry = scopes[-1].outs[: loop.n_carry]
+        scope.loops.append(KeptLoop(loop.is_while, len(scopes), ins, scopes))
+        ys = [
+            np.array([each.outs[number].x for each in scopes], var.dtype).reshape(var.shape)
+            for number, var in enumerate(loop.outs[loop.n_carry :], loop.n_carry)
+        ]
+        return carry + list(map(Known.of, run.in_running_order(ys)))

@@ -30,7 +30,7 @@ class File(NamedTuple):
 Files = dict[Path, File]
 
 _first_seen: dict[Path, tuple[object, File]] = {}
-"""Python keeps no source, so this does, with the module's loader. Importing again makes a new loader."""
+"""Python keeps no source, so this does, with the module's spec. Importing it again makes a new spec."""
 
 
 def behind(things: Iterable[UserObject]) -> Files:
@@ -64,11 +64,11 @@ def _as_loaded(module: ModuleType, file: Path) -> File:
     contents = getattr(module.__spec__, "loader_state", None)
     if isinstance(contents, bytes):
         return File(contents)
-    loader = module.__loader__
-    if loader is None or _first_seen.get(file, (None,))[0] is not loader:
+    spec = module.__spec__ or module.__loader__  # a script has no spec
+    if spec is None or _first_seen.get(file, (None,))[0] is not spec:
         contents = file.read_bytes()
-        is_rewritten = type(loader) is not SourceFileLoader  # as pytest does
-        _first_seen[file] = loader, File(contents, is_rewritten or _could_make(module, contents))
+        is_rewritten = type(module.__loader__) is not SourceFileLoader  # as pytest does
+        _first_seen[file] = spec, File(contents, is_rewritten or _could_make(module, contents))
     return _first_seen[file][1]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json as jsonlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,20 @@ def write_report(run_dirs: Sequence[str], out: str | None, json: bool) -> bool:
 
     path = write(run_dirs, out)
     _print({"report": str(path)} if json else f"The report is in {path}")
+    return True
+
+
+def diff_runs(run_a: str, run_b: str, plot: str | None, json: bool) -> bool:
+    from jaxrl_sentinel.viewing import diff  # likewise
+
+    found = diff.diff(run_a, run_b)
+    path = None if plot is None else str(diff.plot(found, plot))
+    if json:
+        _print(found.to_dict() | {"plot": path})
+        return True
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack a character of the user's code
+    _print(str(found).encode(encoding, "backslashreplace").decode(encoding))
+    _print(f"The plot is in {path}" if path else "To see both curves, add: --plot diff.png")
     return True
 
 
@@ -167,6 +182,7 @@ COMMANDS: dict[str, Callable[..., bool]] = {
     "eval": evaluate,
     "explain": explain_incident,
     "report": write_report,
+    "diff": diff_runs,
     "export": export,
     "list": list_environments,
     "doctor": run_doctor,

@@ -99,6 +99,13 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             ),
             as_json,
         ),
+        "diff": _command(
+            "Show what differs between two runs, when their metrics parted, and whether seeds explain it.",
+            _positional("run_a", "RUN_A", "A run folder, or a folder of seeds."),
+            _positional("run_b", "RUN_B", "Another, such as the later one."),
+            _option("plot", "FILE", "Draw both returns to .png, .svg or .pdf, or every metric to .html."),
+            as_json,
+        ),
         "export": _command(
             "Write a run's policy as an ONNX model, and check it in onnxruntime.",
             folder,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scipy import ndimage
@@ -103,9 +104,27 @@ def _terms(names: Sequence[str]) -> Iterator[Chart]:
             yield Chart(term, {f"episode/{term}": "training", f"eval/episode_{term}": "evaluation"})
 
 
+def returns(curves_of: Callable[[Chart], list[Curve]], kind: str) -> bytes:
+    """The returns in evaluation and in training, as an image of this kind, such as "png"."""
+    figure = Figure(figsize=(9.0, 3.2), dpi=150, layout="constrained")
+    for axes, chart in zip(figure.subplots(1, 2), _RETURNS[:2], strict=True):
+        _draw(axes, curves_of(chart), chart.log)
+        axes.set(title=chart.title, xlabel="Environment steps")
+    image = io.BytesIO()
+    figure.savefig(image, format=kind)
+    return image.getvalue()
+
+
 def _svg(curves: Sequence[Curve], log: bool) -> str:
     figure = Figure(figsize=(4.0, 2.5), layout="constrained")
-    axes = figure.subplots()
+    _draw(figure.subplots(), curves, log)
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # Inside HTML, an SVG needs neither a prologue nor namespaces.
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def _draw(axes: Axes, curves: Sequence[Curve], log: bool) -> None:
     for label, colour, steps, values, band in curves:
         marker = "o" if len(steps) < _FEW_POINTS else ""
         if len(steps) > _MANY_POINTS:  # the spikes stay, behind a moving median
@@ -121,7 +140,3 @@ def _svg(curves: Sequence[Curve], log: bool) -> str:
     axes.grid(axis="y", alpha=0.25)
     if len(curves) > 1 and any(curve.label for curve in curves):
         axes.legend(frameon=False, fontsize="small")
-    text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    # Inside HTML, an SVG needs neither a prologue nor namespaces.
-    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])

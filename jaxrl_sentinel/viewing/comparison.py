@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from jaxrl_sentinel.user_code import names_code
 from jaxrl_sentinel.viewing import charts
 
 _RESAMPLES, _MOST_POINTS = 2000, 100
-_NO_EFFECT = ("seed", "preset", "checkpoint_every", "wandb", "diagnose", "check_gradient", "stall_timeout")
+NO_EFFECT = ("seed", "preset", "checkpoint_every", "wandb", "diagnose", "check_gradient", "stall_timeout")
 
 
 class Estimate(NamedTuple):
@@ -41,18 +41,22 @@ def interquartile_mean(values: Sequence[float]) -> Estimate:
     return Estimate(float(stats.trim_mean(values, 0.25)), *ends.tolist())
 
 
+def complete(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, flat, and in a form that can be compared with another's."""
+    # A run from an earlier release lacks the newer settings, and had their defaults.
+    shipped = registry.shipped().get(stored.get("algo", ""))
+    defaults = RunConfig().to_dict() | (shipped.Config().to_dict() if shipped else {})
+    settings = tables.flattened(tables.as_json({**defaults, **stored}))
+    # The digests say whether two files are the same, wherever each lay.
+    return settings | {name: x.rpartition("/")[2] for name, x in settings.items() if names_code(x)}
+
+
 class Run:
     def __init__(self, folder: RunFolder, root: Path) -> None:
-        self.name = folder.path.resolve().relative_to(root)
+        self.folder, self.name = folder, folder.path.resolve().relative_to(root)
         self.rows, self.summary = folder.read_rows(), folder.read_summary()
-        stored = folder.stored_settings()
-        # A run from an earlier release lacks the newer settings, and had their defaults.
-        shipped = registry.shipped().get(stored.get("algo", ""))
-        defaults = RunConfig().to_dict() | (shipped.Config().to_dict() if shipped else {})
-        settings = tables.flattened(tables.as_json(defaults | stored))
-        self.settings = {name: value for name, value in settings.items() if name not in _NO_EFFECT}
-        # The digests say whether two files are the same, wherever each lay.
-        self.settings |= {name: x.rpartition("/")[2] for name, x in self.settings.items() if names_code(x)}
+        settings = complete(folder.stored_settings())
+        self.settings = {name: value for name, value in settings.items() if name not in NO_EFFECT}
         self.settings |= _code(folder, self.summary)
         self.seed, self.is_finished = settings.get("seed"), self.summary.get("status") == "finished"
         self.last_return = self.summary.get("eval/episode_reward")
@@ -72,6 +76,8 @@ def _code(folder: RunFolder, summary: dict[str, Any]) -> dict[str, str]:
 class Group:
     runs: list[Run]
     colour: str
+    label: str = ""
+    """For a chart's legend."""
 
     @property
     def name(self) -> str:
@@ -109,19 +115,23 @@ class Group:
             for index in np.unique(stretch):
                 found[index].append(values[stretch == index].mean())
         estimates = np.transpose([interquartile_mean(found[index]) for index in range(len(ends))])
-        return charts.Curve("", self.colour, ends, estimates[0], estimates[1:] if len(each) > 1 else None)
+        band = estimates[1:] if len(each) > 1 else None
+        return charts.Curve(self.label, self.colour, ends, estimates[0], band)
 
 
-def compare(folders: Sequence[RunFolder]) -> dict[str, object]:
-    """What the page shows."""
-    root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
+def grouped(runs: Iterable[Run]) -> list[Group]:
     groups: list[Group] = []
-    for run in (Run(folder, root) for folder in folders):
+    for run in runs:
         group = next((group for group in groups if group.takes(run)), None)
         if group is None:
             group = Group([], matplotlib.colors.to_hex(f"C{len(groups)}"))
             groups.append(group)
         group.runs.append(run)
+    return groups
+
+
+def overlaid(groups: Sequence[Group]) -> tuple[list[Row], Callable[[charts.Chart], list[charts.Curve]]]:
+    """All their rows, and what gives each group's curve in a chart."""
     rows: list[Row] = [row for group in groups for run in group.runs for row in run.rows]
     logged = {name for row in rows for name in row}
 
@@ -129,6 +139,13 @@ def compare(folders: Sequence[RunFolder]) -> dict[str, object]:
         metric = next((name for name in chart.series if name in logged), "")
         return list(filter(None, (group.curve(metric) for group in groups)))
 
+    return rows, curves_of
+
+
+def compare(folders: Sequence[RunFolder]) -> dict[str, object]:
+    """What the page shows."""
+    root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
+    groups = grouped(Run(folder, root) for folder in folders)
     settings = [group.runs[0].settings for group in groups]
     by_name = {name: [each.get(name) for each in settings] for one in settings for name in one}
     differing = {name: values for name, values in by_name.items() if values.count(values[0]) < len(values)}
@@ -136,5 +153,5 @@ def compare(folders: Sequence[RunFolder]) -> dict[str, object]:
         "name": root.name,
         "groups": groups,
         "differing": differing,
-        "sections": charts.sections(rows, curves_of),
+        "sections": charts.sections(*overlaid(groups)),
     }

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import linecache
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +60,15 @@ def write(given: Sequence[PathLike], out: PathLike | None) -> Path:
     kind, shown = (
         ("comparison", comparison.compare(folders)) if folders[1:] else ("report", _of_one(*folders))
     )
+    write_output(path, page(kind, shown))
+    return path
+
+
+def page(kind: str, shown: Mapping[str, object]) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    write_output(path, pages.get_template(f"{kind}.html.jinja").render(shown))
-    return path
+    return pages.get_template(f"{kind}.html.jinja").render(shown)
 
 
 def _of_one(folder: RunFolder) -> dict[str, Any]:

@@ -62,6 +62,11 @@ def test_a_copied_project_resumes_on_its_own_edited_file_and_says_so(tmp_path, c
         assert js.resume(copy / "runs" / "a", steps=2 * STEPS).metrics["eval/episode_reward"] == 5
     once_each = ["dead_action", "code"]  # The prize is paid whatever the action.
     assert len(said) == 1 and [w["topic"] for w in summary(copy / "runs" / "a")["warnings"]] == once_each
+    (copy / "env.py").unlink()
+    assert main(["diff", str(project / "runs" / "a"), str(copy / "runs" / "a")]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "hardware same code same resumed B, after update 1" in shown
+    assert "reward=1.0 + BONUS) + return state, step._replace(reward=5.0 + BONUS)" in shown
 
     alone = shutil.move(project / "runs" / "a", tmp_path / "archive")
     (project / "prizes.py").write_text("BONUS = 1")

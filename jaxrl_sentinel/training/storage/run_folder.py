@@ -36,11 +36,11 @@ def output_file(given: PathLike | None, default: Path) -> Path:
     return path
 
 
-def write_output(path: Path, contents: str | bytes) -> None:
+def write_output(path: Path, contents: str | bytes, flag: str = "--out") -> None:
     try:
         write_atomically(path, contents)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --out.") from error
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with {flag}.") from error
 
 
 def write_json(path: Path, data: dict[str, Any]) -> None:

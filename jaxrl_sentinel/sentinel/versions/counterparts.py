@@ -1,6 +1,7 @@
 """Searches one scope of a tape for the counterpart of a value."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,7 +30,9 @@ class Pool:
         self.claimed: set[Entry | OldLoop] = set()  # what is already some new value's counterpart
         self._loops, self._closed = list[OldLoop](), list[OldLoop]()
         self._by_operands = collections.defaultdict[tuple[int, ...], list[Entry]](list)
-        self._add([scope])
+        self._scopes, self._hidden = dict[OldLoop | None, list[Scope]](), set[Entry]()
+        self._inside: OldLoop | None = None
+        self._add(None, [scope])
         # If the old version has more loops of a length than the new, their steps belong to this scope.
         lengths = [None if op.is_while else op.length for op in block.walk() if isinstance(op, Loop)]
         for loop in self._loops:
@@ -43,22 +46,44 @@ class Pool:
         if self.outer:
             yield from self.outer.outwards()
 
-    def _add(self, scopes: Iterable[Scope]) -> None:
+    @contextlib.contextmanager
+    def within(self, loop: OldLoop | None) -> Iterator[None]:
+        """While a loop is followed, hides its results and what comes after. They hold its other steps' values."""
+        outside, self._inside = self._inside, loop or self._inside
+        self._hide()
+        yield
+        self._inside = outside
+        self._hide()
+
+    def _hide(self) -> None:
+        loop, hidden = self._inside, set[Entry]()
+        for owner, scopes in self._scopes.items() if loop else ():
+            for scope in scopes:
+                if owner is loop:
+                    hidden.update(scope.entries)
+                elif loop in scope.loops:
+                    hidden.update(scope.entries[loop.position :])
+        self._hidden = hidden
+        vars(self).pop("_elements", None)
+
+    def _add(self, owner: OldLoop | None, scopes: list[Scope]) -> None:
+        self._scopes[owner] = scopes
         for scope in scopes:
             given = [Entry("given", tuple, (), (), known) for known in scope.ins]
             self.claimed.update(given)
-            self.entries += given + scope.entries
+            self.entries += scope.entries if owner else given + scope.entries
             self._loops += scope.loops
             self._closed += scope.loops
             for entry in scope.entries:
                 self._by_operands[tuple(sorted(each.key for each in entry.operands))].append(entry)
-        for index in ("_readers", "_by_size", "_totals", "_elements", "_relations"):
+        for index in ("_readers", "_by_size", "_totals", "_relations"):
             vars(self).pop(index, None)
+        self._hide()
 
     def _open(self, loop: OldLoop) -> None:
         self._closed.remove(loop)
         if loop.cost <= MOST_UNROLLED:
-            self._add(loop.iterations())
+            self._add(loop, list(loop.iterations()))
 
     def open_along(self, shape: tuple[int, ...]) -> None:
         """Adds the steps of each loop that an array of this shape may have been taken out of."""
@@ -115,7 +140,7 @@ class Pool:
         return {}
 
     def equal(self, x: np.ndarray) -> list[Entry]:
-        return self._by_size[x.size].get(key_of(x), [])
+        return [each for each in self._by_size[x.size].get(key_of(x), []) if each not in self._hidden]
 
     def similar(self, x: np.ndarray, tolerance: np.ndarray) -> Iterator[Entry]:
         """The entries whose absolute values add up to about the same as `x`'s, nearest first."""
@@ -126,7 +151,8 @@ class Pool:
         distances = np.abs(totals - sizes(x).sum())
         near = np.flatnonzero(distances <= 2 * tolerance.sum())
         for number in near[np.argsort(distances[near])[:_NEAREST]]:
-            yield min(groups[number], key=self.claimed.__contains__)
+            shown = [each for each in groups[number] if each not in self._hidden]
+            yield from sorted(shown, key=self.claimed.__contains__)[:1]
 
     def is_beyond_chance(self, x: np.ndarray, counterpart: np.ndarray) -> bool:
         gap = gaps(x, counterpart).max(initial=0) / (sizes(x).max(initial=0) or 1)
@@ -134,7 +160,8 @@ class Pool:
 
     @functools.cached_property
     def _elements(self) -> np.ndarray:
-        arrays = {each.result.key: each.result.x for each in self.entries if each.name not in RESHAPES}
+        shown = (each for each in self.entries if each.name not in RESHAPES and each not in self._hidden)
+        arrays = {each.result.key: each.result.x for each in shown}
         return np.unique(flat([np.zeros(1), *arrays.values()]))
 
     def elements(self, x: np.ndarray, tolerance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -87,7 +87,7 @@ class Follower:
 
     def recognised(self, value: Value, pool: Pool) -> Value:
         """A value that enters or leaves a loop, with the counterparts that it has there."""
-        if not (value.blame is not None or value.shadows) or not tells(value.x):
+        if value.blame is None or not tells(value.x):
             return value
         tolerance = self.rounding.tolerance(value)
         return _whole(value, tolerance, pool) or _by_element(value, tolerance, pool, np.True_)
@@ -144,10 +144,10 @@ class Follower:
         rivals = [each for each in twins if each not in pool.claimed]
         if op.name in _PARTS and not any(each.name == op.name for each in rivals):
             return value
-        same = next((each for each in computed if each.x.shape == x.shape), None)
-        if same and not rivals and np.array_equal(same.x, x):
-            if all(each.blame is None for each in ins if each is not same):
-                return same
+        same = next((each for each in computed or ins if each.x.shape == x.shape), None)
+        changes_nothing = same is not None and not rivals and np.array_equal(same.x, x)
+        if op.name == "iota" or (changes_nothing and all(v.blame is None for v in ins if v is not same)):
+            return value
 
         assert value.made
         fresh = value.blames == NOBODY
@@ -162,9 +162,9 @@ class Follower:
                 value = value.matched(value.x, each.computes([v.x for v in ins], x) & counts)
             if value.blame is not None and not only_picks:
                 value = _by_element(value, tolerance, each, ~repeats)
-            if value.blame is None or (value.blame == NOBODY).all():
+            if value.blame is None:
                 self.suspects.pop(number, None)
-                return Value(value.x, value.made)
+                return value
         if number != NOBODY:
             self.suspects[number] = dataclasses.replace(self.suspects[number], where=value.blames == number)
         return value

@@ -77,27 +77,31 @@ class Lockstep:
         most = few_steps(loop)
         if old is None:
             most = max(most, MOST_UNROLLED // max(operations_in(loop.body), 1))
-        while goes_on(loop, self._iteration, [value.x for value in self._carry]):
-            self._note_condition(old is not None and self._iteration == old.length)
-            self._follow_step()
-            if self._iteration >= (most if loop.is_while or loop.length <= most else 0) + _FOLLOWED:
-                self._skip()
+        with self._pool.within(old):
+            while self._goes_on():
+                self._note_condition(old is not None and self._iteration == old.length)
+                self._follow_step()
+                if self._iteration >= (most if loop.is_while or loop.length <= most else 0) + _FOLLOWED:
+                    self._skip()
         self._note_condition(old is not None and self._iteration < old.length)
-        return list(map(self._result, [*self._carry, *self._ys]))
+        return list(map(self._result, [*self._carry, *self._ys], self._outputs))
+
+    def _goes_on(self) -> bool:
+        return goes_on(self._loop, self._iteration, [value.x for value in self._carry])
 
     def _note_condition(self, has_parted: bool) -> None:
         if has_parted and self._loop.is_while:
             condition = self._carry[-1]
             self._condition = first_blamed([self._blamed(condition, np.True_, ~condition.x, self._pool)])
 
-    def _result(self, value: Value) -> Value:
+    def _result(self, value: Value, output: _Output) -> Value:
         if self._condition != NOBODY:
             return self._follower.decided(value, self._condition, self._pool)
         if self._skipped and self._old is None and value.blame is None:
             # No old loop has vouched for the steps that ran compiled.
             made = Execution(self._loop, self._steps, [each.x for each in self._ins], value.x)
             value = self._blamed(dataclasses.replace(value, made=made), np.True_, None, self._pool)
-        return self._follower.recognised(value, self._pool)
+        return value if output.source is not None else self._follower.recognised(value, self._pool)
 
     def _row(self, iteration: int) -> int:
         return self._loop.length - 1 - iteration if self._loop.reverse else iteration
@@ -151,7 +155,9 @@ class Lockstep:
         if output.source is None:
             return value
         value = value.matched(output.of(handed_on), ~apart)
-        return self._blamed(value, apart, output.of(computed)[0], pool) if apart.any() else value
+        if apart.any():
+            return self._blamed(value, apart, output.of(computed)[0], pool)
+        return Value(value.x, value.made)
 
     def _source(self, number: int, value: Value, computed: Arrays) -> int | np.ndarray | None:
         if value.blame is not None and not tells(value.x):
@@ -180,7 +186,7 @@ class Lockstep:
     def _skip(self) -> None:
         """Runs compiled, up to the end or to a step in which an output newly parts from its counterpart."""
         loop, old, runner = self._loop, self._old, self._follower.runner
-        while goes_on(loop, self._iteration, [value.x for value in self._carry]):
+        while self._goes_on():
             start, stop = self._iteration, self._iteration + self._run.size
             stop = stop if loop.is_while else min(stop, loop.length)
             rows: Arrays = ()

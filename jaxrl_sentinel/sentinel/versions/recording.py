@@ -136,6 +136,7 @@ class Recording:
                 {
                     "is_while": loop.is_while,
                     "operands": list(map(arrays.number, loop.operands)),
+                    "position": loop.position,
                     "iterations": list(map(described, loop.iterations())),
                 }
                 for loop in scope.loops
@@ -232,7 +233,7 @@ class Recording:
         ]
         for loop in data["loops"]:
             scopes = [self._scope(each, steps) for each in loop["iterations"]]
-            loops.append(KeptLoop(loop["is_while"], len(scopes), known(loop["operands"]), scopes))
+            loops.append(KeptLoop(loop["is_while"], len(scopes), known(loop["operands"]), loop["position"], scopes))
         return Scope(known(data["ins"]), entries, list(loops), known(data["outs"]))
 
 

@@ -66,6 +66,7 @@ class OldLoop(abc.ABC):
     is_while: bool
     length: int
     operands: Sequence[Known]
+    position: int  # how many of its scope's entries come before it
 
     @property
     @abc.abstractmethod
@@ -219,12 +220,12 @@ class Taper:
         scopes: list[Scope] = []
         while goes_on(loop, len(scopes), [each.x for each in carry]):
             if max(loop.length, len(scopes) + 1) > most:
-                scope.loops.append(RerunLoop(loop.is_while, run.length, ins, self, run, steps))
+                scope.loops.append(RerunLoop(loop.is_while, run.length, ins, len(scope.entries), self, run, steps))
                 return list(map(Known.of, run.results()))
             xs = list(map(Known.of, take_step(run.xs, len(scopes))))
             scopes.append(self.scope(loop.body, consts + carry + xs, (*steps, run.step(len(scopes)))))
             carry = scopes[-1].outs[: loop.n_carry]
-        scope.loops.append(KeptLoop(loop.is_while, len(scopes), ins, scopes))
+        scope.loops.append(KeptLoop(loop.is_while, len(scopes), ins, len(scope.entries), scopes))
         ys = [
             np.array([each.outs[number].x for each in scopes], var.dtype).reshape(var.shape)
             for number, var in enumerate(loop.outs[loop.n_carry :], loop.n_carry)

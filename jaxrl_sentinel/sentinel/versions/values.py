@@ -18,7 +18,7 @@ NOBODY = np.iinfo(np.int32).max
 """The blame of an element that has a counterpart. Suspects are numbered in order, so the least is first."""
 
 SHADOWS = 3
-_LAST_PLACES, _DEVIATIONS = 4, 8
+_LAST_PLACES, _DEVIATIONS = 4, 6
 # Shadows that have spread over more than this share of the values' size are chaos, and excuse nothing.
 _CHAOS = 0.02
 
@@ -50,17 +50,19 @@ class Value:
     def blamed(self, blame: np.ndarray) -> "Value":
         """With this blame, which may be nobody's."""
         if (blame == NOBODY).all():
-            return Value(self.x, self.made)
+            return dataclasses.replace(self, blame=None)
         return dataclasses.replace(self, blame=np.broadcast_to(blame, self.x.shape).astype(np.int32))
 
     def matched(self, counterpart: np.ndarray, where: np.ndarray | bool = True) -> "Value":
-        """With the counterpart's elements in place of its own, and no blame for those."""
-        x = counterpart.reshape(self.x.shape).astype(self.x.dtype)
+        """With the counterpart's elements in place of its own, and no blame for those.
+
+        Its own become the shadows, so that a match by chance does not pass for a change later.
+        """
+        x = np.where(where, counterpart.reshape(self.x.shape).astype(self.x.dtype), self.x)
         if np.all(where):
-            return Value(x, self.made)
-        shadows = [np.where(where, x, shadow) for shadow in self.shadows]
-        blame = None if self.blame is None else np.where(where, NOBODY, self.blame)
-        return Value(np.where(where, x, self.x), self.made, blame, shadows, self.peak)
+            return Value(x, self.made, None, () if np.array_equal(x, self.x) else [self.x] * SHADOWS, self.peak)
+        shadows = [np.where(where, self.x, shadow) for shadow in self.shadows]
+        return Value(x, self.made, None, shadows, self.peak).blamed(np.where(where, NOBODY, self.blames))
 
     def at(self, row: int) -> "Value":
         """One slice along the first axis."""
@@ -133,7 +135,7 @@ class Rounding:
     def _moved(self, x: np.ndarray, spread: np.ndarray) -> np.ndarray:
         if not is_float(x.dtype):
             return x
-        moved = x + self._rng.uniform(-1.5, 1.5, x.shape) * spread
+        moved = x + self._rng.uniform(-1.2, 1.2, x.shape) * spread
         return np.where(np.isfinite(moved), moved, x).astype(x.dtype)
 
     def tolerance(self, value: Value) -> np.ndarray:

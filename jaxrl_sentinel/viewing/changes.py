@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
 from jaxrl_sentinel import tables
-from jaxrl_sentinel.sentinel.report import Row
 from jaxrl_sentinel.training.storage import sources
 from jaxrl_sentinel.training.storage.setups import Setup
 from jaxrl_sentinel.viewing import comparison
@@ -51,7 +50,7 @@ class Changes:
     def parts(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[tuple[str, str]]:
         for name, found in self.parts().items():
             if isinstance(found, dict):
                 found = [f"{key}: {_shown(a)} -> {_shown(b)}" for key, (a, b) in found.items()]

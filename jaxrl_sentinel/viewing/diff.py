@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -109,8 +110,11 @@ class Diff(Report):
         yield from self.changes.rows()
         for side in (self.a, self.b):
             for resume in side.resumes:
-                yield "resumed", f"{side.group.label}, after update {resume.after}, with these changes:"
-                yield from (row for row in resume.changes.rows() if row[1] != "same")
+                lines = [f"{side.group.label}, after update {resume.after}"]
+                for name, text in resume.changes.rows():
+                    if text != "same":
+                        lines += [f"{name}:", textwrap.indent(text, "  ")]
+                yield "resumed", "\n".join(lines)
         yield "metrics", "\n".join(self._metrics())
         if self.gap is None:
             yield "return", "unknown: there is no evaluation of a trained policy to compare"
@@ -125,9 +129,9 @@ class Diff(Report):
             yield f"same, apart from timing, up to update {self.compared_up_to}"
         else:
             yield from (f"They part {self.parting}:", *self.parting.details())
-            if self.training_parting is None:
+            if self.training_parting is None and self.compared_up_to:
                 yield f"Training's own metrics are the same up to update {self.compared_up_to}."
-            elif self.training_parting.update > self.parting.update:
+            elif self.training_parting and self.training_parting.update > self.parting.update:
                 yield f"Training's own metrics part {self.training_parting}:"
                 yield from self.training_parting.details()
 
@@ -161,7 +165,7 @@ def diff(first: PathLike, second: PathLike) -> Diff:
         )
     if parting and one.seed != other.seed:
         notes.append(
-            "Runs with different seeds always part. To learn when a change tells, use the same seed."
+            "Runs with different seeds always part. To see when a change takes effect, use one seed."
         )
     elif parting and not has_changes:
         notes.append(

@@ -128,7 +128,7 @@ class Gap:
         count = len(self.a) + len(self.b)
         advice = {
             "within_seeds": " A real gap anywhere in that interval is still possible.",
-            "too_few_seeds": f" There are {count} runs in all, and it takes {_ENOUGH_RUNS}.",
+            "too_few_seeds": f" That takes {_ENOUGH_RUNS} runs in all, and there are {count}.",
         }
         return "\n".join([*lines, f"{self.summary.capitalize()}.{advice.get(self.verdict, '')}"])
 
@@ -165,16 +165,19 @@ def _evaluations(run: Run) -> list[_Score]:
 
 
 def _interval(a: Sequence[float], b: Sequence[float]) -> tuple[float, float] | None:
-    """Welch's, for the difference of the means. A side with one run is taken to vary as the other does.
+    """For the difference of the means: the wider of Student's interval and Welch's.
 
-    The report's bootstrap would be too narrow with the few seeds that people have.
+    Student's trusts both sides to vary alike, and Welch's trusts two seeds that agree by chance. The report's
+    bootstrap is narrower than either with the few seeds that people have.
     """
-    sizes = np.array([len(a), len(b)])
-    if sizes.max() < 2:
+    sizes, squares = np.array([len(a), len(b)]), np.array([np.var(x) * len(x) for x in (a, b)])
+    freedom = sizes.sum() - 2
+    if not freedom:
         return None
-    variances = [np.var(x if len(x) > 1 else other, ddof=1) for x, other in ((a, b), (b, a))]
-    errors, freedom = variances / sizes, sizes.max() - 1
-    if sizes.min() > 1 and errors.any():
+    half = stats.t.ppf(0.975, freedom) * np.sqrt(squares.sum() / freedom * (1 / sizes).sum())
+    if sizes.min() > 1 and squares.any():
+        errors = squares / (sizes - 1) / sizes
         freedom = errors.sum() ** 2 / (errors**2 / (sizes - 1)).sum()
-    middle, half = np.mean(b) - np.mean(a), stats.t.ppf(0.975, freedom) * np.sqrt(errors.sum())
+        half = max(half, stats.t.ppf(0.975, freedom) * np.sqrt(errors.sum()))
+    middle = np.mean(b) - np.mean(a)
     return float(middle - half), float(middle + half)

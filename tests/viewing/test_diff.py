@@ -143,6 +143,14 @@ def test_other_intervals_and_lengths_are_compared_where_both_runs_logged(write, 
     assert [found["compared_up_to"], found["gap"], found["changes"]["versions"]] == [None] * 3
 
 
+def test_a_resume_between_two_rows_is_no_parting(write, diff):
+    a, b = write("a", every=4), write("b", every=4)
+    (b / "metrics.jsonl").write_text((a / "metrics.jsonl").read_text().replace("6.5", "7.5"))
+    assert diff(a, b)["parting"]["values"] == {"episode/sum_reward": [6.5, 7.5]}
+    setups.keep(RunFolder(b), 6)
+    assert diff(a, b)["verdict"] == "same"
+
+
 def test_a_change_to_evaluation_alone_is_told_from_one_to_training(write, diff):
     found = diff(write("a"), write("b", final=5.000001))
     assert found["parting"]["update"] == 8 and found["training_parting"] is None
@@ -155,6 +163,7 @@ def test_a_change_to_evaluation_alone_is_told_from_one_to_training(write, diff):
         ([10, 11, 12], [1, 2, 4], "beyond_seeds"),
         ([10, 11, 12], [1, 2, 20], "within_seeds"),
         ([10, 11, 12, 11, 10], [1], "beyond_seeds"),
+        ([0, 9, 0, 9, 0, 9, 0, 9], [9, 9], "within_seeds"),
         ([500, 500, 500], [500, 500, 500], "within_seeds"),
         ([500, 500], [9, 9], "too_few_seeds"),
         ([10], [1], "too_few_seeds"),
@@ -168,8 +177,8 @@ def test_the_gap_is_judged_only_with_enough_seeds(write, diff, tmp_path, old, ne
     gap = diff(tmp_path / "old", tmp_path / "new" / "seed-0")["gap"]
     assert (gap["verdict"], gap["a"], gap["b"]) == (verdict, old, new)
     if np.ptp(old):
-        theirs = stats.ttest_ind(new, old, equal_var=len(new) == 1).confidence_interval()
-        np.testing.assert_allclose(gap["interval"], theirs)
+        tests = (stats.ttest_ind(new, old, equal_var=pooled) for pooled in (True, len(new) == 1))
+        np.testing.assert_allclose(gap["interval"], min(test.confidence_interval() for test in tests))
 
 
 def test_only_finished_seeds_of_the_same_experiment_count(write, diff, tmp_path):

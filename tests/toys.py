@@ -82,6 +82,22 @@ def flip_bit(array, replica, element=0, bit=0):
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, buffers)
 
 
+def flipping(job, after_update):
+    """Flips the lowest bit of one weight on device 1, once, between two updates."""
+    step, pending = job.step, [after_update]
+
+    def faulty(state, batch):
+        result, update = step(state, batch)
+        if int(result.counters.updates) in pending:
+            pending.clear()
+            layer = result.learner.params["policy"]["hidden_0"]
+            layer["kernel"] = flip_bit(layer["kernel"], replica=1, element=11)
+        return result, update
+
+    job.step = faulty
+    return job
+
+
 def on_replica(position):
     return jax.lax.axis_index(AXIS) == position
 

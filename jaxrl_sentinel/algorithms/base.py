@@ -3,13 +3,13 @@
 import abc
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms import audited, axis, quarantine, rollout, signs
 from jaxrl_sentinel.algorithms.axis import AXIS
@@ -78,6 +78,9 @@ class Algorithm(abc.ABC):
     differentiates_env: ClassVar[bool] = False
     tolerates: ClassVar[Mapping[str, Tolerance]] = {}
     """By the name under which each is counted in the metrics."""
+    rows_to_overwrite: Callable[[PyTree], Int[Array, "B T"]] | None = None
+    """For a buffer, all that the next step will change along the second axis of its leaves. If that is known,
+    the trainer keeps only those rows of the last good state, and one copy of the buffer."""
 
     def __init__(self, env: Env | Spec, config: Any = None, episode_length: int = EPISODE_LENGTH) -> None:
         self.config = self.Config() if config is None else config

@@ -99,7 +99,7 @@ class Config(RolloutConfig, AgentConfig):
         return {"learning": "Lower --grad-updates-per-step, --batch-size or --value-hidden-sizes."}
 
 
-# Every update and checkpoint copies the buffer, so a short run gets a smaller one.
+# Every checkpoint copies the buffer, so a short run gets a smaller one.
 _BUFFER: Preset = {
     "max_replay_size": Derived(lambda settings: sorted([100_000, settings["steps"], 1_000_000])[1])
 }
@@ -173,6 +173,10 @@ class Replay(NamedTuple):
         new = keep_rows(batch.valid & jnp.isfinite(new.action).all(-1), new)
         return jax.vmap(Replay._add_one, in_axes=(0, 1))(self, new)
 
+    def next_rows(self, count: int) -> Int[Array, "B count"]:
+        """Where `add` will put a batch of `count` steps."""
+        return self.position[:, None] + jnp.arange(count)
+
     def draw(self, keys: PRNGKeyArray, count: int) -> Transitions:
         """`count` transitions from each environment, as `[B × count]`."""
 
@@ -233,6 +237,9 @@ class SAC(Algorithm):
             config.q_network_layer_norm,
         )
         self.optimizer = config.make_optimizer(config.descents_per_update, self.steps_per_update)
+        writers = ("init_buffer", "store", "propose", "step")  # a subclass's own may write anywhere
+        if all(getattr(type(self), name) is getattr(SAC, name) for name in writers):
+            self.rows_to_overwrite = functools.partial(Replay.next_rows, count=config.unroll_length)
 
     @classmethod
     def preset(cls, accelerator: bool, on_host: bool) -> Preset:

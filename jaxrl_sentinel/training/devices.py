@@ -122,12 +122,16 @@ def mesh_of(devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
 
 
 def mapped(
-    fn: Callable[..., Any], mesh: jax.sharding.Mesh, in_specs: PyTree, out_specs: PyTree
+    fn: Callable[..., Any],
+    mesh: jax.sharding.Mesh,
+    in_specs: PyTree,
+    out_specs: PyTree,
+    donate: tuple[int, ...] = (),
 ) -> jax.stages.Wrapped:
     """Replication is audited rather than inferred: simulators have loops that `check_vma` rejects."""
     sharded = jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     # Left to itself XLA replicates empty arrays, which MJX has, and the output would not fit the next call.
-    return jax.jit(sharded, out_shardings=shardings(out_specs, mesh, out_specs))
+    return jax.jit(sharded, out_shardings=shardings(out_specs, mesh, out_specs), donate_argnums=donate)
 
 
 def shardings(tree: PyTree, mesh: jax.sharding.Mesh, specs: PyTree) -> PyTree:

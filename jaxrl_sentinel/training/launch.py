@@ -47,7 +47,8 @@ def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job
         made = settings.env, getattr(job.loaded.env, "unwrapped", None), *job.loaded.code
         job.sources = user_files.behind([*made, *settings.own_code()])
         try:
-            yield job
+            with memory.explained(job):
+                yield job
         finally:
             job.programs.release()
 

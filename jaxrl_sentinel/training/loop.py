@@ -10,8 +10,10 @@ from jaxrl_sentinel.algorithms.state import State, Update
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
 from jaxrl_sentinel.training.faults import detection
 from jaxrl_sentinel.training.faults.detection import Attempt
+from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted, Recovery
 from jaxrl_sentinel.training.health.monitor import Monitor
+from jaxrl_sentinel.training.jobs import buffers, memory
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
 from jaxrl_sentinel.training.processes import watchdog
@@ -39,12 +41,12 @@ def run(
             loop.recorder.abandon(stall)
             if not stall.abrupt:
                 loop.save("stalled")
-            elif job.processes.count == 1 and hasattr(loop, "state"):
+            elif job.processes.count == 1 and hasattr(loop, "state") and not buffers.is_in_use(loop.state):
                 with contextlib.suppress(TrainingStalled):  # which it may, if it needs the stuck devices
                     watchdog.watched(lambda: loop.save("stalled"), watchdog.PATIENCE, "the learner", "saving")
             raise
         loop.health.finish()
-    return loop.state, loop.history.latest("eval/episodes")
+    return buffers.given_back(loop.state, buffers.of(job.template)), loop.history.latest("eval/episodes")
 
 
 class _Loop:
@@ -78,7 +80,8 @@ class _Loop:
                 raise
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
                 if self.stopper.saves_after_an_error:
-                    self.save("interrupted")
+                    with contextlib.suppress(buffers.Lost):  # the last checkpoint is then the one to resume
+                        self.save("interrupted")
                 raise
             self.stopper.finish()
             self.save("finished" if self.done >= self.schedule.total and self.evaluated else "interrupted")
@@ -90,10 +93,10 @@ class _Loop:
     def warm_up(self) -> None:
         with self.job.processes.together():  # so that no process takes another's compiling for a stall
             if self.resumed:
-                self.state: State = self.resumed
+                self.state: State = self.job.lend(self.resumed)
             else:
                 with self.health.checking_logic():
-                    self.state = self.job.begin()
+                    self.state = self.job.lend(self.job.begin())
             self.resumed = None  # which frees its memory after the first update
             if self.done < self.schedule.total:
                 self.job.prepare(self.state)
@@ -129,7 +132,7 @@ class _Loop:
         self.health.after_update(attempt.update, self.done + 1)
         for incident in detection.judge(attempt, self.done + 1, self.previous, self.job):
             if incident.halted:
-                self.state = self.recovery.roll_back_or_halt(incident)
+                self.roll_back_or_halt(incident)
                 return False
             self.recovery.note(incident)
         self.diagnoses.after_update(attempt)
@@ -137,6 +140,10 @@ class _Loop:
         self.state, self.done, self.previous = attempt.result, self.done + 1, attempt
         self.report()
         return True
+
+    def roll_back_or_halt(self, incident: Incident) -> None:
+        buffers.move_to_host(self.state)
+        self.state = self.job.lend(self.recovery.roll_back_or_halt(incident))
 
     def report(self) -> None:
         if not self.schedule.logs(self.done):
@@ -160,7 +167,8 @@ class _Loop:
         if not self.job.settings.run.run_evals:
             return {"eval/episodes": 0, "eval/nonfinite_episodes": 0}
         self.sink.phase("evaluating")
-        scores = self.job.evaluate(self.state, self.abandon_on_a_signal)
+        with memory.explained(self.job, suspect=memory.EVALUATION):
+            scores = self.job.evaluate(self.state, self.abandon_on_a_signal)
         self.job.watchdog.with_others(lambda: self.job.processes.share(None), "evaluating")
         return scores
 
@@ -172,12 +180,14 @@ class _Loop:
             raise _Abandoned
 
     def save(self, status: Status) -> None:
+        if buffers.is_in_use(self.state):  # by the next update, which may hang
+            self.job.watchdog.watch(lambda: buffers.wait_for(self.state), "computing an update")
         while (report := self.job.audit(self.state)).verdict != "healthy":
-            self.state = self.recovery.roll_back_or_halt(
+            self.roll_back_or_halt(
                 detection.corrupted(report, self.state, self.done + 1, self.previous, self.job)
             )
         self.job.watchdog.with_others(
-            lambda: self.recorder.checkpoint(status, self.state), "saving a checkpoint"
+            lambda: self.recorder.checkpoint(status, buffers.whole(self.state)), "saving a checkpoint"
         )
 
 

@@ -1,3 +1,7 @@
+import copy
+import gc
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +12,20 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms.axis import call_mapped
 from jaxrl_sentinel.algorithms.sac import Replay, Transitions
 from jaxrl_sentinel.envs.rows import repeat_rows
+from jaxrl_sentinel.training import launch, runs
+from jaxrl_sentinel.training.faults import replays
+from jaxrl_sentinel.training.faults.incidents import Incident
+from jaxrl_sentinel.training.jobs import buffers
+from jaxrl_sentinel.training.processes.group import Processes
 from jaxrl_sentinel.training.resolving import resolve
+from jaxrl_sentinel.training.sinks.base import Sink
+from jaxrl_sentinel.training.sinks.broadcast import Broadcast
+from jaxrl_sentinel.training.storage import store
+from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests import host_envs
 from tests.runs import rows, summary
-from tests.toys import Point, assert_close, train_steps
-from tests.user_algorithms import Target
+from tests.toys import Point, assert_close, flipping, train_steps
+from tests.user_algorithms import FlakyTarget, Target
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -104,6 +117,127 @@ def test_it_learns_on_the_host_through_quarantined_episodes_and_resumes_with_its
     first, last = (row["eval/episode_reward"] for row in rows(tmp_path) if "eval/episodes" in row)
     assert last > first / 4 and summary(tmp_path)["skipped"] == 0
     assert js.resume(tmp_path, host_envs.Flaky, steps=1952).state.local.buffer.filled.tolist() == [488] * 4
+
+
+@pytest.fixture(scope="module")
+def job():
+    """Its buffer holds three updates, so every update soon overwrites rows that the last could draw."""
+    given = RUN | {
+        "env": FlakyTarget(),
+        "devices": 2,
+        "max_replay_size": 96,
+        "steps": 32 * 40,
+        "run_evals": False,
+    }
+    settings = resolve(given | {"on_fault": "skip", "max_quarantine_rate": 1, "episode_length": 20})
+    with launch.create(settings, Processes(), Sink()) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def states(job):
+    """After each update, from steps that are given copies."""
+    found = [job.begin()]
+    for _ in range(40):
+        found.append(jax.block_until_ready(job.step(found[-1], None)[0]))
+    return [store.flatten(state) for state in found]
+
+
+def run(job, folder, console=None, **changes):
+    job = copy.copy(job)
+    job.settings = job.settings.with_run(**changes)
+    return runs.train_in(RunFolder(folder), job, None, Broadcast(console or Sink()))
+
+
+def test_one_buffer_is_live_through_checkpoints_and_an_incident_whose_replay_is_exact(job, states, tmp_path):
+    ring = job.template.local.buffer.ring.obs
+
+    def addresses():
+        live = (x for x in jax.live_arrays() if x.shape == ring.shape and not x.is_deleted())
+        return {x.addressable_shards[0].data.unsafe_buffer_pointer() for x in live}
+
+    class Counting(Sink):
+        def write(self, env_steps, row):
+            seen.append(addresses() - others)
+
+    gc.collect()
+    seen, others = [], addresses()
+    result = run(job, tmp_path, Counting(), diagnose=False, checkpoint_every=32 * 25)
+    assert len(seen) == 40 and all(now == seen[0] for now in seen)
+    assert len(seen[0]) == 3  # the observations, the next ones and the actions
+    assert_close(store.flatten(result.state), states[40])
+    assert_close(store.load(tmp_path / "checkpoints" / str(32 * 25)), states[25])
+
+    found = Incident.read(tmp_path / "incidents" / "1")
+    assert found.kind == "quarantine" and 3 < found.update < 40
+    assert_close(store.load(found.path / "state"), states[found.update - 1])
+    replay = replays.run(job, found, found.load_evidence(job.template, None))
+    assert replay.exact and replay.recurs
+
+
+def test_a_rollback_and_an_interruption_undo_what_later_updates_wrote(job, states, tmp_path):
+    def interrupt(env_steps, row):
+        if row["updates"] == 9:
+            raise KeyboardInterrupt
+
+    flipped, console = copy.copy(job), Sink()
+    console.write = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        run(flipping(flipped, after_update=5), tmp_path, console, diagnose=False)
+    kinds = {found.kind: found for found in map(Incident.read, (tmp_path / "incidents").iterdir())}
+    assert_close(store.load(kinds["diverged"].path / "state"), states[4])
+    assert_close(store.load(tmp_path / "checkpoints" / str(32 * 9)), states[9])
+
+
+def test_an_update_that_fails_with_the_buffer_raises_its_own_error_and_keeps_the_checkpoint(job, tmp_path):
+    def failing(state, batch):
+        if int(state.counters.updates) == 3:
+            buffers.of(state).held.ring.obs.delete()
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+        return job.step(state, batch)
+
+    broken = copy.copy(job)
+    broken.step = failing
+    with pytest.raises(jax.errors.JaxRuntimeError, match="9 bytes"):
+        run(broken, tmp_path, checkpoint_every=64, diagnose=False)
+    assert (summary(tmp_path)["status"], summary(tmp_path)["env_steps"]) == ("interrupted", 64)
+
+
+class Wide(Target):
+    spec = js.Spec(observation_shape=(100_000,), action_size=1)
+
+    def reset(self, key):
+        return key, js.TimeStep(jnp.zeros(100_000))
+
+    def step(self, key, action):
+        return self.reset(key)
+
+
+class OwnStore(js.SAC):
+    def store(self, buffer, batch):
+        return buffer.add(batch)
+
+
+@pytest.mark.parametrize(("algo", "copies"), [(js.SAC, 1), (OwnStore, 3)])
+def test_the_estimate_counts_the_copies_of_the_buffer(algo, copies, tmp_path):
+    with pytest.raises(ValueError, match="lower max_replay_size") as refusal:
+        js.train(Wide(), out=tmp_path, **RUN | {"algo": algo, "max_replay_size": "1B"})
+    needed = re.search(r"at least ([\d,.]+) GB", str(refusal.value))[1].replace(",", "")
+    assert float(needed) == pytest.approx(copies * 2 * 4 * 100_000, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "setting"),
+    [
+        ({"max_replay_size": "10M"}, "max_replay_size"),
+        ({"algo": "ppo", "value_hidden_sizes": (999, 999)}, "their hidden sizes"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting(changes, setting):
+    settings = resolve({"env": Target(), "algo": "sac", "devices": 2} | changes)
+    message = rf"(?s)ran out of memory. The likeliest cause is [^.]* lower {setting}\..*RESOURCE_EXHAUSTED"
+    with pytest.raises(ValueError, match=message), launch.create(settings, Processes(), Sink()):
+        jnp.zeros((2**25, 2**25)).block_until_ready()  # more than any address space
 
 
 def test_a_nan_in_the_buffer_is_named_and_not_learned_from():

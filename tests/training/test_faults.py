@@ -19,7 +19,7 @@ from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import store
 from jaxrl_sentinel.training.storage.run_folder import RunFolder
 from tests.runs import TINY, incident, repro, rows, summary
-from tests.toys import STEPS, Point, assert_close, flip_bit, on_replica
+from tests.toys import STEPS, Point, assert_close, flipping, on_replica
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -123,22 +123,6 @@ def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):
     assert "suspect the program" in message and "optimizer.update(gradients" in message
     assert "['averaged gradients'] differs between the devices" in repro(tmp_path)
     assert_stopped_before(tmp_path, 3)
-
-
-def flipping(job, after_update):
-    """Flips the lowest bit of one weight on device 1, once, between two updates."""
-    step, pending = job.step, [after_update]
-
-    def faulty(state, batch):
-        result, update = step(state, batch)
-        if int(result.counters.updates) in pending:
-            pending.clear()
-            layer = result.learner.params["policy"]["hidden_0"]
-            layer["kernel"] = flip_bit(layer["kernel"], replica=1, element=11)
-        return result, update
-
-    job.step = faulty
-    return job
 
 
 @pytest.mark.parametrize(

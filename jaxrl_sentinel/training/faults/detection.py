@@ -13,6 +13,7 @@ from jaxrl_sentinel.sentinel.audit import AuditReport, audit
 from jaxrl_sentinel.sentinel.report import plural
 from jaxrl_sentinel.training.faults import env_steps, replays
 from jaxrl_sentinel.training.faults.incidents import Evidence, Incident
+from jaxrl_sentinel.training.jobs import buffers
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import counted
 
@@ -158,7 +159,7 @@ def _incident(
     counts = counted(attempt.result.counters)
     return dataclasses.replace(
         incident,
-        recorded=replays.record(job, attempt.result, attempt.update, report, suspect),
-        evidence=Evidence(attempt.state, attempt.batch, steps),
+        recorded=replays.record(job, buffers.whole(attempt.result), attempt.update, report, suspect),
+        evidence=Evidence(buffers.whole(attempt.state), attempt.batch, steps),
         counts={name: counts[name] for name in counts if name not in ("env_steps", "updates")},
     )

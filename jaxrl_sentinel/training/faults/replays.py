@@ -38,6 +38,7 @@ def run(job: Job, incident: Incident, evidence: Evidence) -> Replay:
         job.wait_for(update.nonfinite_sum, "replaying an update")
         seen.append(_digests(result, update))
         recurs |= _has_fault(incident.kind, job, result, update)
+        result = result.replicated  # so that its buffer does not stand beside the next run's
     recorded, now = incident.recorded or _guessed(incident), _setup(job)
     then, digests = recorded.setup, recorded.digests
     differs = tuple(part for part in digests if any(own[part] != digests[part] for own in seen))

@@ -26,6 +26,7 @@ from jaxrl_sentinel.sentinel.logic import Finding
 from jaxrl_sentinel.suites.base import Loaded, Request
 from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.devices import BATCH, REPLICATED, SPLIT, STATE
+from jaxrl_sentinel.training.jobs import buffers
 from jaxrl_sentinel.training.processes.group import Processes
 from jaxrl_sentinel.training.settings.config import Settings
 from jaxrl_sentinel.training.sinks.base import Sink
@@ -114,6 +115,11 @@ class Job(abc.ABC):
     def uses_lanes(self) -> bool:
         return False
 
+    @property
+    def overwrites_buffer(self) -> bool:
+        """`debug_nans` makes an update twice from one state, so it needs the buffer as it was."""
+        return self.algorithm.rows_to_overwrite is not None and not self.settings.run.debug_nans
+
     @functools.cached_property
     def template(self) -> State:
         """The state's shapes, types and shardings."""
@@ -160,6 +166,24 @@ class Job(abc.ABC):
             step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
             return step.trace(self.template, self.batch_template)
 
+        def trace_overwriting_step() -> jax.stages.Traced:
+            def step(state: State, batch: Trajectories | None, buffer: PyTree) -> tuple[State, Update]:
+                return self.algorithm.step(buffers.with_buffer(state, buffer), batch)
+
+            mapped = devices.mapped(step, self.mesh, (STATE, BATCH, SPLIT), (STATE, REPLICATED), donate=(2,))
+            rest = buffers.with_buffer(self.template, ())
+            return mapped.trace(rest, self.batch_template, buffers.of(self.template))
+
+        # It is a program of its own, since XLA would copy a buffer that the step read before it wrote.
+        def trace_undo() -> jax.stages.Traced:
+            def undo(buffer: PyTree) -> buffers.Undo:
+                assert self.algorithm.rows_to_overwrite is not None
+                return buffers.Undo.of(buffer, self.algorithm.rows_to_overwrite(buffer))
+
+            return devices.mapped(undo, self.mesh, (SPLIT,), SPLIT).trace(buffers.of(self.template))
+
+        if self.overwrites_buffer:
+            return {"step": trace_overwriting_step, "init": trace_init, "undo": trace_undo}
         return {"step": trace_step, "init": trace_init}
 
     @functools.cached_property
@@ -186,7 +210,7 @@ class Job(abc.ABC):
         return self.programs.traced("step")
 
     def compile(self) -> None:
-        self.programs.compile("step")
+        self.programs.compile("step", *(["undo"] if self.overwrites_buffer else []))
 
     def prepare(self, state: State) -> None:
         """Does all that must come before training from `state`, and must not count as training time."""
@@ -199,9 +223,17 @@ class Job(abc.ABC):
         return None
 
     def step(self, state: State, batch: Trajectories | None) -> tuple[State, Update]:
-        """May return before the devices are done. `state` is not donated: it is the last good one."""
+        """May return before the devices are done. `state` stays the last good one: see `lend`."""
         step = self.programs["step"]
-        return self.watchdog.watch(lambda: step(state, batch), "computing an update")
+        if not self.overwrites_buffer:
+            return self.watchdog.watch(lambda: step(state, batch), "computing an update")
+        update = functools.partial(step, buffers.with_buffer(state, ()), batch)
+        like, undo = buffers.of(self.template), self.programs["undo"]
+        return self.watchdog.watch(lambda: buffers.step(state, like, undo, update), "computing an update")
+
+    def lend(self, state: State) -> State:
+        """Lets `step` overwrite the buffer of this state and of its results, if the algorithm allows it."""
+        return buffers.lent(state) if self.overwrites_buffer else state
 
     def audit(self, state: State) -> AuditReport:
         return self.watchdog.with_others(

@@ -1,15 +1,21 @@
-"""Refuses settings that cannot fit in memory, from shapes alone and before anything is compiled."""
+"""Refuses settings that cannot fit in memory, from shapes alone, and says what to lower if a run runs out."""
 
 import contextlib
 import math
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxrl_sentinel.errors import UsageError
+from jaxrl_sentinel.training.jobs import buffers
 from jaxrl_sentinel.training.jobs.base import Job, size_of
+
+EVALUATION = "evaluation: lower num_eval_envs"
+_EXHAUSTED = re.compile(r"RESOURCE_EXHAUSTED.*|Out of memory.*")
 
 
 def require_room(job: Job) -> None:
@@ -25,19 +31,37 @@ def require_room(job: Job) -> None:
         )
 
 
+@contextlib.contextmanager
+def explained(job: Job, suspect: str | None = None) -> Iterator[None]:
+    """XLA says only how much it asked for. `suspect` is the need that the block adds to the others."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        said = _EXHAUSTED.search(str(error))
+        if said is None:
+            raise
+        needs = _needs(job)
+        first, second, *_ = sorted(needs, key=lambda need: (need != suspect, -needs[need]))
+        raise UsageError(
+            f"The devices ran out of memory. The likeliest cause is {first}. The next is {second}.\n{said[0]}"
+        ) from error
+
+
 def _needs(job: Job) -> dict[str, float]:
     run, config, spec = job.settings.run, job.algorithm.config, job.algorithm.spec
     observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
-    buffer = size_of(getattr(job.template.local, "buffer", None))
+    buffer = size_of(buffers.of(job.template))
     environment, pending_steps, _ = job.footprint()
     pending = observation * pending_steps
     step, batch = config.batch_memory(observation, environment)
     return {
         # The last good state is kept beside the new one.
         "the networks: lower their hidden sizes": 2 * size_of(job.template.learner) * job.mesh.size,
-        "the replay buffer: lower max_replay_size": 2 * buffer,
+        "the replay buffer: lower max_replay_size": buffer if job.overwrites_buffer else 3 * buffer,
         "the environments: lower num_envs": config.num_envs * (environment + pending),
-        "evaluation: lower num_eval_envs": run.num_eval_envs * environment,
+        EVALUATION: run.num_eval_envs * environment,
         batch: config.steps_per_update * step,
     }
 

@@ -129,8 +129,8 @@ def import_source(thing: UserObject) -> str | None:
         return None
     if not source.endswith(".py"):
         return f"from {source} import {name}"
-    neighbours = f"sys.path.append({str(Path(source).parent)!r})"
-    return f"import runpy\nimport sys\n\n{neighbours}\n{name} = runpy.run_path({source!r})[{name!r}]"
+    # A path would not hold on another machine, so the script has a function that finds the file.
+    return f"import runpy\n\n{name} = runpy.run_path(find({Path(source).name!r}))[{name!r}]"
 
 
 def obtain(setting: str, given: UserObject) -> UserObject:

@@ -1,6 +1,6 @@
 """A quarantine is explained unasked, from the very step that made the NaN, and comes with a script."""
 
-import os
+import shutil
 import subprocess
 import sys
 import types
@@ -17,7 +17,7 @@ from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
 from jaxrl_sentinel.training.faults import env_steps
-from tests.runs import USER_ENVS, incident, summary
+from tests.runs import USER_ENVS, incident, repro, summary
 from tests.user_algorithms import Reinforce
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -26,19 +26,73 @@ BRIEF = {"algo": Reinforce, "devices": 2, "num_envs": 8, "unroll_length": 4, "ep
 BRIEF |= {"num_evals": 1, "run_evals": False, "checkpoint_every": "1M", "max_quarantine_rate": 1}
 
 
-def test_a_nan_from_an_earlier_update_is_named_unasked_and_its_script_needs_no_sentinel(tmp_path):
+def test_a_nan_from_an_earlier_update_is_named_unasked_and_has_a_script(tmp_path, monkeypatch):
     with pytest.warns(UserWarning) as warned:
         js.train(f"{USER_ENVS}:Latent", env_config={"born": 2}, steps=32 * 6, out=tmp_path, **BRIEF)
     report, printed = incident(tmp_path), "\n".join(str(warning.message) for warning in warned)
     origin = report["locate"]["origin"]
     assert (report["update"], origin["steps"], origin["replica"]) == (4, [1], 1)
     assert "# the latent NaN" in printed and "broke 13 steps later" in printed
+    assert "state.info['wear'] is not finite: nan" in repro(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["repro.py", "--code"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert "state.info['wear'] is not finite: nan" in repro(tmp_path)
 
-    (blocker := tmp_path / "blocker").mkdir()
-    (blocker / "jaxrl_sentinel.py").write_text("raise ImportError")
-    script, environ = tmp_path / "incidents/1/repro.py", os.environ | {"PYTHONPATH": str(blocker)}
-    ran = subprocess.run([sys.executable, script], env=environ, cwd=blocker, capture_output=True, text=True)
-    assert "state.info['wear'] is not finite: nan" in ran.stdout, ran.stderr
+
+OWN_FILE = """
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import jaxrl_sentinel as js
+
+
+class Slider(js.Env):
+    spec = js.Spec(observation_shape=(1,), action_size=1)
+
+    def __init__(self, prints=False):
+        self.prints, self.edge = prints, float(Path(__file__).with_name("edge.txt").read_text())
+
+    def reset(self, key):
+        return {"x": jnp.zeros(()), "key": key}, js.TimeStep(jnp.zeros(1))
+
+    def step(self, state, action):
+        if self.prints:
+            jax.debug.callback(lambda x: None, action)
+        x = state["x"] + 1 + 0.1 * jax.random.uniform(state["key"]) * action[0]
+        return state | {"x": x}, js.TimeStep(x[None], jnp.sqrt(self.edge - x))
+"""
+
+
+@pytest.mark.parametrize("prints", [False, True], ids=["exported", "with a callback"])
+def test_the_script_of_a_js_env_runs_on_another_machine(prints, tmp_path, monkeypatch):
+    project, elsewhere = tmp_path / "project", tmp_path / "elsewhere"
+    project.mkdir()
+    (project / "my-slider.py").write_text(OWN_FILE)
+    (project / "edge.txt").write_text("2.5")
+    monkeypatch.setattr(jax.export, "default_export_platform", lambda: "cuda")  # and the other has only a CPU
+    with pytest.warns(UserWarning):
+        env, out = f"{project}/my-slider.py:Slider", project / "run"
+        js.train(env, env_config={"prints": prints}, steps=32, out=out, **BRIEF)
+    said, attached = incident(out)["diagnosis"], elsewhere / "incidents/1"
+    assert ("without this package" in said, "needs the environment's code" in said) == (not prints, prints)
+
+    attached.mkdir(parents=True)
+    for name in ("repro.py", "repro.npz"):
+        shutil.copy(out / "incidents/1" / name, attached)
+    project = project.rename(tmp_path / "gone")
+    if prints:
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit, match=r"Put my-slider\.py beside"):
+            repro(elsewhere)
+        for name in ("my-slider.py", "edge.txt"):
+            shutil.copy(project / name, attached)
+        assert repro(elsewhere) == "output.reward is not finite: nan\n"
+    else:
+        (attached / "jaxrl_sentinel.py").write_text("raise ImportError")
+        ran = subprocess.run([sys.executable, "repro.py"], cwd=attached, capture_output=True, text=True)
+        assert ran.stdout == "output.reward is not finite: nan\n", ran.stderr
 
 
 class TwoFaults(js.Env):

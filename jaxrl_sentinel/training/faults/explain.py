@@ -84,7 +84,7 @@ def later(
 def with_finding(job: Job, incident: Incident, finding: Finding) -> tuple[Incident, str]:
     """Adds the replay of one step to the incident. Also returns what its diagnosis says of `repro.py`."""
     incident = incident.amended(locate=finding.diagnosis)  # in case the script is interrupted
-    script = _scripted(lambda: repro.of_step(job, incident, finding.diagnosis, finding.arrays), incident)
+    script = _scripted(lambda: repro.of_step(job, incident, finding.diagnosis, finding.arrays))
     deterministic = devices.is_deterministic(job.mesh.local_devices[0])
     replay = Replay(recurs=True, repeats=True, deterministic=deterministic, suspect="program", one_step=True)
     text = f"{finding.diagnosis}\n{finding.story}\n{script}"
@@ -164,16 +164,18 @@ class _Inquiry:
         if found.verdict != "clean":  # the search's own run of the update had the fault
             replay = dataclasses.replace(replay, recurs=True, suspect="program")
 
-        def write_script() -> None:
+        def write_script() -> str:
             in_simulator = job.algorithm.differentiates_env and found.origin and not found.growth
-            if not (in_simulator and repro.of_gradient(job, incident, found, evidence.state)):
-                repro.of_update(job, incident, functools.partial(_suspects, incident.kind), evidence)
+            line = repro.of_gradient(job, incident, found, evidence.state) if in_simulator else None
+            return line or repro.of_update(
+                job, incident, functools.partial(_suspects, incident.kind), evidence
+            )
 
         from_host = incident.kind == "quarantine" and evidence.batch is not None
         lines = [_describe_nonfinite(found, replay, from_host), replays.describe(replay)]
         self.incident = incident.amended(locate=found)  # in case the script is interrupted
         if replay.recurs:
-            lines.append(_scripted(write_script, incident))
+            lines.append(_scripted(write_script))
         return self._file("\n".join(lines), replay=replay)
 
     def _divergence(self, replay: Replay) -> str:
@@ -183,7 +185,7 @@ class _Inquiry:
         if replay.recurs:
             lines.append(self.guarded(self._parting_line))
         if replay.recurs and job.processes.count == 1:
-            lines.append(_scripted(lambda: repro.of_update(job, incident, _stages, self._evidence), incident))
+            lines.append(_scripted(lambda: repro.of_update(job, incident, _stages, self._evidence)))
         return self._file("\n".join(lines), replay=replay)
 
     def _parting_line(self) -> str:
@@ -292,10 +294,9 @@ def _describe_divergence(incident: Incident, replay: Replay) -> str:
     return f"{reason}, so suspect the machine: {named} held a wrong value.\n{_RESUME}"
 
 
-def _scripted(write: Callable[[], None], incident: Incident) -> str:
+def _scripted(write: Callable[[], str]) -> str:
     """A line about `repro.py`. The diagnosis stands even if that cannot be written."""
     try:
-        write()
+        return write()
     except Exception as error:  # a program with a callback cannot be exported, for one
-        return f"There is no repro.py: {str(error).partition(chr(10))[0]}"
-    return f"To see the fault without this package, run {incident.path / 'repro.py'}"
+        return f"There is no repro.py: {repro.first_line(error)}"

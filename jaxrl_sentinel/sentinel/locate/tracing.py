@@ -1,11 +1,9 @@
 """Traces a function and builds its program so that every non-finite value can be followed to its source."""
 
-import contextlib
 import copy
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -13,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxrl_sentinel import jaxprs, upstream
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.leaves import holds_floats, is_array
 from jaxrl_sentinel.sentinel.locate.nonfinite import (
     any_nonfinite,
@@ -27,6 +25,7 @@ from jaxrl_sentinel.sentinel.locate.search.backward import Search
 from jaxrl_sentinel.sentinel.locate.search.decisions import holds_decision
 from jaxrl_sentinel.sentinel.locate.search.events import Tags
 from jaxrl_sentinel.sentinel.locate.search.skipping import stage_suppressed
+from jaxrl_sentinel.sentinel.replay import rules
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.build import Builder, host_inputs
 from jaxrl_sentinel.sentinel.replay.call import Call
@@ -90,9 +89,7 @@ class Traced:
 
     def enter_custom_rules(self, sites: Sequence[Site]) -> None:
         """If one of these is in a custom derivative rule, makes the program's sites name the rule's lines."""
-        if any(map(_hides_a_rule, sites)):
-            with _with_lines_of_rules():
-                _copy_sites(self._builder.build(self._trace()[0]), self.program)
+        rules.enter_custom_rules(self.program, sites, lambda: self._builder.build(self._trace()[0]))
 
 
 def _is_needed(op: Op, results: Arrays) -> bool:
@@ -157,33 +154,3 @@ class CheckKeepingBuilder(NonFiniteBuilder):
 
 def _is_nan_constant(x: Var) -> bool:
     return x.value is not None and bool(nans(x.value).all())
-
-
-_again = jax.make_user_context(default_value=False)  # which keeps `jit` from reusing an earlier trace
-
-
-def _hides_a_rule(site: Site) -> bool:
-    """Whether the expression at `site` is the call of a function with a custom derivative."""
-    files = [file.name for file in site.jax_files() if file.name != "traceback_util.py"]
-    return files[:1] == ["custom_derivatives.py"] or (
-        site.expression() is None and "custom_derivatives.py" in files
-    )
-
-
-@contextlib.contextmanager
-def _with_lines_of_rules() -> Iterator[None]:
-    """What is traced within this context has the lines of its `custom_vjp` and `custom_jvp` rules.
-
-    JAX may record what such a rule computes under the line that calls the function. Tracing again, with that
-    turned off, gives the same program with the rule's own lines.
-    """
-    with _again(True), upstream.lines_of_custom_rules():
-        yield
-
-
-def _copy_sites(source: Block, target: Block) -> None:
-    """Gives `target` the sites that `source` has in rules. Both are the same function, traced twice."""
-    if [op.name for op in source.walk()] == [op.name for op in target.walk()]:
-        for new, old in zip(source.walk(), target.walk(), strict=True):
-            if new.site.expression() != old.site.expression() and _hides_a_rule(old.site):
-                old.site = dataclasses.replace(new.site, call=old.site)

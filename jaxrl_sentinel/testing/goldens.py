@@ -1,11 +1,15 @@
 """One test's golden files: their names, and writing them or comparing with them."""
 
+import contextlib
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.audit import audit
+from jaxrl_sentinel.sentinel.compare import compare
+from jaxrl_sentinel.sentinel.versions import Recording, RecordingError, record
 from jaxrl_sentinel.testing import snapshot
 from jaxrl_sentinel.testing.compare import Tolerance, differences
 from jaxrl_sentinel.testing.snapshot import Snapshot
@@ -41,6 +45,31 @@ class Goldens:
                 f"{found}\nGolden file: {path}\nWritten by:  {written_by}\n"
                 f"This run:    {snapshot.versions()}\nIf the change is intended, {_UPDATE}."
             )
+
+    def check_call(self, fn: Callable[..., PyTree], args: tuple[PyTree, ...], name: str | None) -> None:
+        path = self._path(name).with_suffix(".rec")
+        if self._update:
+            self._record(record(fn, *args), path)
+            return
+        if not path.exists():
+            raise AssertionError(f"There is no golden file {path}. To make it, {_UPDATE}.")
+        try:
+            report = compare(fn, *args, against=path)
+        except RecordingError as error:
+            raise AssertionError(f"{error.problem} To write it again, {_UPDATE}.") from None
+        if report.verdict != "agrees":
+            raise AssertionError(f"{report}\nIf the change is intended, {_UPDATE}.")
+
+    def _record(self, recording: Recording, path: Path) -> None:
+        nans = [name for name, x in recording.outputs.items() if (x != x).any()]
+        if nans:
+            raise AssertionError(
+                f"{nans[0]} holds a NaN. `js.locate(fn, *args)` names the line that made it."
+            )
+        with contextlib.suppress(RecordingError):
+            if Recording.open(path).has_the_values_of(recording):
+                return
+        recording.save(path)
 
     def _path(self, name: str | None) -> Path:
         name = None if name is None else str(name)

@@ -136,6 +136,36 @@ class Numerics:
         self._goldens.check(series, name, Tolerance(rtol, atol, allow_nan), stepped=True)
         return state
 
+    def check_call(self, fn: Callable[..., PyTree], *args: PyTree, name: str | None = None) -> None:
+        """Compares a call with its recording. Under `--numerics-update`, writes the recording instead.
+
+        It is a golden file whose failure names the line. A rewrite that only rounds differently passes.
+
+        Args:
+            fn: Any function that `jax.jit` could trace. It may already be transformed.
+            *args: Its arguments.
+            name: As for `check`.
+
+        Returns:
+            None, if only rounding differs.
+
+        Raises:
+            AssertionError: An output differs, and the message has `compare`'s report. Or the arguments are
+                not the recorded ones, the golden file is missing or unreadable, or an output holds a NaN.
+            ValueError: The call is too large for `js.record`, or `name` was already used.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import jax.numpy as jnp
+            >>> from jaxrl_sentinel.testing.numerics import Numerics
+            >>> x = jnp.array([0.3, 0.4])
+            >>> Numerics(Path("goldens"), "test_step", update=True).check_call(lambda x: jnp.tanh(2 * x), x)
+            >>> Numerics(Path("goldens"), "test_step", update=False).check_call(lambda x: jnp.tanh(3 * x), x)
+            Traceback (most recent call last):
+            AssertionError: differs: mul ...
+        """
+        self._goldens.check_call(fn, args, name)
+
     def assert_finite(self, fn: Callable[..., PyTree], *args: PyTree, gradient: bool = True) -> None:
         """Asserts that `fn(*args)` and its gradient are finite.
 

@@ -7,7 +7,8 @@ again. The origin is the earliest suspect that is blamed for an output.
 
 It is built on `sentinel.replay`. Read it in this order:
 
-    api            `record`, the comparison, and its report
+    api            `record` and the comparison, which gives a `report`
+    version        runs and traces a function
     tape           every value of the old version
     values         a value of the new version, with its rounding and its blame
     counterparts   searches a tape for a value
@@ -16,7 +17,8 @@ It is built on `sentinel.replay`. Read it in this order:
     recording      a tape as a file, with its `arguments`
 """
 
-from jaxrl_sentinel.sentinel.versions.api import Old, VersionComparison, compare_versions, record
-from jaxrl_sentinel.sentinel.versions.recording import Recording
+from jaxrl_sentinel.sentinel.versions.api import Old, compare_versions, record
+from jaxrl_sentinel.sentinel.versions.recording import Recording, RecordingError
+from jaxrl_sentinel.sentinel.versions.report import VersionComparison
 
-__all__ = ["Old", "Recording", "VersionComparison", "compare_versions", "record"]
+__all__ = ["Old", "Recording", "RecordingError", "VersionComparison", "compare_versions", "record"]

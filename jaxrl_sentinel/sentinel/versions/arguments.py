@@ -64,7 +64,7 @@ def restored(data: Data, load: Callable[[int], np.ndarray]) -> PyTree:
         case ["plain", value]:
             return value
         case ["key", number, implementation]:
-            return jax.random.wrap_key_data(load(number), impl=implementation)
+            return jax.random.wrap_key_data(jnp.array(load(number)), impl=implementation)
         case ["jax", number, is_weak]:
             x = load(number)
             return jnp.full(x.shape, x.flat[0].item()).at[...].set(x) if is_weak and x.size else jnp.array(x)

@@ -48,7 +48,7 @@ class Pool:
 
     @contextlib.contextmanager
     def within(self, loop: OldLoop | None) -> Iterator[None]:
-        """While a loop is followed, hides its results and what comes after. They hold its other steps' values."""
+        """Hides a loop's results and what comes after it, which hold the values of its other steps."""
         outside, self._inside = self._inside, loop or self._inside
         self._hide()
         yield
@@ -69,7 +69,7 @@ class Pool:
     def _add(self, owner: OldLoop | None, scopes: list[Scope]) -> None:
         self._scopes[owner] = scopes
         for scope in scopes:
-            given = [Entry("given", tuple, (), (), known) for known in scope.ins]
+            given = [Entry("given", tuple, (), known) for known in scope.ins]
             self.claimed.update(given)
             self.entries += scope.entries if owner else given + scope.entries
             self._loops += scope.loops

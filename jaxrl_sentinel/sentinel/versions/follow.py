@@ -15,7 +15,7 @@ from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import Runner, taken_branches
 from jaxrl_sentinel.sentinel.versions.counterparts import Pool, Suspect, aligned
 from jaxrl_sentinel.sentinel.versions.lockstep import Lockstep
-from jaxrl_sentinel.sentinel.versions.tape import RESHAPES, Entry, merged
+from jaxrl_sentinel.sentinel.versions.tape import MOVES, PARTS, RESHAPES, Entry, merged
 from jaxrl_sentinel.sentinel.versions.values import (
     NOBODY,
     Execution,
@@ -27,11 +27,6 @@ from jaxrl_sentinel.sentinel.versions.values import (
     tells,
 )
 
-_PARTS = frozenset({"slice", "split", "unstack"})
-_MOVES = _PARTS | frozenset(
-    """all_gather concatenate dynamic_slice dynamic_update_slice gather pad ppermute rev scatter sort stack
-    transpose""".split()  # noqa: SIM905
-)
 _PICKS = frozenset({"clamp", "cond", "max", "min", "reduce_max", "reduce_min", "select_n", "top_k", "while"})
 _JUMPS = frozenset({"ceil", "floor", "round", "sign"})
 
@@ -115,7 +110,7 @@ class Follower:
     def _shadows(self, op: Op, ins: list[Value]) -> list[Arrays]:
         if not ins or op.name in _JUMPS or precision.has_fixed_dtypes(op):
             return []
-        is_exact = op.name in RESHAPES or op.name in _MOVES or op.name in _PICKS or op.move is not None
+        is_exact = op.name in RESHAPES or op.name in MOVES or op.name in _PICKS or op.move is not None
         return self.rounding.shadows(functools.partial(self.runner.run, op), ins, not is_exact)
 
     def _judged(self, op: Op, ins: list[Value], value: Value, pool: Pool) -> Value:
@@ -126,14 +121,14 @@ class Follower:
         twins = [each for each in pool.twins(keys) if each.result.x.size == x.size]
         # The old version has the operands too, so it proves nothing that it has a result which repeats one.
         repeats = _repeats(op, ins, x)
-        only_picks = op.name in _PICKS or op.name in _MOVES or repeats.all()
+        only_picks = op.name in _PICKS or op.name in MOVES or repeats.all()
 
         near = twins if is_fresh or tells(x) else []
         if is_fresh and (only_picks or not tells(x)):
             near = near + pool.downstream([each.key for each in computed], 3)
         found = _first_match(value, tolerance, pool, iter(near), False)
         if found is None and not _is_trivial(x):
-            may_be_claimed = (is_fresh and op.name in _MOVES) or (not only_picks and tells(x))
+            may_be_claimed = (is_fresh and op.name in MOVES) or (not only_picks and tells(x))
             for each in pool.outwards() if may_be_claimed else [pool]:
                 found = found or _whole(value, tolerance, each, may_be_claimed, not only_picks)
         if found is not None:
@@ -142,7 +137,7 @@ class Follower:
             return found
 
         rivals = [each for each in twins if each not in pool.claimed]
-        if op.name in _PARTS and not any(each.name == op.name for each in rivals):
+        if op.name in PARTS and not any(each.name == op.name for each in rivals):
             return value
         same = next((each for each in computed or ins if each.x.shape == x.shape), None)
         changes_nothing = same is not None and not rivals and np.array_equal(same.x, x)

@@ -6,7 +6,7 @@ together. A long loop then runs compiled, and only a step whose outputs part is 
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jaxrl_sentinel.sentinel.versions.values import (
     Execution,
     Value,
     first_blamed,
+    gaps,
     sizes,
     tells,
 )
@@ -32,8 +33,11 @@ from jaxrl_sentinel.sentinel.versions.values import (
 if TYPE_CHECKING:
     from jaxrl_sentinel.sentinel.versions.follow import Follower
 
+_Rows = TypeVar("_Rows", int, np.ndarray)
+
 _FOLLOWED = 3  # steps, at the start of a long loop
-_LAST_PLACES, _MOST_SLACK = 6, 1000
+_LAST_PLACES = 6
+_MOST_SLACK = 0.02  # of an output's size. A wider gap is a jump, as at a threshold
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,7 +107,7 @@ class Lockstep:
             value = self._blamed(dataclasses.replace(value, made=made), np.True_, None, self._pool)
         return value if output.source is not None else self._follower.recognised(value, self._pool)
 
-    def _row(self, iteration: int) -> int:
+    def _row(self, iteration: _Rows) -> _Rows:
         return self._loop.length - 1 - iteration if self._loop.reverse else iteration
 
     def _follow_step(self) -> None:
@@ -129,7 +133,7 @@ class Lockstep:
         self._tidy(before, outs)
 
     def _tidy(self, before: set[int], outs: list[Value]) -> None:
-        """Forgets the step's suspects that led nowhere, and excuses operands that have led to counterparts."""
+        """Forgets the step's suspects that led nowhere, and excuses operands that led to counterparts."""
         follower = self._follower
         blamed = {int(n) for out in outs if out.blame is not None for n in np.unique(out.blame)}
         for number in follower.suspects.keys() - before - blamed:
@@ -147,11 +151,11 @@ class Lockstep:
         output = self._outputs[number]
         if not (value.x.size and computed):
             return value
-        apart = np.True_ if output.source is None else self._rounding.apart(value, output.of(computed))
+        apart = np.array(True) if output.source is None else self._rounding.apart(value, output.of(computed))
         if apart.any():
             source = self._source(number, value, computed)
             if source is not None:
-                output.source, apart = source, np.False_
+                output.source, apart = source, np.array(False)
         if output.source is None:
             return value
         value = value.matched(output.of(handed_on), ~apart)
@@ -175,7 +179,7 @@ class Lockstep:
     def _blamed(
         self, value: Value, where: np.ndarray | np.bool_, expected: np.ndarray | None, pool: Pool
     ) -> Value:
-        """If no suspect is to blame for these elements, an operation is missing after the one that made them."""
+        """If these elements have no suspect, an operation is missing after the one that made them."""
         unexplained = where & (value.blames == NOBODY)
         made = value.made or Execution(self._loop, self._steps, [each.x for each in self._ins], value.x)
         if not unexplained.any():
@@ -223,7 +227,9 @@ class Lockstep:
                 firsts[i] = int(parted.argmax()) if parted.any() else done
         first = min(firsts.values(), default=done)
         for i in (i for i, step in firsts.items() if step == first < done):
-            self._outputs[i].slack = min(max(2 * self._outputs[i].slack, 1), _MOST_SLACK)
+            own, target = stacks[i][first], targets[i][first]
+            if gaps(own, target).max() <= _MOST_SLACK * sizes(own).max():
+                self._outputs[i].slack = max(2 * self._outputs[i].slack, 1)
         return first
 
     def _take(self, stacks: Arrays, targets: Arrays) -> None:

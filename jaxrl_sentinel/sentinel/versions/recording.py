@@ -1,7 +1,5 @@
 """A recording: a tape with the call's arguments and outputs. As a file, it is a zip of JSON and numbers."""
 
-import dataclasses
-import functools
 import io
 import json
 import math
@@ -20,7 +18,8 @@ from jaxrl_sentinel.sentinel.replay.program import Loop, Op
 from jaxrl_sentinel.sentinel.replay.runner import Runner
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.versions import arguments
-from jaxrl_sentinel.sentinel.versions.tape import Entry, KeptLoop, Known, Scope, Taper, operations_in
+from jaxrl_sentinel.sentinel.versions.tape import Entry, KeptLoop, Known, OldLoop, Scope, Taper, operations_in
+from jaxrl_sentinel.sentinel.versions.version import Tape, Version
 
 FORMAT_VERSION = 1
 MOST_OPERATIONS, MOST_BYTES = 500_000, 128 << 20
@@ -29,15 +28,15 @@ _INDEX, _NUMBERS = "recording.json", "numbers.bin"
 _ADVICE = "Record one step of the loop, or a smaller batch."
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Past:
-    """What a comparison needs of the old version."""
+class RecordingError(ValueError):
+    """A recording cannot be read, or is not of this call."""
 
-    outputs: dict[str, np.ndarray]  # as the function gave them, by path
-    tape: Callable[[], tuple[Scope, float]]  # with the epsilon of its narrowest float
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(f"{problem} {advice}".strip())
+        self.problem = problem
 
 
-class Arrayed:
+class _Arrays:
     """Numbers the arrays of a recording. Equal elements are stored once."""
 
     def __init__(self) -> None:
@@ -56,8 +55,8 @@ class Arrayed:
             self.numbers += x.tobytes()
             if len(self.numbers) > MOST_BYTES:
                 raise ValueError(
-                    f"A recording holds at most {MOST_BYTES >> 20} MB of values, and this call computes more. "
-                    + _ADVICE
+                    f"A recording holds at most {MOST_BYTES >> 20} MB of values, and this call computes "
+                    f"more. {_ADVICE}"
                 )
         if (known.key, x.shape) not in self._known:
             self._known[known.key, x.shape] = len(self.table)
@@ -65,12 +64,12 @@ class Arrayed:
         return self._known[known.key, x.shape]
 
 
-class WholeTaper(Taper):
+class _WholeTaper(Taper):
     """Keeps every step of every loop, within a recording's limits."""
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
-        self.arrays, self._operations = Arrayed(), 0
+    def __init__(self) -> None:
+        super().__init__(Runner(quick=True))
+        self.arrays, self._operations = _Arrays(), 0
 
     def most_kept(self, loop: Loop) -> float:
         self._require_room(loop.length * operations_in(loop.body))
@@ -87,8 +86,8 @@ class WholeTaper(Taper):
     def _require_room(self, operations: int) -> None:
         if self._operations + operations > MOST_OPERATIONS:
             raise ValueError(
-                f"A recording holds at most {MOST_OPERATIONS:,} operations, counting each step of a loop, and "
-                f"this call runs more. {_ADVICE}"
+                f"A recording holds at most {MOST_OPERATIONS:,} operations, counting each step of a loop, "
+                f"and this call runs more. {_ADVICE}"
             )
 
 
@@ -106,31 +105,25 @@ class Recording:
     def __init__(self, index: dict[str, Any], numbers: bytes, name: str = "the recording") -> None:
         self._index, self._numbers, self.name = index, numbers, name
         self._known = [Known.of(_array(numbers, *row)) for row in index["arrays"]]
-        self._lines = [(name, _frames(frames)) for name, frames in index["lines"]]
+        self._names = [str(name) for name, _ in index["lines"]]
+        self._frames = [_frames(frames) for _, frames in index["lines"]]
         self.versions = {str(name): str(version) for name, version in index["versions"].items()}
-        self.given = self._by_path(index["given"])
-        tape = self._scope(index["scope"], ()), float(index["epsilon"])
-        self.past = Past(self._by_path(index["outputs"]), lambda: tape)
+        self.given, self.outputs = self._by_path(index["given"]), self._by_path(index["outputs"])
+        self.tape = Tape(self._scope(index["scope"]), float(index["epsilon"]))
 
     @classmethod
-    def of(
-        cls,
-        arrays: Arrayed,
-        scope: Scope,
-        call: tuple[PyTree, PyTree],
-        given: dict[str, np.ndarray],
-        outputs: dict[str, np.ndarray],
-        facts: dict[str, Any],
-    ) -> "Recording":
+    def of(cls, version: Version) -> "Recording":
+        taper = _WholeTaper()
+        arrays, (scope, epsilon) = taper.arrays, version.tape(taper)
         lines: dict[tuple[str, tuple[Frame, ...]], int] = {}
-
-        @functools.cache
-        def line(name: str, frames: Callable[[], tuple[Frame, ...]]) -> int:
-            return lines.setdefault((name, _portable(frames())), len(lines))
 
         def described(scope: Scope) -> dict[str, Any]:
             entries = [
-                [line(e.name, e.frames), *map(arrays.number, [e.result, *e.operands])] for e in scope.entries
+                [
+                    lines.setdefault((e.name, e.frames()), len(lines)),
+                    *map(arrays.number, [e.result, *e.operands]),
+                ]
+                for e in scope.entries
             ]
             loops = [
                 {
@@ -142,14 +135,13 @@ class Recording:
                 for loop in scope.loops
             ]
             ins, outs = (list(map(arrays.number, each)) for each in (scope.ins, scope.outs))
-            step = scope.entries[0].steps[-1:] if scope.entries else ()
-            return {"step": step, "ins": ins, "entries": entries, "loops": loops, "outs": outs}
+            return {"ins": ins, "entries": entries, "loops": loops, "outs": outs}
 
-        index = {"format_version": FORMAT_VERSION, **facts, "scope": described(scope)}
-        index["call"] = arguments.described(call, arrays.store)
-        for name, by_path in (("given", given), ("outputs", outputs)):
+        index = {"format_version": FORMAT_VERSION, "versions": version.packages(), "epsilon": epsilon}
+        index["call"], index["scope"] = arguments.described(version.arguments, arrays.store), described(scope)
+        for name, by_path in (("given", version.given), ("outputs", version.outputs)):
             index[name] = {path: arrays.store(x) for path, x in by_path.items()}
-        index["lines"] = [[name, list(map(dataclasses.astuple, frames))] for name, frames in lines]
+        index["lines"] = [[name, list(map(_portable, frames))] for name, frames in lines]
         return cls(index | {"arrays": arrays.table}, bytes(arrays.numbers))
 
     @classmethod
@@ -158,11 +150,11 @@ class Recording:
         try:
             contents = file.read_bytes()
         except OSError as error:
-            raise ValueError(f"Cannot read the recording {file}: {error.strerror}.") from error
+            raise RecordingError(f"Cannot read the recording {file}: {error.strerror}.") from error
         # A zip begins with its first member's name, so even a truncated one can be told from a foreign file.
         if not (contents.startswith(b"PK") and _INDEX.encode() in contents[:100]):
             what = "is not a recording" if len(contents) > 100 else "is truncated, or is not a recording"
-            raise ValueError(f"{file} {what}. `js.record(fn, *args).save(path)` makes one.")
+            raise RecordingError(f"{file} {what}.", "`js.record(fn, *args).save(path)` makes one.")
         try:
             with zipfile.ZipFile(io.BytesIO(contents)) as archive:
                 if max(member.file_size for member in archive.filelist) > 2 * MOST_BYTES:
@@ -171,10 +163,10 @@ class Recording:
                 if index["format_version"] == FORMAT_VERSION:
                     return cls(index, archive.read(_NUMBERS), str(path))
         except Exception as error:  # zipfile, lzma, json and NumPy each have their own
-            raise ValueError(f"The recording {file} is truncated or damaged ({error}).") from error
-        raise ValueError(
-            f"{file} has format_version {index['format_version']}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade jaxrl-sentinel."
+            raise RecordingError(f"The recording {file} is truncated or damaged ({error}).") from error
+        raise RecordingError(
+            f"{file} has format_version {index['format_version']}, and this release reads {FORMAT_VERSION}.",
+            "Upgrade jaxrl-sentinel.",
         )
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -207,6 +199,14 @@ class Recording:
             draft.unlink(missing_ok=True)
         return file
 
+    def has_the_values_of(self, other: "Recording") -> bool:
+        """Whether the two differ at most in their lines and versions."""
+        paths = [(list(each.given), list(each.outputs)) for each in (self, other)]
+        keys = [[(known.key, known.x.shape) for known in each._known] for each in (self, other)]
+        return (
+            paths[0] == paths[1] and keys[0] == keys[1] and self._index["outputs"] == other._index["outputs"]
+        )
+
     def arguments(self) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
         """The recorded call's positional and keyword arguments."""
         try:
@@ -222,19 +222,21 @@ class Recording:
     def _by_path(self, numbers: dict[str, int]) -> dict[str, np.ndarray]:
         return {path: self._known[number].x for path, number in numbers.items()}
 
-    def _scope(self, data: dict[str, Any], outer: tuple[int, ...]) -> Scope:
+    def _scope(self, data: dict[str, Any]) -> Scope:
         def known(numbers: list[int]) -> list[Known]:
             return [self._known[number] for number in numbers]
 
-        steps, loops = (*outer, *data["step"]), []
+        loops: list[OldLoop] = []
         entries = [
-            Entry(*self._lines[line], steps, known(operands), self._known[result])
+            Entry(self._names[line], self._frames[line], known(operands), self._known[result])
             for line, result, *operands in data["entries"]
         ]
         for loop in data["loops"]:
-            scopes = [self._scope(each, steps) for each in loop["iterations"]]
-            loops.append(KeptLoop(loop["is_while"], len(scopes), known(loop["operands"]), loop["position"], scopes))
-        return Scope(known(data["ins"]), entries, list(loops), known(data["outs"]))
+            scopes = [self._scope(each) for each in loop["iterations"]]
+            loops.append(
+                KeptLoop(loop["is_while"], len(scopes), known(loop["operands"]), loop["position"], scopes)
+            )
+        return Scope(known(data["ins"]), entries, loops, known(data["outs"]))
 
 
 def _array(numbers: bytes, dtype: str, shape: list[int], offset: int) -> np.ndarray:
@@ -248,13 +250,9 @@ def _frames(data: list[list[Any]]) -> Callable[[], tuple[Frame, ...]]:
     return lambda: frames
 
 
-def _portable(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """The innermost frame, without the folders of this machine."""
-
-    def shortened(frame: Frame) -> Frame:
-        if frame.library_path:
-            return dataclasses.replace(frame, file=f"site-packages/{frame.library_path.as_posix()}")
-        file = Path(frame.position.rpartition(":")[0])
-        return dataclasses.replace(frame, file=file.name if file.is_absolute() else file.as_posix())
-
-    return tuple(map(shortened, frames[:1]))
+def _portable(frame: Frame) -> tuple[str, int, str, str]:
+    """Without the folders of this machine."""
+    file = Path(frame.position.rpartition(":")[0])
+    if frame.library_path:
+        file = "site-packages" / frame.library_path
+    return file.name if file.is_absolute() else file.as_posix(), frame.line, frame.function, frame.code

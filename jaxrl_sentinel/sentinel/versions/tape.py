@@ -1,4 +1,4 @@
-"""Every value that the old version computes, with the operation, line and loop step that made it."""
+"""Every value that the old version computes, with the operation and line that made it."""
 
 import abc
 import dataclasses
@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, take_step
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import LoopRun, Runner, taken_branches
-from jaxrl_sentinel.sentinel.replay.source import Frame
+from jaxrl_sentinel.sentinel.replay.source import Frame, line_at
 
 # To compile an operation takes about as long as to run it this many times by itself.
 _STEPS_A_COMPILATION = 32
@@ -22,6 +22,11 @@ RESHAPES = frozenset(
     "broadcast_in_dim constant optimization_barrier probe reshape shard squeeze unshard".split()  # noqa: SIM905
 )
 """These give the same elements in the same order, so they are never to blame."""
+PARTS = frozenset({"slice", "split", "unstack"})
+MOVES = PARTS | frozenset(
+    """all_gather concatenate dynamic_slice dynamic_update_slice gather pad ppermute rev scatter sort stack
+    transpose""".split()  # noqa: SIM905
+)
 
 
 def key_of(x: np.ndarray) -> int:
@@ -43,8 +48,7 @@ class Entry:
     """One result of one execution of an operation."""
 
     name: str
-    frames: Callable[[], tuple[Frame, ...]]
-    steps: tuple[int, ...]
+    frames: Callable[[], tuple[Frame, ...]]  # the innermost, if it is known
     operands: Sequence[Known]
     result: Known
 
@@ -106,7 +110,6 @@ class RerunLoop(OldLoop):
 
     taper: "Taper"
     run: LoopRun
-    steps: tuple[int, ...]
     _start: int = 0
     _stop: int = 0
     _carry: Arrays = ()  # before iteration `_start`
@@ -119,8 +122,7 @@ class RerunLoop(OldLoop):
     def iteration(self, number: int) -> Scope:
         self._reach(number)
         ins = [*self.run.consts, *self._carry_before(number), *take_step(self.run.xs, number)]
-        steps = (*self.steps, self.run.step(number))
-        return self.taper.scope(self.run.loop.body, [Known.of(np.array(x)) for x in ins], steps)
+        return self.taper.scope(self.run.loop.body, [Known.of(np.array(x)) for x in ins])
 
     def rows(self, start: int, stop: int) -> Arrays:
         self._reach(start)
@@ -139,6 +141,11 @@ class RerunLoop(OldLoop):
             self._start, self._stop, self._stacks = next(
                 self.run.chunks(self._carry, self._stop, self.length)
             )
+
+
+def _line(op: Op) -> tuple[Frame, ...]:
+    expression = op.site.expression()
+    return () if expression is None else (Frame.at(expression[0], line_at(*expression)),)
 
 
 def operations_in(block: Block) -> int:
@@ -175,9 +182,9 @@ class Taper:
         self._runner = runner
         self._constant = functools.cache(lambda var: Known.of(var.value))
 
-    def scope(self, block: Block, ins: list[Known], steps: tuple[int, ...] = ()) -> Scope:
+    def scope(self, block: Block, ins: list[Known]) -> Scope:
         scope = Scope(ins)
-        scope.outs = self._block(block, ins, scope, steps)
+        scope.outs = self._block(block, ins, scope)
         return scope
 
     def most_kept(self, loop: Loop) -> float:
@@ -187,7 +194,7 @@ class Taper:
     def results(self, op: Op, ins: Arrays) -> list[Known]:
         return list(map(Known.of, self._runner.run(op, ins)))
 
-    def _block(self, block: Block, ins: list[Known], scope: Scope, steps: tuple[int, ...]) -> list[Known]:
+    def _block(self, block: Block, ins: list[Known], scope: Scope) -> list[Known]:
         env = dict(zip(block.ins, ins, strict=True))
 
         def read(variables: list[Var]) -> list[Known]:
@@ -196,34 +203,34 @@ class Taper:
         for op in block.ops:
             operands = read(op.ins)
             if isinstance(op, Loop):
-                outs = self._loop(op, operands, scope, steps)
+                outs = self._loop(op, operands, scope)
             elif isinstance(op, Branch):
-                outs = self._branch(op, operands, scope, steps)
+                outs = self._branch(op, operands, scope)
             else:
                 outs = self.results(op, [each.x for each in operands])
             for out in outs:
                 used = [operands[0], out] if isinstance(op, Branch) else [] if op.blocks else operands
-                scope.entries.append(Entry(op.name, op.site.frames, steps, used, out))
+                scope.entries.append(Entry(op.name, functools.partial(_line, op), used, out))
             env.update(zip(op.outs, outs, strict=True))
         return read(block.outs)
 
-    def _branch(self, op: Branch, ins: list[Known], scope: Scope, steps: tuple[int, ...]) -> list[Known]:
+    def _branch(self, op: Branch, ins: list[Known], scope: Scope) -> list[Known]:
         outs: list[Known] = []
         for block, taken in taken_branches(op, ins[0].x):
-            new = self._block(block, ins[1:], scope, steps)
+            new = self._block(block, ins[1:], scope)
             outs = [Known.of(merged(taken, a.x, b.x)) for a, b in zip(new, outs, strict=False)] or new
         return outs
 
-    def _loop(self, loop: Loop, ins: list[Known], scope: Scope, steps: tuple[int, ...]) -> list[Known]:
+    def _loop(self, loop: Loop, ins: list[Known], scope: Scope) -> list[Known]:
         run, most = LoopRun(self._runner, loop, [each.x for each in ins]), self.most_kept(loop)
         consts, carry, _ = loop.split(ins)
         scopes: list[Scope] = []
         while goes_on(loop, len(scopes), [each.x for each in carry]):
             if max(loop.length, len(scopes) + 1) > most:
-                scope.loops.append(RerunLoop(loop.is_while, run.length, ins, len(scope.entries), self, run, steps))
+                scope.loops.append(RerunLoop(loop.is_while, run.length, ins, len(scope.entries), self, run))
                 return list(map(Known.of, run.results()))
             xs = list(map(Known.of, take_step(run.xs, len(scopes))))
-            scopes.append(self.scope(loop.body, consts + carry + xs, (*steps, run.step(len(scopes)))))
+            scopes.append(self.scope(loop.body, consts + carry + xs))
             carry = scopes[-1].outs[: loop.n_carry]
         scope.loops.append(KeptLoop(loop.is_while, len(scopes), ins, len(scope.entries), scopes))
         ys = [

@@ -60,7 +60,9 @@ class Value:
         """
         x = np.where(where, counterpart.reshape(self.x.shape).astype(self.x.dtype), self.x)
         if np.all(where):
-            return Value(x, self.made, None, () if np.array_equal(x, self.x) else [self.x] * SHADOWS, self.peak)
+            return Value(
+                x, self.made, None, () if np.array_equal(x, self.x) else [self.x] * SHADOWS, self.peak
+            )
         shadows = [np.where(where, self.x, shadow) for shadow in self.shadows]
         return Value(x, self.made, None, shadows, self.peak).blamed(np.where(where, NOBODY, self.blames))
 

@@ -47,7 +47,9 @@ def work_taken_out_of_a_loop():
     def new(rewards, values, dones):
         keep = 0.99 - 0.99 * dones
         deltas = (rewards - values[:-1]) + values[1:] * keep
-        return lax.scan(lambda a, row: (row[0] + row[1] * a,) * 2, 0.0, (deltas, 0.95 * keep), reverse=True)[1]
+        return lax.scan(lambda a, row: (row[0] + row[1] * a,) * 2, 0.0, (deltas, 0.95 * keep), reverse=True)[
+            1
+        ]
 
     return new, advantages, episode(32)
 
@@ -123,7 +125,9 @@ def a_limit_is_gone():
 def chaos_with_another_layout_of_the_state():
     def new(state):
         def step(s, _):
-            slope = jnp.stack([10 * s[1] - 10 * s[0], 28 * s[0] - s[0] * s[2] - s[1], s[0] * s[1] - s[2] * 8 / 3])
+            slope = jnp.stack(
+                [10 * s[1] - 10 * s[0], 28 * s[0] - s[0] * s[2] - s[1], s[0] * s[1] - s[2] * 8 / 3]
+            )
             s = s + slope / 100
             return s, s[0]
 
@@ -242,7 +246,7 @@ def a_cond_becomes_a_where():
     def old(x):
         return lax.cond(x.sum() < 5, jnp.tanh, jnp.exp, x) / 3
 
-    return lambda x: jnp.where(5 > x.sum(), jnp.tanh(x), jnp.exp(x)) * (1 / 3), old, (X,)
+    return lambda x: jnp.where(~(x.sum() >= 5), jnp.tanh(x), jnp.exp(x)) * (1 / 3), old, (X,)
 
 
 @pair()

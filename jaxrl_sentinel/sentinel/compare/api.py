@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Literal, cast
 
 import jax
+import numpy as np
 
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.compare import advice, origin
-from jaxrl_sentinel.sentinel.compare.sides import NAMES, Against, Difference, Judge, Sides
+from jaxrl_sentinel.sentinel.compare.sides import NAMES, Against, Difference, Judge, Sides, errors
 from jaxrl_sentinel.sentinel.replay import text
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, first_index
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.context import replaying
 from jaxrl_sentinel.sentinel.replay.operations import Number, Operation
+from jaxrl_sentinel.sentinel.replay.precision import widen
+from jaxrl_sentinel.sentinel.replay.wraps import Wraps
 from jaxrl_sentinel.sentinel.report import Place, Report, Row
 from jaxrl_sentinel.sentinel.versions import Old, Recording, VersionComparison, compare_versions
 
@@ -43,11 +47,19 @@ class Comparison(Report):
     def headline(self) -> str:
         return f"{self.verdict}: {self._finding()}"
 
+    @property
+    def _reference(self) -> str:
+        return (
+            "64-bit integers" if self.cause == "integer_wrap" else _REFERENCES.get(self.against, self.against)
+        )
+
     def _finding(self) -> str:
-        reference = _REFERENCES.get(self.against, self.against)
+        reference = self._reference
         if self.verdict == "agrees":
             return f"every output matches {reference}, to within its own precision"
         who = f"{self.origin.primitive}{text.at(self.origin)}" if self.origin else "the function"
+        if self.cause == "integer_wrap":
+            return f"{who} wraps, and gives another result than {reference}"
         if self.digits_lost is None or self.digits is None:
             return f"{who} gives another result than {reference}"
         return f"{who} loses {self.digits_lost:.1f} of {self.digits:.1f} digits, against {reference}"
@@ -59,8 +71,7 @@ class Comparison(Report):
             looks_right = text.number(self.exact) == text.number(self.origin.result.value)
             yield "should be", (str(self.exact) if looks_right else text.number(self.exact)) + again
         if self.output is not None:
-            reference = _REFERENCES.get(self.against, self.against)
-            numbers = f"{text.number(self.value)}, and {text.number(self.reference)} with {reference}"
+            numbers = f"{text.number(self.value)}, and {text.number(self.reference)} with {self._reference}"
             yield "reaches" if self.origin else "output", f"{self.output}: {numbers}"
         yield "note", self.note
         yield "remedy", self.remedy
@@ -110,6 +121,9 @@ def compare(
         if not (isinstance(against, jax.Device) or (isinstance(against, str) and against in NAMES)):
             return compare_versions(fn, args, kwargs, _as_old(against))
         sides = Sides(Call.of(fn, args, kwargs), against)
+        wrapped = _wrapped(sides) if against == "float64" else None
+        if wrapped:
+            return wrapped
         difference = Judge(sides).worst()
         if difference is None:
             return Comparison("agrees", str(against))
@@ -126,6 +140,41 @@ def _as_old(against: object) -> Old:
             f"path, not {against!r}."
         )
     return cast(Old, against)
+
+
+def _wrapped(sides: Sides) -> Comparison | None:
+    """The report for an integer that wraps and changes an output. float64 would leave that as it is."""
+    wraps = Wraps(sides.program, sides.ins)
+    if not wraps:
+        return None
+    exact = wraps.outputs(wrapping=False)
+
+    def changes(outs: Arrays) -> list[np.ndarray]:
+        """For each element, its relative error if that is more than the rounding of another order of sums."""
+        pairs = [
+            (errors(x, right), np.nan_to_num(np.abs(widen(right))))
+            for x, right in zip(outs, exact, strict=True)
+        ]
+        return [np.where(error > 1e-4 * size, error / size, 0) for error, size in pairs]
+
+    wrap = wraps.first(lambda outs: any(map(np.any, changes(outs))))
+    if wrap is None:
+        return None
+    outs = wraps.outputs(wrapping=True)
+    sizes = changes(outs)
+    output = int(np.argmax([size.max(initial=0) for size in sizes]))
+    index = first_index(sizes[output] == sizes[output].max())
+    return Comparison(
+        "differs",
+        str(sides.against),
+        Place(sides.paths[output], index),
+        outs[output][index].item(),
+        exact[output][index].item(),
+        origin=wrap.operation,
+        exact=wrap.exact,
+        cause="integer_wrap",
+        remedy=wrap.remedy,
+    )
 
 
 def _explained(sides: Sides, difference: Difference) -> Comparison:

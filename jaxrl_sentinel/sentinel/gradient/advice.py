@@ -43,6 +43,12 @@ _KINK = (
     "harmless if training soon leaves the point. If it starts or rests there, add a little noise to the "
     "start, or smooth the switch with `jax.nn.softplus` or `jax.nn.sigmoid`."
 )
+_JUMP = (
+    "The function is not continuous where `{name}` switches, so the value itself may be wrong here. Check "
+    "that the cases on both sides, and the tie between them, give the same result: at a whole number, "
+    "`ceil(x)` is `floor(x)` and not `floor(x) + 1`. If the jump is meant, the gradient does not see it, so "
+    "smooth it with `jax.nn.sigmoid`."
+)
 _CUTS = {
     ("argmax", "argmin", "sort", "top_k"): (
         "An index has no derivative. Use `jax.nn.softmax` in place of the choice, or a loss on the scores "
@@ -74,6 +80,10 @@ def for_wrong(op: Op) -> str:
 
 def for_kink(op: Op) -> str:
     return _named(_KINK, op)
+
+
+def for_jump(op: Op) -> str:
+    return _named(_JUMP, op)
 
 
 def for_cut(op: Op) -> str:

@@ -13,7 +13,7 @@ from jaxrl_sentinel.sentinel.gradient.differences import Differences, Method
 from jaxrl_sentinel.sentinel.gradient.faults import Fault, Search
 from jaxrl_sentinel.sentinel.gradient.frozen import Suspects
 from jaxrl_sentinel.sentinel.gradient.problem import Problem
-from jaxrl_sentinel.sentinel.gradient.report import GradientReport, Growth
+from jaxrl_sentinel.sentinel.gradient.report import GradientReport, Growth, Jump
 from jaxrl_sentinel.sentinel.locate import locate
 from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.call import Call
@@ -204,7 +204,16 @@ class Check:
         move = fault.direction[inputs[0]] if len(inputs) == 1 else 1
         unit = move * (fault.weights[outputs[0]] if len(outputs) == 1 else 1)
         left, right = (fault.summed.left[-1, 0], fault.summed.right[-1, 0])[:: 1 if move > 0 else -1]
-        remedy = advice.for_kink if fault.kind == "kink" else advice.for_wrong
+        remedy, jump = advice.for_kink if fault.kind == "kink" else advice.for_wrong, None
+        if fault.kind == "kink" and fault.summed.jump[0]:
+            # What the smallest step changes is the jump alone, to the digits that are shown.
+            step = fault.slopes.steps[-1] * abs(move / unit)
+            sides = (-left * np.sign(unit) * step, right * np.sign(unit) * step)
+            largest = max(map(abs, sides))
+            remedy, jump = (
+                advice.for_jump,
+                Jump(*(float(x) if abs(x) > 1e-3 * largest else 0.0 for x in sides)),
+            )
         return GradientReport(
             fault.kind,
             found and found.operation,
@@ -214,6 +223,7 @@ class Check:
             left=float(left / unit),
             right=float(right / unit),
             modes=tuple(mode.name for mode in self._checked[: self._checked.index(fault.mode) + 1]),
+            jump=jump,
             remedy=remedy(found.op) if found else advice.UNEXPLAINED,
             note=_RESCALED if fault.method.stepwise else _SEVERAL if len(inputs) + len(outputs) > 2 else None,
         )

@@ -65,13 +65,26 @@ class Slopes:
 
     @functools.cached_property
     def kink(self) -> np.ndarray:
-        """For each output, the size of a gap that stays as the step shrinks, or grows as a jump's does."""
+        """For each output, the size of a gap that stays as the step shrinks, or of a jump's slope."""
         gaps = (self.right - self.left)[-3:]
         ratios = gaps[1:] / gaps[:-1]
         stays = ((ratios > 0.7) & (ratios < 1.4)).all(0)
-        jumps = (np.abs(ratios / RATIO - 1) < 0.01).all(0)
-        is_clear = np.abs(gaps[-1]) > 1e3 * self.rounding / self.steps[-1]
-        return np.where((stays | jumps) & is_clear, np.abs(gaps[-1]), 0)
+        return np.maximum(np.where(stays, self._if_clear(gaps[-1]), 0), self.jump)
+
+    @functools.cached_property
+    def jump(self) -> np.ndarray:
+        """For each output, the size of a slope that grows as the step shrinks, because the value jumps.
+
+        It shows in the gap, unless the point's value lies halfway, as that of `sign` does.
+        """
+        sizes = []
+        for slopes in ((self.right - self.left)[-3:], self.central[-3:]):
+            grows = (np.abs(slopes[1:] / slopes[:-1] / RATIO - 1) < 0.01).all(0)
+            sizes.append(np.where(grows, self._if_clear(slopes[-1]), 0))
+        return np.maximum(*sizes)
+
+    def _if_clear(self, slope: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(slope) > 1e3 * self.rounding / self.steps[-1], np.abs(slope), 0)
 
     def weighted(self, weights: np.ndarray) -> "Slopes":
         """Those of one output, which is the weighted sum of these."""

@@ -17,6 +17,14 @@ class Growth:
     steps: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Jump:
+    """The output just to either side of the point, less the output at the point."""
+
+    left: float
+    right: float
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class GradientReport(Report):
     """Whether JAX's derivative of a function is its slope. Print it, or call `to_dict()`."""
@@ -33,6 +41,7 @@ class GradientReport(Report):
     unchecked: tuple[str, ...] = ()  # outputs whose slope could not be measured
     remedy: str | None = None
     note: str | None = None
+    jump: Jump | None = None  # for a kink at which the value itself is not continuous
 
     @property
     def headline(self) -> str:
@@ -47,6 +56,8 @@ class GradientReport(Report):
             return f"JAX's derivative is the slope{extent}{manner}"
         if self.verdict == "cut":
             return f"{self.input} reaches {self._end} only through {name}{where}, which has no slope"
+        if self.jump is not None:
+            return f"{name} switches{where}, and the value jumps"
         if self.verdict == "kink":
             return f"{name} switches{where}, so the slopes to the left and right differ"
         if self.origin is None:
@@ -59,7 +70,13 @@ class GradientReport(Report):
 
     def rows(self) -> Iterator[Row]:
         yield from text.origin_rows(self.origin)
-        if self.derivative is not None and self.left is not None and self.right is not None:
+        if self.jump is not None:
+            yield "jump of", f"{self.output} as {self.input} moves"
+            yield (
+                "measured",
+                f"{self.jump.left:+.4g} just to the left, {self.jump.right:+.4g} just to the right",
+            )
+        elif self.derivative is not None and self.left is not None and self.right is not None:
             yield "slope of", f"{self.output} with respect to {self.input}"
             yield "JAX gives", f"{self.derivative + 0:.5g}, in {self.modes[-1]} mode"
             sides = f"{self.left + 0:.5g} to the left, {self.right + 0:.5g} to the right"

@@ -13,6 +13,8 @@ Read it in this order:
 After the search, each of these adds one finding:
 
     remedies     the likely cause, and what to do about it
+    operand      how an operand left its domain, and so whether a clip is right
+    members      which member of each `vmap` failed, and which others did
     growth       how fast a loop's carry grew before it overflowed
     probes       the probes before and after the fault
     fusion       the operations that fail only when they are compiled together

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate import trials
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element, Growth
 from jaxrl_sentinel.sentinel.locate.growth import find_growth
+from jaxrl_sentinel.sentinel.locate.members import mapped_axes
 from jaxrl_sentinel.sentinel.locate.nonfinite import made_finite, nans
 from jaxrl_sentinel.sentinel.locate.probes import find_probes
-from jaxrl_sentinel.sentinel.locate.remedies import advise
+from jaxrl_sentinel.sentinel.locate.remedies import Advice, advise
 from jaxrl_sentinel.sentinel.locate.search import decisions
 from jaxrl_sentinel.sentinel.locate.search.backward import Search
 from jaxrl_sentinel.sentinel.locate.search.events import Event
@@ -22,7 +22,6 @@ from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm
 from jaxrl_sentinel.sentinel.replay.context import report_progress
 from jaxrl_sentinel.sentinel.replay.operations import Operation
-from jaxrl_sentinel.sentinel.replay.source import primitives_of_expression
 
 _ROUNDS = 6
 
@@ -34,7 +33,7 @@ def located(
     origin, later = origins[0], list(search.events.follow(origins[0].tag))
     firsts = {event.kind: event for event in reversed(later) if event.kind in ("inf_to_nan", "collective")}
     chain = sorted(firsts.values(), key=lambda event: event.position.path)
-    cause, first = _advised(traced, search, origin, growth)
+    advice, first = _advised(traced, search, origin, growth)
     return Diagnosis(
         "located",
         origin=first,
@@ -42,8 +41,10 @@ def located(
         chain=tuple(event.operation() for event in chain),
         probes=find_probes(traced.top, origin, later),
         growth=growth,
-        cause=cause,
-        remedy=first.remedy,
+        cause=advice.cause,
+        remedy=advice.remedy,
+        note=advice.note,
+        guard_hides=advice.guard_hides,
     )
 
 
@@ -65,18 +66,17 @@ def with_remedy_tried(diagnosis: Diagnosis, traced: Traced, origins: Sequence[Ev
         if not new:
             break
         known += new
-        operations += tuple(_advised(traced, search, event)[1] for event in new)
+        operations += tuple(_advised(trial, search, event)[1] for event in new)
     tried = all(map(trials.is_the_remedy, known))
     return dataclasses.replace(diagnosis, origins=operations, cured=gone if tried else None)
 
 
 def _advised(
     traced: Traced, search: Search, origin: Event, growth: Growth | None = None
-) -> tuple[str | None, Operation]:
-    site = origin.op.site
-    staged = primitives_of_expression(site, jaxprs.split(traced.closed)[0]) | site.jax_functions()
-    cause, remedy = advise(origin, list(search.events.follow(origin.tag)), staged, growth)
-    return cause, dataclasses.replace(origin.operation(), remedy=remedy)
+) -> tuple[Advice, Operation]:
+    advice = advise(traced, origin, list(search.events.follow(origin.tag)), growth)
+    axes = mapped_axes(traced.program, search, origin)
+    return advice, dataclasses.replace(origin.operation(), remedy=advice.remedy, axes=axes)
 
 
 Suspect = Event | int
@@ -151,7 +151,7 @@ class Suspects:
             origins = [first] if growth else [each for each in suspects if isinstance(each, Event)]
             diagnosis = located(traced, self._search, origins, growth)
         at = next((f" at {frame.position}" for frame in decision.op.site.frames()), "")
-        note = f"The value went into `{decision.op.name}`{at}, {consequence}"
+        note = f"The value went into `{decision.op.name}`{at}, {consequence} {diagnosis.note or ''}".strip()
         return dataclasses.replace(diagnosis, note=note)
 
     def blame_guilty(

@@ -55,6 +55,7 @@ class Growth:
     horizon: int  # this many steps stayed finite
     safe_horizon: int  # the square of the carry stayed finite for this many steps
     substeps: int | None = None  # if the steps counted here are substeps, how many make one step of the loop
+    reconstructed: bool = False  # the value is a state that an adjoint solves backwards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,11 @@ class Diagnosis(Report):
     note: str | None = None
     # `origin`, and every other line that would spoil the output by itself.
     origins: tuple[Operation, ...] = ()
-    cured: bool | None = None  # whether the remedies removed the fault, if they were tried in the replay
+    cured: bool | None = (
+        None  # whether guarding those lines removed the fault, if that was tried in the replay
+    )
+    guard_hides: bool = False  # the operand is wrong, so a guard is no remedy
+    at: dict[str, Number] | None = None  # the labels that a watched call was given
     error: str | None = None  # what the function raised
     # The argument whose infinity `origin` turned into a NaN.
     infinite_argument: str | None = dataclasses.field(default=None, metadata=UNLISTED)
@@ -104,7 +109,7 @@ class Diagnosis(Report):
     @property
     def finding(self) -> str:
         """The headline without the verdict."""
-        if self.origin is not None:
+        if self.origin is not None and self.input is None:
             made = text.number(self.origin.result.value)
             return f"{self.origin.primitive} made {made}{text.at(self.origin)}, {self.origin.phase} pass"
         if self.input is not None:
@@ -115,6 +120,7 @@ class Diagnosis(Report):
 
     def rows(self) -> Iterator[Row]:
         yield from text.origin_rows(self.origin)
+        yield "at", text.labels(self.at) if self.at else None
         if self.input is not None:
             yield "argument", _element(self.input)
         if self.piece is not None:
@@ -132,7 +138,7 @@ class Diagnosis(Report):
         yield "remedy", self.remedy
         yield from _other_origins(self.origins)
         if self.cured is not None:
-            yield "tried", _trial(self.cured, len(self.origins))
+            yield "tried", _trial(self.cured, len(self.origins), self.guard_hides)
 
     def placed(self, steps: tuple[int, ...] = (), replica: int | None = None) -> "Diagnosis":
         """For a call that was replayed by itself: with the steps of the loops around it, and its device."""
@@ -188,8 +194,10 @@ def _other_origins(origins: Sequence[Operation]) -> Iterator[Row]:
             yield "remedy", str(origin.remedy)
 
 
-def _trial(cured: bool, lines: int) -> str:
+def _trial(cured: bool, lines: int, hides: bool) -> str:
     where = "that line" if lines == 1 else "both lines" if lines == 2 else f"all {lines} lines"
+    if cured and hides:
+        return f"With {where} guarded, the replay finds no other fault. But a guard only hides this one."
     return f"With {where} guarded in the replay, the fault {'is gone' if cured else 'remains'}."
 
 
@@ -227,8 +235,9 @@ def _probes(probes: Probes) -> str:
 def _growth(growth: Growth) -> str:
     step = "step" if growth.substeps is None else "substep"
     each = f", with {growth.substeps:,} substeps to a step" if growth.substeps else ""
+    what = "reconstructed state" if growth.reconstructed else growth.of
     return (
-        f"The {growth.of} grows {growth.per_step:.3g}× a {step}{each}. It stays finite for "
+        f"The {what} grows {growth.per_step:.3g}× a {step}{each}. It stays finite for "
         f"{growth.horizon:,} {step}s, and its square for {growth.safe_horizon:,}."
     )
 

@@ -8,16 +8,21 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
 from jaxrl_sentinel.sentinel.locate.search.events import Event
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, magnitude
+from jaxrl_sentinel.sentinel.replay.dependence import Dependence, Marks, union
+from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op
 from jaxrl_sentinel.sentinel.replay.runner import BlockRun, LoopRun
 
 # Growth is gradual if it multiplies the carry by at least this much, over at least this many steps, of which
 # none accounts for more than this share of its logarithm. Repeated squaring has a share of one half.
 _FACTOR, _STEPS, _SHARE = 100.0, 3, 0.6
+
+_COPIES = ("convert_element_type", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "select_n")
 
 Path = tuple[int, ...]
 
@@ -27,6 +32,7 @@ class _History(NamedTuple):
     backward: bool
     skipped: int = 0  # the steps before the first of `sizes`
     substeps: int | None = None
+    reconstructed: bool = False
 
 
 def find_growth(top: BlockRun, origin: Event) -> Growth | None:
@@ -45,7 +51,9 @@ def find_growth(top: BlockRun, origin: Event) -> Growth | None:
             safe = int(np.argmax(np.append(history.sizes, np.inf) > largest**0.5)) - 1
             of: Literal["gradient", "value"] = "gradient" if history.backward else "value"
             horizon = history.skipped + len(history.sizes) - 1
-            return Growth(of, rate, horizon, history.skipped + max(safe, 0), history.substeps)
+            return Growth(
+                of, rate, horizon, history.skipped + max(safe, 0), history.substeps, history.reconstructed
+            )
     return None
 
 
@@ -55,19 +63,51 @@ def _histories(top: BlockRun, path: Path) -> Iterator[_History]:
     A growing value often leaves its loop finite, and overflows when a norm or an optimiser squares it.
     """
     runs = list(top.follow(path))
-    for run, index in runs[:-1]:
-        if isinstance(run.block.ops[index], Loop):
-            yield from _of_loop(run, index, path[len(run.position.path) + 1 :])
+    loops = [(run, index) for run, index in runs[:-1] if isinstance(run.block.ops[index], Loop)]
+    for run, index in loops:
+        yield from _of_reconstruction(top.block, _loop_run(run, index), path[len(run.position.path) + 1])
+    for run, index in loops:
+        yield from _of_loop(run, index, path[len(run.position.path) + 1 :])
     for run, index in reversed(runs):
         feeding = set(run.block.pruned_to(run.block.ops[index].ins).ops)
         whole = BlockRun.of(run.runner, run.block, run.ins, lambda op, _: bool(op.blocks), run.position)
         for earlier in reversed(range(index)):
             loop = run.block.ops[earlier]
             if isinstance(loop, Loop) and loop in feeding:
+                yield from _of_reconstruction(top.block, _loop_run(whole, earlier), None)
                 yield from _of_loop(whole, earlier, None)
         sizes = _unrolled(run, index)
         if len(sizes):
             yield _History(sizes, run.block.ops[index].site.backward)
+
+
+def _of_reconstruction(program: Block, loop_run: LoopRun, stop: int | None) -> Iterator[_History]:
+    """That of the carries which start from a forward loop's result, in a loop that goes back in time.
+
+    A cotangent starts from a seed or a product. So such a carry is a state, which is being solved backwards.
+    """
+    loop = loop_run.loop
+    if loop.site.backward:
+        files = (code.co_filename for eqn in loop.site.outwards() for code, _ in jaxprs.call_stack(eqn))
+        is_written = any(file.endswith("custom_derivatives.py") for file in files)
+    else:
+        is_written = loop.reverse and not loop.site.loop_depth()
+    if not is_written:  # JAX's own backward loops carry only cotangents
+        return
+
+    def transfer(op: Op, ins: list[Marks]) -> list[Marks]:
+        if op.name in _COPIES or numpy_move(op):
+            return [union(x for x, var in zip(ins, op.ins, strict=True) if is_float(var.dtype))] * len(
+                op.outs
+            )
+        is_state = not op.site.backward and op.site.loop_depth() > 0
+        return [int(is_state and is_float(var.dtype)) for var in op.outs]
+
+    copied = Dependence(program, [0] * len(program.ins), transfer)
+    states = [i for i, var in enumerate(loop.split(loop.ins)[1]) if copied[var]]
+    if states:
+        sizes = _magnitudes(loop_run, loop_run.length if stop is None else stop, states)
+        yield _History(sizes, backward=False, reconstructed=True)
 
 
 def _of_loop(run: BlockRun, index: int, until: Path | None) -> Iterator[_History]:
@@ -135,12 +175,12 @@ def _loop_run(run: BlockRun, index: int) -> LoopRun:
     return LoopRun(run.runner, loop, run.operands(index))
 
 
-def _magnitudes(loop_run: LoopRun, stop: int) -> np.ndarray:
-    """The size of the carry before each iteration, up to and including `stop`."""
+def _magnitudes(loop_run: LoopRun, stop: int, only: list[int] | None = None) -> np.ndarray:
+    """The size of the carry, or of `only` these parts, before each iteration, up to and including `stop`."""
     chunks = itertools.chain(
         [[c[None] for c in loop_run.init]], (s for _, _, s in loop_run.chunks(loop_run.init, 0, stop))
     )
-    floats = [i for i, c in enumerate(loop_run.init) if is_float(c.dtype)]
+    floats = [i for i, c in enumerate(loop_run.init) if is_float(c.dtype) and (only is None or i in only)]
     if not floats:
         return np.zeros(1)
     sizes = ([magnitude(stacks[i], tuple(range(1, stacks[i].ndim))) for i in floats] for stacks in chunks)

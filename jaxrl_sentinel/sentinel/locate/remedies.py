@@ -4,16 +4,22 @@ Where it can, it speaks of the JAX function that the user called, and not of a p
 """
 
 import ast
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.sentinel.locate.diagnosis import Growth
 from jaxrl_sentinel.sentinel.locate.nonfinite import has_infinite_float16_factor
+from jaxrl_sentinel.sentinel.locate.operand import find_excursion
 from jaxrl_sentinel.sentinel.locate.search.dataflow import Opaque, flow_of
 from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event
+from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.locate.trials import is_tiny_divisor
-from jaxrl_sentinel.sentinel.replay.program import Op, Var
+from jaxrl_sentinel.sentinel.replay.program import Op, Var, is_one_number
+from jaxrl_sentinel.sentinel.replay.source import primitives_of_expression
 
 REMEDIES = {
     "where_guard": (
@@ -28,16 +34,40 @@ REMEDIES = {
         "The slope of a root is infinite at zero. Put an epsilon inside it: `jnp.sqrt(x + eps)`."
     ),
     "root_of_negative": (
-        "A root or fractional power was taken of a negative number. If rounding made it negative, use "
-        "`jnp.maximum(x, eps)`; if not, find out why it is."
+        "A root or fractional power was taken of a negative number. Find out why it is negative. A floor, "
+        "`jnp.maximum(x, eps)`, is right only if it should be zero, and rounding took it below."
     ),
     "log_of_zero": (
         "A logarithm was taken of zero. Stay in log space (`jax.nn.log_softmax`, `log_sigmoid`), use "
         "`jax.scipy.special.xlogy` for `p * log(p)`, or add an epsilon."
     ),
     "log_of_negative": (
-        "A logarithm was taken of a negative number. Keep its argument positive, with `jax.nn.softplus` or "
-        "`jnp.maximum(x, eps)`."
+        "A logarithm was taken of a negative number. Find out why it is negative. A floor, "
+        "`jnp.maximum(x, eps)`, is right only if it should be zero, and rounding took it below."
+    ),
+    "cancellation": (
+        "Nearly equal numbers cancel, and their rounding takes the operand out of the domain. A floor or a "
+        "clip would give a finite result that is wrong. Subtract first and then combine, as in "
+        "`mean((x - mean(x)) ** 2)`, start a running mean from the first batch, or use a wider dtype."
+    ),
+    "one_sample": (
+        "A spread needs more samples than `ddof`, and this one has a single sample or none, so no value of "
+        "theirs helps. Drop or merge a batch that small, or skip the normalisation for it. With `ddof=0`, "
+        "the variance of one sample is zero."
+    ),
+    "negative_power": (
+        "Zero to a negative power is the reciprocal of zero. Find out why the base is zero, since a floor "
+        "would give this element a huge value. If it should count for nothing, as an empty slot does, use "
+        "`jnp.where(x > 0, jnp.where(x > 0, x, 1.0) ** p, 0.0)`."
+    ),
+    "masked_input": (
+        "A mask keeps this NaN out of the value, but not out of the derivative: the zero cotangent still "
+        "meets it on this line. Replace it before anything is computed from it, as in "
+        "`x = jnp.where(valid, x, 0.0)`, and keep the mask on the result too."
+    ),
+    "multiplied_mask": (
+        "0 × NaN is NaN, so multiplying by a mask does not remove it. Replace it before anything is "
+        "computed from it, as in `x = jnp.where(valid, x, 0.0)`, and keep the mask on the result too."
     ),
     "arccos_at_one": (
         "arccos and arcsin have infinite slope at ±1 and no value beyond. Clip to `[-1 + eps, 1 - eps]`, or"
@@ -81,8 +111,8 @@ REMEDIES = {
         "result. Replace the divisor first: `jnp.where(jnp.abs(d) < 1e-15, 1.0, d)`."
     ),
     "cholesky": (
-        "The matrix is not positive definite, at least not in this precision. Add jitter, `a + eps * "
-        "jnp.eye(n)`, and use `try_precision()` to see whether rounding is to blame."
+        "The matrix is not positive definite, at least not in this precision. If `try_precision()` shows "
+        "that rounding is to blame, add jitter, `a + eps * jnp.eye(n)`. If not, find out why it is not."
     ),
     "singular_matrix": "The matrix is singular. Add `eps * jnp.eye(n)`, or use `jnp.linalg.lstsq`.",
     "index_out_of_range": (
@@ -111,26 +141,110 @@ REMEDIES = {
         "No one step is at fault. Differentiate through at most {safe_horizon} steps, cutting the rest off "
         "with `lax.stop_gradient`, or clip the cotangent at every step. Clipping at the end is too late."
     ),
+    "unstable_adjoint": (
+        "The adjoint reconstructs the state by solving backwards in time, where damping becomes growth. The "
+        "true gradient may well be small, so clipping it does not help. Differentiate through the stored "
+        "steps instead: use Diffrax's `RecursiveCheckpointAdjoint`, or a `lax.scan` with `jax.checkpoint` in "
+        "place of `odeint` or the custom rule."
+    ),
+}
+
+# For an operand that is outside the domain of the function, by how it got there.
+_EXCURSIONS = {
+    "edge": "The operand is within rounding of the edge of its domain, so a clip is right: `{clip}`.",
+    "outside": (
+        "The operand is outside the domain of `{name}` by more than rounding, so a floor or a clip here "
+        "would only hide the mistake. Mend the earlier formula, state or argument that gives it this value."
+    ),
+    "unknown": (
+        "The operand is outside the domain of `{name}`. Find out why. `{clip}` is right only if it should be "
+        "at the edge, and rounding took it over."
+    ),
+    "cancelled": REMEDIES["cancellation"],
+}
+_CLIPS = {
+    **dict.fromkeys(["acos", "asin", "atanh", "erf_inv"], "jnp.clip(x, -1 + eps, 1 - eps)"),
+    "acosh": "jnp.maximum(x, 1 + eps)",
+    "log1p": "jnp.maximum(x, -1 + eps)",
 }
 
 
-def advise(
-    origin: Event, later: list[Event], staged: set[str], growth: Growth | None
-) -> tuple[str | None, str | None]:
-    """A cause and its remedy.
+class Advice(NamedTuple):
+    cause: str | None
+    remedy: str | None
+    note: str | None = None
+    guard_hides: bool = False  # a guard on the operand would remove the symptom, and leave the mistake
 
-    `later` is what happened to the value after `origin`. `staged` names the primitives and JAX functions that
-    the source expression at `origin` traced.
-    """
+
+def advise(traced: Traced, origin: Event, later: list[Event], growth: Growth | None) -> Advice:
+    """`later` is what happened to the value after `origin`."""
     if growth is not None:
         cause = "gradient_growth" if growth.of == "gradient" else "growth"
-        return cause, REMEDIES[cause].format(safe_horizon=growth.safe_horizon)
+        cause = "unstable_adjoint" if growth.reconstructed else cause
+        return Advice(cause, REMEDIES[cause].format(safe_horizon=growth.safe_horizon))
     if is_tiny_divisor(origin) and origin.result.dtype != "float16":
-        return "tiny_divisor", REMEDIES["tiny_divisor"]
+        return Advice("tiny_divisor", REMEDIES["tiny_divisor"])
     if not origin.tag & FORWARD and any(map(_meets_masked_cotangent, [origin, *later])):
-        return "where_guard", REMEDIES["where_guard"]
+        return Advice("where_guard", REMEDIES["where_guard"])
+    if _has_too_few_samples(origin):
+        return Advice("one_sample", REMEDIES["one_sample"], guard_hides=True)
+    # The primitives and JAX functions that the source expression at the origin traced.
+    site = origin.op.site
+    staged = primitives_of_expression(site, jaxprs.split(traced.closed)[0]) | site.jax_functions()
     found = _cause(origin, staged)
-    return found, reworded(origin, found, REMEDIES.get(found or ""), staged)
+    # The operand of a solver's root, or of the logarithm in a power's derivative, is not the user's.
+    is_hidden = any(name in _ITERATIVE for name in site.routines()) or (
+        "pow" in staged and origin.op.name == "log"
+    )
+    excursion = None if is_hidden else find_excursion(traced, origin)
+    if excursion is None:
+        remedy = reworded(origin, found, REMEDIES.get(found or ""), staged)
+        return Advice(found, remedy, guard_hides=found == "negative_power")
+    name = min(staged & _CLIPS.keys(), default=origin.op.name)
+    remedy = _EXCURSIONS[excursion.kind].format(name=name, clip=_CLIPS.get(name, "jnp.maximum(x, eps)"))
+    if excursion.kind == "edge":
+        return Advice(found, remedy)
+    if excursion.kind == "cancelled":
+        return Advice("cancellation", remedy, excursion.note, guard_hides=True)
+    if name == "pow":
+        remedy += " If a negative base is meant, use `jnp.sign(x) * jnp.abs(x) ** p`."
+    return Advice(found, remedy, excursion.note, guard_hides=excursion.kind == "outside")
+
+
+def _has_too_few_samples(origin: Event) -> bool:
+    """Whether a variance's count less `ddof` is zero, or a divisor is the spread of one sample."""
+    op, values = origin.op, [operand.value for operand in origin.operands]
+    if not _SPREADS.isdisjoint(op.site.routines()) and origin.kind == "constant":
+        return True
+    if op.name != "div" or values[1] != 0:
+        return False
+    dividend, divisor = (list(_ancestors(var, depth=8)) for var in op.ins)
+    spreads = [each for each in divisor if not _SPREADS.isdisjoint(each.site.routines())]
+    sums = [each for each in spreads if each.name == "reduce_sum"]
+    if sums and all(math.prod(each.ins[0].shape) == math.prod(each.outs[0].shape) for each in sums):
+        return True
+    computed = [each for each in divisor if each.name not in ("broadcast_in_dim", "convert_element_type")]
+    if values[0] != 0 or (dividend and dividend[0].name in ("log", "sub")):
+        return False
+    if computed:
+        one = computed[0].ins[-1].value if computed[0].name == "sub" else None
+        return one is not None and bool((one == 1).all())
+    return is_one_number(op.ins[1]) and any(each.name in ("dot_general", "reduce_sum") for each in dividend)
+
+
+_SPREADS = frozenset({"corrcoef", "cov", "nanstd", "nanvar", "sem", "std", "var"})
+
+
+def _is_negative_power(origin: Event, staged: set[str]) -> bool:
+    """Whether the user wrote the negative exponent. A derivative makes one by lowering a positive one."""
+    op = origin.op
+    if op.name == "integer_pow":
+        return bool(origin.tag & FORWARD) and "div" not in staged
+    if op.name != "pow":
+        return False
+    lowered = [each for each in _ancestors(op.ins[1], depth=3) if each.name in ("add", "sub")]
+    written = [each.ins[0].value for each in lowered if each.site.expression() == op.site.expression()]
+    return not written or (written[-1] is not None and bool((written[-1] < 0).all()))
 
 
 def _cause(origin: Event, staged: set[str]) -> str | None:
@@ -150,6 +264,8 @@ def _cause(origin: Event, staged: set[str]) -> str | None:
         return "log_of_zero" if values[0] == (-1 if name == "log1p" else 0) else "log_of_negative"
     if name in ("div", "rem", "rsqrt", "pow", "integer_pow"):
         divisor = 1 if name in ("div", "rem") else 0
+        if values[0] == 0 and _is_negative_power(origin, staged):
+            return "negative_power"
         if values[divisor] == 0 or origin.kind == "compiled":
             return _zero_divisor(origin, origin.op.ins[divisor], staged)
     if name in ("sqrt", "rsqrt", "pow") and origin.result.value != origin.result.value:
@@ -324,8 +440,9 @@ def reworded(origin: Event, cause: str | None, remedy: str | None, staged: set[s
         remedy = _POWER if origin.operands[0].value == 0 else _NEGATIVE_BASE
     elif is_jax and name not in _PLAIN and origin.kind != "inf_to_nan" and cause in (None, *_OF_A_PRIMITIVE):
         remedy = (
-            f"It has no finite {'derivative' if backward else 'value'} for this argument. Keep the argument "
-            "within its domain, and away from the edge: clip it, or replace it first with `jnp.where`."
+            f"It has no finite {'derivative' if backward else 'value'} for this argument. If the argument "
+            "is at the edge of its domain, clip it, or replace it first with `jnp.where`. If it is beyond, "
+            "find out why."
         )
     if name is None or not (is_jax or known) or (not backward and name in (*_PLAIN, origin.op.name)):
         return remedy

@@ -100,6 +100,26 @@ def mended(
     return _with_limits(changed, set(program.ops), set(program.ins if new_arguments else ()))
 
 
+def without_nans(program: Block, chosen: Callable[[Op], bool], value: int) -> Block:
+    """`program` with `value` in place of each NaN that a chosen operation is given."""
+
+    def change(op: Op) -> list[Op]:
+        if op.blocks or not chosen(op):
+            return [op]
+        new = {x: Var(x.shape, x.dtype) for x in op.ins if is_float(x.dtype)}
+        mends = [
+            dataclasses.replace(_mend(op, None, x, out), function=_filling(value)) for x, out in new.items()
+        ]
+        return [*mends, dataclasses.replace(op, ins=[new.get(x, x) for x in op.ins])]
+
+    return _with_limits(program.rewritten(change), set(program.ops), set())
+
+
+@functools.cache
+def _filling(value: int) -> Callable[[jax.Array], list[jax.Array]]:
+    return jax.jit(lambda x: [jnp.where(jnp.isnan(x), value, x)], inline=True)
+
+
 def _with_limits(program: Block, unchanged: set[Op], affected: set[Var]) -> Block:
     """A while loop that gets other values may never end, so each of those gets a limit."""
 

@@ -15,17 +15,22 @@ from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis, Element
 from jaxrl_sentinel.sentinel.locate.fusion import explain_fusion
 from jaxrl_sentinel.sentinel.locate.growth import find_growth
 from jaxrl_sentinel.sentinel.locate.nonfinite import any_nonfinite, nans, nonfinite, prefer_nonfinite
+from jaxrl_sentinel.sentinel.locate.remedies import REMEDIES
 from jaxrl_sentinel.sentinel.locate.search import decisions
-from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.locate.search.backward import PRODUCTS
+from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event
 from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.locate.trials import try_precision
 from jaxrl_sentinel.sentinel.replay.alarms import Alarm
-from jaxrl_sentinel.sentinel.replay.arrays import first_index
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, first_index
 from jaxrl_sentinel.sentinel.replay.build import first_error, identity
 from jaxrl_sentinel.sentinel.replay.call import Call
 from jaxrl_sentinel.sentinel.replay.devices import to_host
+from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.replay.source import Site
+from jaxrl_sentinel.sentinel.replay.wraps import Wraps
 
+_MOST_TRIED = 5000  # operations, in a program that is run again to look for a mask or an integer that wraps
 _ROUNDING = "The infinity appears only in the compiled program, so a rounding error is behind it."
 _BECAME = "and became an ordinary condition or index."
 
@@ -139,7 +144,7 @@ class Analysis:
         search = self.search
         diagnosis = self._blame_argument(nans)
         if diagnosis:
-            return diagnosis
+            return self._with_mask_explained(diagnosis)
         if search.origin is not None:
             return self._located(search.origins)
         if search.mismatch is not None:
@@ -184,11 +189,72 @@ class Analysis:
                 return Diagnosis("input", input=Element.of(path, x, where), output=output, note=note)
         return None
 
+    def _with_mask_explained(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Adds a line and a remedy, if the argument's NaNs do harm only where they are multiplied by zero."""
+        assert diagnosis.input is not None
+        path, program = diagnosis.input.path, self.traced.program
+        tags = self.reached[path][nans(self.arguments[path])]
+        links = (link for link in self.search.events.links if isinstance(link, Event))
+        events = sorted(links, key=lambda event: event.position.path)
+        spoils_value = bool((tags & FORWARD).any())
+        masks = [event for event in events if event.kind == "mask"]
+        meetings = masks if spoils_value else [*masks, *(x for x in events if x.kind == "derivative")]
+        if not meetings or program.size > _MOST_TRIED:
+            return diagnosis
+        sites = {event.op.site.expression() for event in masks}
+
+        def is_filled(op: Op) -> bool:
+            if op.name in ("eq", "ge", "gt", "le", "lt"):  # the zero that `relu` gives a NaN is no mask
+                return op.ins[0] is not op.ins[1]
+            return op.name in PRODUCTS and (op.site.backward or op.site.expression() in sites)
+
+        # A factor that meets only zeros can have any finite value.
+        one, other = (self.traced.changed(trials.without_nans(program, is_filled, x)) for x in (1, 2))
+        outs = zip(one.top.recording.outs, other.top.recording.outs, strict=True)
+        if not all(map(np.all, self._repairs(one))) or not all(np.array_equal(a, b) for a, b in outs):
+            return diagnosis
+        cause = "multiplied_mask" if masks else "masked_input"
+        origin = dataclasses.replace(meetings[0].operation(), remedy=REMEDIES[cause])
+        return dataclasses.replace(
+            diagnosis, origin=origin, origins=(origin,), cause=cause, remedy=origin.remedy
+        )
+
+    def _wrap_behind(self, origin: Event) -> Diagnosis | None:
+        """The integer without whose wrapping `origin` would not have failed, if there is one."""
+        program = self.traced.program
+        is_slope_of_root = not origin.tag & FORWARD and [x.value for x in origin.operands] == [0.5, 0]
+        if origin.kind == "compiled" or is_slope_of_root or program.size > _MOST_TRIED:
+            return None
+
+        def unmended(outs: Arrays) -> np.ndarray:
+            return np.concatenate([nonfinite(x)[mask] for x, mask in zip(outs, self._faulty(), strict=True)])
+
+        wraps = Wraps(program, self.traced.ins, before=origin.op)
+        if not wraps:
+            return None
+        left = unmended(wraps.outputs(wrapping=False)).sum()
+        wrap = wraps.first(lambda outs: unmended(outs).sum() > left)
+        if wrap is None:
+            return None
+        blamed = dataclasses.replace(wrap.operation, remedy=wrap.remedy)
+        return Diagnosis(
+            "located",
+            origin=blamed,
+            origins=(blamed,),
+            chain=(origin.operation(),),
+            cause="integer_wrap",
+            remedy=wrap.remedy,
+            note=f"With 64-bit integers, {'part of ' if left else ''}the fault is gone.",
+        )
+
     def _located(self, origins: list[Event]) -> Diagnosis:
         traced, origin = self.traced, origins[0]
         traced.enter_custom_rules([event.op.site for event in origins])
-        growth = find_growth(traced.top, origin)
-        if growth is not None:  # which overflows on many lines at once
+        wrapped = self._wrap_behind(origin)
+        growth = None if wrapped else find_growth(traced.top, origin)
+        if wrapped:
+            diagnosis = wrapped
+        elif growth is not None:  # which overflows on many lines at once
             diagnosis = located(traced, self.search, [origin], growth)
         else:
             earlier = self._behind(origins)

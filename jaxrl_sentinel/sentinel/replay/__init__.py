@@ -38,5 +38,6 @@ The modules, in the order that a tool meets them:
     dependence          works out what depends on what, without running anything
     precision           stages a program in float64, or with the highest matmul precision
     swaps               bisects for a cause, by swapping operations in a compiled program
+    wraps               finds an integer that wraps, by staging a program with wider ones
     operations          an operation as a report holds it, which `text` puts into words
 """

@@ -28,6 +28,18 @@ class Operand:
 
 
 @dataclasses.dataclass(frozen=True)
+class MappedAxis:
+    """A `vmap` around an operation, and which of its members went wrong."""
+
+    function: str | None  # the one that is mapped
+    frame: Frame | None
+    size: int | None = None  # these two are None if all members share the value, or its axis is not known
+    member: int | None = None
+    others: tuple[int, ...] = ()  # the other members that fail
+    others_at: tuple[dict[str, Number], ...] = ()  # for each, the labels of its first bad call, from `watch`
+
+
+@dataclasses.dataclass(frozen=True)
 class Operation:
     """One execution of one primitive, seen at the first element that went wrong."""
 
@@ -43,6 +55,8 @@ class Operation:
     replicas: tuple[int, ...]  # every device with an offending element
     opaque: bool  # the operation could not be entered
     remedy: str | None = None  # for an origin, what to do about it
+    loops: tuple[Frame | None, ...] = ()  # the line of the loop for each of the last `steps`
+    axes: tuple[MappedAxis, ...] = ()  # outermost first
 
 
 def seen(op: Op, steps: tuple[int, ...], ins: Arrays, out: np.ndarray, where: np.ndarray) -> Operation:
@@ -90,4 +104,5 @@ def unseen(op: Op) -> Operation:
         replica=None,
         replicas=(),
         opaque=False,
+        loops=op.site.loops(),
     )

@@ -290,6 +290,16 @@ class Position:
     def inside(self, number: int, step: int | None = None) -> "Position":
         return Position((*self.path, number), self.steps if step is None else (*self.steps, step))
 
+    def within(self, program: Block) -> tuple[Block, dict[Loop, int]]:
+        """The block of the operation here, and the iteration of each loop around it, outermost first."""
+        block, loops = program, {}
+        for index, number in zip(self.path[::2], self.path[1::2], strict=False):
+            op = block.ops[index]
+            if isinstance(op, Loop):
+                loops[op] = number
+            block = op.blocks[0 if isinstance(op, Loop) else number]
+        return block, loops
+
 
 @dataclasses.dataclass(frozen=True)
 class BlockRun:

@@ -7,7 +7,7 @@ import itertools
 import linecache
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType
 
@@ -134,7 +134,65 @@ class Site:
                     yield code
 
     def loop_depth(self) -> int:
-        return sum(eqn.primitive.name in ("scan", "while") for eqn in list(self.outwards())[1:])
+        return len(self._loops())
+
+    def loops(self) -> tuple[Frame | None, ...]:
+        """The line of each enclosing loop, outermost first."""
+        expressions = (site.expression() for site in reversed(self._loops()))
+        return tuple(call and Frame.at(call[0], line_at(*call)) for call in expressions)
+
+    def _loops(self) -> list["Site"]:
+        if self.parent is None:
+            return []
+        is_loop = self.parent.eqn.primitive.name in ("scan", "while")
+        return [self.parent, *self.parent._loops()] if is_loop else self.parent._loops()
+
+    def vmaps(self) -> list[tuple["Vmap", JaxprEqn]]:
+        """Each enclosing `vmap`, outermost first, with the equation that it staged: this one, or a call."""
+        found: list[tuple[Vmap, JaxprEqn]] = []
+        inside: list[tuple[CodeType, int]] = []
+        for eqn in self.outwards():
+            vmaps = vmaps_in(jaxprs.call_stack(eqn), inside)
+            inside += _own_calls(eqn)
+            # An equation that was staged before it was mapped keeps its first call stack.
+            unseen = sum(entry.name == "vmap" for entry in eqn.source_info.name_stack.stack) - len(vmaps)
+            vmaps += [_defined_at(inside[-1][0] if inside else None)] * unseen
+            found += [(vmap, eqn) for vmap in vmaps]
+        return found[::-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Vmap:
+    """`frame` is the line that calls the mapped function. Right under a `jit`, it is the definition."""
+
+    function: str | None
+    frame: Frame | None
+    is_jaxs_own: bool = False  # as that of `jacfwd` is
+
+
+def _defined_at(mapped: CodeType | None) -> Vmap:
+    return Vmap(mapped.co_name, Frame.at(mapped, mapped.co_firstlineno)) if mapped else Vmap(None, None)
+
+
+def vmaps_in(
+    stack: Sequence[tuple[CodeType, int]], inside: Sequence[tuple[CodeType, int]] = ()
+) -> list[Vmap]:
+    """Those on a call stack, innermost first. `inside` has the calls within its innermost frame."""
+    stack = [call for call in stack if not call[0].co_filename.endswith("traceback_util.py")]
+    found, mapped = [], inside[-1][0] if inside else None
+    for i, (code, _) in enumerate(stack):
+        if not code.co_filename.startswith(_HIDDEN):
+            mapped = code
+        elif code.co_name == "vmap_f":
+            vmap, callers = _defined_at(mapped), stack[i + 1 :]
+            own = next((call for call in callers if not call[0].co_filename.startswith(_HIDDEN)), None)
+            is_jaxs_own = any(
+                x.co_name == "jacfun" or "vectorize.py" in x.co_filename for x, _ in callers[:1]
+            )
+            found.append(
+                Vmap(vmap.function, Frame.at(own[0], line_at(*own)) if own else vmap.frame, is_jaxs_own)
+            )
+    return found
 
 
 def primitives_of_expression(site: Site, jaxpr: Jaxpr) -> set[str]:

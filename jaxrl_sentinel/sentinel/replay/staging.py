@@ -48,6 +48,13 @@ class Trail:
         return condition
 
 
+class Bounded(Trail):
+    """For a program whose values were changed, so that a while loop may never end."""
+
+    def goes_on(self, condition: jax.Array, count: jax.Array) -> jax.Array:
+        return condition & (count < 1_000_000)
+
+
 def stage(
     block: Block,
     ins: Values,

@@ -6,14 +6,20 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxrl_sentinel.leaves import is_key
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.replay import text
+from jaxrl_sentinel.sentinel.replay.arrays import first_index
 from jaxrl_sentinel.sentinel.replay.context import is_replaying
+from jaxrl_sentinel.sentinel.replay.operations import Number
 from jaxrl_sentinel.sentinel.watch import taps
 from jaxrl_sentinel.sentinel.watch.calls import Caught, TracedCall
 
@@ -66,14 +72,39 @@ class Watched(Generic[P, R]):
         self._name, caller = getattr(fn, "__qualname__", type(fn).__name__), sys._getframe(2)
         self._made_at, self._was_read = (caller.f_code.co_filename, caller.f_lineno), False
         self._caught: list[Caught] = []
+        # For each population, the labels of each member's first bad call, in the order that they came.
+        self._failed: dict[Hashable, dict[int, dict[str, Number]]] = {}
 
     def __get__(self, owner: object, _: object = None) -> Callable[..., R]:
         return self if owner is None else types.MethodType(self, owner)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._call({}, *args, **kwargs)
+
+    def at(self, **labels: ArrayLike) -> Callable[P, R]:
+        """The same function, with numbers that say when it is called: `watched.at(update=i)(state, action)`.
+
+        Args:
+            **labels: Scalars, which may be traced. They leave the device only with a bad call.
+
+        Returns:
+            A function whose bad call gives the warning and the diagnosis these labels.
+
+        Raises:
+            ValueError: A label is not one number.
+        """
+        arrays = {name: jnp.asarray(value) for name, value in labels.items()}
+        for name, value in arrays.items():
+            if value.shape or is_key(value):
+                raise ValueError(
+                    f"A label must be one number, but {name} is {jax.typeof(value).str_short()}."
+                )
+        return functools.partial(self._call, arrays)
+
+    def _call(self, labels: dict[str, jax.Array], /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_replaying():
             return self._fn(*args, **kwargs)
-        call, operands = TracedCall.of(self._fn, args, kwargs, self._receive)
+        call, operands = TracedCall.of(self._fn, args, kwargs, labels, self._receive)
         tapped, links = taps.enter(call, operands)
         results = call.run(*tapped)
         taps.check(call, operands, results)
@@ -84,8 +115,8 @@ class Watched(Generic[P, R]):
         """The first reading waits for the running programs, and replays the call."""
         calls = self._calls()
         self._was_read = bool(calls)
-        found = (caught.diagnosis for caught in calls)
-        return next((diagnosis for diagnosis in found if diagnosis.verdict != "clean"), None)
+        first = next((caught for caught in calls if caught.diagnosis.verdict != "clean"), None)
+        return None if first is None else first.with_members(dict(self._failed[first.population]))
 
     def arguments_of_bad_gradient(self) -> dict[str, np.ndarray] | None:
         """By path, the arrays of the first call whose own gradient was not finite, if there was one."""
@@ -102,6 +133,10 @@ class Watched(Generic[P, R]):
     def _receive(self, caught: Caught) -> None:
         """This runs in a callback, where JAX must not compute. So the replay waits for `diagnosis`."""
         with _lock:
+            failed = self._failed.setdefault(caught.population, {})
+            for member, rows in enumerate(caught.failing if caught.row else ()):
+                if member not in failed and rows.any():
+                    failed[member] = caught.labels_at((member, *first_index(rows)))
             # An infinity may be deliberate, and a collective may have brought the NaN from elsewhere.
             alike = sum(old.symptom == caught.symptom for old in self._caught)
             if alike >= caught.call.replicas or (len(self._caught) >= _MOST_KEPT and not caught.is_nan):
@@ -115,12 +150,14 @@ class Watched(Generic[P, R]):
         what = "a NaN" if caught.is_nan else "an infinity"
         if caught.is_backward:
             what += " in its gradient"
+        labels = caught.labels_at(caught.row)
+        when = f", at {text.labels(labels)}" if labels else ""
         advice = (
             "The watched function's `diagnosis` names the line, and is printed at exit if it is not read."
         )
         atexit.register(self._print_if_unread)
         warnings.warn_explicit(
-            f"{self._name} made {what} from finite arguments. {advice}", RuntimeWarning, *self._made_at
+            f"{self._name} made {what} from finite arguments{when}. {advice}", RuntimeWarning, *self._made_at
         )
 
     def _print_if_unread(self) -> None:

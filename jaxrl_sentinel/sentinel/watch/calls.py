@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 import math
+import re
+import sys
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -17,6 +20,8 @@ from jaxrl_sentinel.jaxprs import Atom
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.locate import locate_known_fault, tracing
 from jaxrl_sentinel.sentinel.locate.diagnosis import Diagnosis
+from jaxrl_sentinel.sentinel.replay.operations import MappedAxis, Number
+from jaxrl_sentinel.sentinel.replay.source import Vmap, vmaps_in
 
 Levels = tuple[tuple[bool, ...], ...]
 """For each `vmap`, outermost first, which values it maps. Their batch axes lead, in that order."""
@@ -33,7 +38,7 @@ def _is_operand(x: object) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedCall:
-    """Its operands are the tracers that the function closes over, and then the arrays among its arguments."""
+    """Its operands are the tracers that the function closes over, its array arguments, and its labels."""
 
     jaxpr: Jaxpr
     consts: Sequence[jax.Array | None]  # with None for each of those tracers
@@ -44,10 +49,17 @@ class TracedCall:
         jax.sharding.AbstractMesh | None
     )  # of the `shard_map` around it, if the types of its values say which axes they vary over
     receive: Callable[["Caught"], None]
+    labels: tuple[str, ...]
+    vmaps: tuple[Vmap, ...]  # those around it when it was traced, outermost first
 
     @classmethod
     def of(
-        cls, fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree, receive: Callable[["Caught"], None]
+        cls,
+        fn: Callable[..., PyTree],
+        args: PyTree,
+        kwargs: PyTree,
+        labels: dict[str, jax.Array],
+        receive: Callable[["Caught"], None],
     ) -> tuple["TracedCall", list[jax.Array]]:
         """Also returns the operands."""
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -62,7 +74,7 @@ class TracedCall:
             untraced[:] = layout, *(None if _is_traced(x) else x for x in results)
             return list(filter(_is_traced, results))
 
-        arrays = list(filter(_is_operand, leaves))
+        arrays = [*filter(_is_operand, leaves), *labels.values()]
         jaxpr, consts = jaxprs.split(jax.make_jaxpr(flat)(*arrays))
         closed_over = list(filter(_is_traced, consts))
         names = [f"closure[{i}]" for i in range(len(closed_over))]
@@ -72,15 +84,20 @@ class TracedCall:
                 for path, x in jax.tree.leaves_with_path(tree)
                 if _is_operand(x)
             ]
+        stack = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe())]
+        code = getattr(getattr(fn, "__func__", fn), "__code__", None)
+        vmaps = vmaps_in(stack, [(code, 0)] if code else [])
         variables = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
         call = cls(
             jaxpr=jaxpr,
             consts=[None if _is_traced(x) else x for x in consts],
             unflatten=functools.partial(_unflatten, untraced[0], untraced[1:]),
-            names=tuple(names),
+            names=(*names, *labels),
             axes=tuple((name, jax.lax.axis_size(name)) for name in jaxprs.axis_names(jaxpr)),
             mesh=jax.sharding.get_abstract_mesh() if any(map(_varying, variables)) else None,
             receive=receive,
+            labels=tuple(labels),
+            vmaps=tuple(vmap for vmap in reversed(vmaps) if not vmap.is_jaxs_own),
         )
         return call, [*closed_over, *arrays]
 
@@ -131,6 +148,16 @@ class Caught:
     is_nan: bool
     infinities: tuple[int, ...]  # how many it made in each float result, or each gradient
     unused: tuple[int, ...]  # the float results that no gradient came back through
+    failing: np.ndarray  # for every index in the outer `vmap`s, whether that call was bad
+    labels: Sequence[np.ndarray]  # for every such index too
+
+    def labels_at(self, row: tuple[int, ...]) -> dict[str, Number]:
+        return {name: x[row].item() for name, x in zip(self.call.labels, self.labels, strict=True)}
+
+    @property
+    def population(self) -> Hashable:
+        """Calls that are alike in this have the same members in their outermost `vmap`."""
+        return self.symptom, self.call.vmaps[:1], self.failing.shape[:1]
 
     @property
     def symptom(self) -> Hashable:
@@ -145,9 +172,36 @@ class Caught:
         arguments = list(self.operands), list(self.cotangents)
         found = locate_known_fault(self._replay, *arguments, can_run=self.call.mesh is None)
         place = f"The call was at index {list(self.row)} of its vmap." if self.row else None
-        note = " ".join(filter(None, [found.note, place])) or None
+        note = " ".join(filter(None, [found.note, place]))
+        note = re.sub(r"args\[0\]\[(\d+)\]", lambda match: self.call.names[int(match[1])], note)
         # The replay gives every device this one call, so the devices that it names mean nothing.
-        return found.placed(replica=None).amended(note=note)
+        return found.placed(replica=None).amended(note=note or None, at=self.labels_at(self.row) or None)
+
+    def with_members(self, failed: dict[int, dict[str, Number]]) -> Diagnosis:
+        """The diagnosis, with the `vmap`s around the call. `failed` has the outermost one's bad members."""
+        origin, count = self.diagnosis.origin, len(self.row) + len(self.levels)
+        if origin is None:
+            return self.diagnosis
+        axes = []
+        for level, member in enumerate(self.row):
+            rows = self.failing[self.row[:level]]
+            members = failed if level == 0 else np.flatnonzero(rows.reshape(len(rows), -1).any(1)).tolist()
+            others = tuple(other for other in members if other != member)
+            labels = tuple(failed[other] for other in others) if level == 0 and self.labels else ()
+            axes.append(MappedAxis(None, None, len(rows), member, others, labels))
+        axes += origin.axes[: len(self.levels)]
+        if len(self.call.vmaps) == count:  # or else one of them maps nothing that the call is given
+            pairs = zip(axes, self.call.vmaps, strict=False)
+            axes = [dataclasses.replace(x, function=vmap.function, frame=vmap.frame) for x, vmap in pairs]
+        axes += origin.axes[len(self.levels) + len(self._replica_axes) :]
+        origin = dataclasses.replace(origin, axes=tuple(axes))
+        return self.diagnosis.amended(origin=origin, origins=(origin, *self.diagnosis.origins[1:]))
+
+    @property
+    def _replica_axes(self) -> list[tuple[Hashable, int]]:
+        """The named axes for which the replay has a `vmap` stand in."""
+        mesh = self.call.mesh
+        return [(name, size) for name, size in self.call.axes if mesh is None or name not in mesh.manual_axes]
 
     def _replay(self, raw: list[jax.Array], cotangents: list[jax.Array]) -> PyTree:
         call, dtypes = self.call, [jaxprs.aval(var).dtype for var in self.call.inputs]
@@ -156,9 +210,8 @@ class Caught:
             jax.random.wrap_key_data(x, dtype=dtype) if jnp.issubdtype(dtype, jax.dtypes.prng_key) else x
             for x, dtype in zip(raw, dtypes, strict=True)
         ]
-        for name, size in call.axes:  # as if every replica had made this call
-            if call.mesh is None or name not in call.mesh.manual_axes:
-                run = functools.partial(_first_replica, run, name, size)
+        for name, size in self._replica_axes:  # as if every replica had made this call
+            run = functools.partial(_first_replica, run, name, size)
         for mapped in reversed(self.levels):
             run = jax.vmap(run, tuple(0 if flag else None for flag in mapped))
         if not self.is_backward:

@@ -73,21 +73,25 @@ def _report(
         for mapped in reversed(levels):
             test = jax.vmap(test, tuple(0 if flag else None for flag in mapped))
         bad = test(*values).any(range(depth, len(levels)))
-        cond(
-            bad.any(), lambda: send(jnp.unravel_index(bad.argmax(), bad.shape) if depth else ()), lambda: None
-        )
+        cond(bad.any(), lambda: send(bad), lambda: None)
 
-    def send(row: Sequence[jax.Array]) -> None:
+    def in_every_row(i: int, shape: tuple[int, ...]) -> jax.Array:
+        sizes = iter(values[i].shape)
+        label = values[i].reshape([next(sizes) if mapped[i] else 1 for mapped in levels])
+        return jnp.broadcast_to(label[(..., *[0] * (len(levels) - depth))], shape)
+
+    def send(bad: jax.Array) -> None:
+        row = jnp.unravel_index(bad.argmax(), bad.shape) if depth else ()
+        labels = [in_every_row(i, bad.shape) for i in range(operands - len(call.labels), operands)]
         picked = [jax.random.key_data(x) if is_key(x) else x for x in values]
         for index, mapped in zip(row, levels, strict=False):
             picked = [x[index] if flag else x for x, flag in zip(picked, mapped, strict=True)]
         made = picked[given:]
-        jax.debug.callback(
-            receive, row, picked[:given], _count(jnp.isnan, made), [jnp.isinf(x).sum() for x in made]
-        )
+        counts = _count(jnp.isnan, made), [jnp.isinf(x).sum() for x in made]
+        jax.debug.callback(receive, row, picked[:given], *counts, bad, labels)
 
     def receive(*sent: PyTree) -> None:
-        row, arrays, nans, infinities = jax.tree.map(np.array, sent)
+        row, arrays, nans, infinities, failing, labels = jax.tree.map(np.array, sent)
         caught = Caught(
             call=call,
             operands=arrays[:operands],
@@ -98,6 +102,8 @@ def _report(
             is_nan=bool(nans),
             infinities=tuple(map(int, infinities)),
             unused=unused,
+            failing=failing,
+            labels=labels,
         )
         call.receive(caught)
 

@@ -159,5 +159,5 @@ def test_chaos_is_named_as_such():
 
 
 def test_an_unknown_reference():
-    with pytest.raises(ValueError, match=r'"float64", "eager", "highest" or a jax\.Device, not .gpu.'):
+    with pytest.raises(ValueError, match=r'"float64", "eager", "highest", a jax\.Device, .* not .gpu.'):
         compare(jnp.sin, normal(2), against="gpu")

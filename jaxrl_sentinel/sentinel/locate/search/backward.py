@@ -40,6 +40,8 @@ from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import Position, Recording, Runner, taken_branches
 from jaxrl_sentinel.sentinel.replay.source import Site
 
+PRODUCTS = ("conv_general_dilated", "div", "dot_general", "mul")
+
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
@@ -62,6 +64,8 @@ class Search:
         self.singularity: Event | None = None
         # Where each infinite constant that was reached is written, and a tag that reached it.
         self.infinities: dict[Site, int] = {}
+        # The results of each loop that is in no other, and their tags.
+        self.loop_results: dict[Op, tuple[Arrays, Tags]] = {}
         self.findings = 0  # counts everything seen that a report could mention
 
     @property
@@ -120,6 +124,8 @@ class Search:
 
     def _op(self, op: Op, ins: Arrays, outs: Arrays, tags: Tags, position: Position) -> Tags:
         if isinstance(op, Loop):
+            if not position.steps:
+                self.loop_results[op] = outs, tags
             return LoopSearch(self, op, ins, outs, tags, position).run()
         if isinstance(op, Branch):
             return self._branch(op, ins, tags, position)
@@ -259,10 +265,14 @@ def _event_kind(op: Op, ins: Arrays) -> Kind | None:
         return "probe"
     if op.name in COLLECTIVES:
         return "collective"
-    if op.site.backward and op.name in ("mul", "div"):
+    if op.site.backward and op.name in PRODUCTS:
         faulty = [var for var, x in zip(op.ins, ins, strict=True) if any_nonfinite(x)]
         return "derivative" if len(faulty) == 1 and not _is_cotangent(faulty[0]) else None
-    return None
+    return "mask" if op.name in ("mul", "dot_general") and any(map(_is_mask, ins)) else None
+
+
+def _is_mask(x: np.ndarray) -> bool:
+    return x.size > 1 and x.min() == 0 and x.max() == 1 and bool(((x == 0) | (x == 1)).all())
 
 
 def _is_cotangent(var: Var) -> bool:

@@ -43,10 +43,11 @@ def mask_tags(tags: np.ndarray | None, where: np.ndarray | np.bool_) -> np.ndarr
 # constant:    a non-finite constant was used.
 # inf_to_nan:  infinities gave a NaN.
 # derivative:  a cotangent was multiplied or divided by a non-finite factor.
+# mask:        it was multiplied by a mask of zeros and ones.
 # decision:    it became a condition, an index or an error.
 # collective, probe:  the value passed through one.
 Kind = Literal[
-    "created", "compiled", "constant", "inf_to_nan", "derivative", "decision", "collective", "probe"
+    "created", "compiled", "constant", "inf_to_nan", "derivative", "mask", "decision", "collective", "probe"
 ]
 
 
@@ -63,6 +64,7 @@ class Event:
     index: tuple[int, ...]
     count: int
     replicas: tuple[int, ...]
+    where: np.ndarray | None = dataclasses.field(default=None, compare=False)  # for an origin, its elements
 
     @property
     def line(self) -> tuple[Frame | None, Frame | None]:
@@ -83,6 +85,7 @@ class Event:
             replica=self.replicas[0] if self.replicas else None,
             replicas=self.replicas,
             opaque=flow_of(self.op) is Opaque,
+            loops=self.op.site.loops(),
         )
 
 
@@ -101,6 +104,7 @@ def describe_event(
         index=shown.index,
         count=shown.count,
         replicas=shown.replicas,
+        where=where if kind in ("created", "constant", "inf_to_nan") else None,
     )
 
 

@@ -3,9 +3,9 @@
     python benchmarks/versions.py upgrade OLD_PYTHON NEW_PYTHON
     python benchmarks/versions.py cost
 
-`upgrade` needs this package and Playground in two environments. It records steps of a humanoid under the first,
-and compares under the second. `cost` times `js.compare` against tracing, compiling and running both versions.
-Each timing has a process of its own and no compilation cache, and the two kinds take turns.
+`upgrade` needs this package and Playground in two environments. It records steps of a humanoid under the
+first, and compares under the second. `cost` times `js.compare` against tracing, compiling and running both
+versions. Each timing has a process of its own and no compilation cache, and the two kinds take turns.
 """
 
 import os
@@ -88,6 +88,25 @@ def gradient() -> Pair:
     return of(jax.nn.soft_sign), of(jnp.tanh), (layers, x)
 
 
+def rollout() -> Pair:
+    """A policy swings 256 pendulums for 1,000 steps, and their speed gets a lower limit."""
+
+    def of(limit: float) -> Callable[..., Any]:
+        def run(first: jax.Array, second: jax.Array, angle: jax.Array) -> jax.Array:
+            def step(state: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], jax.Array]:
+                angle, speed = state
+                torque = jnp.tanh(jnp.stack([jnp.cos(angle), jnp.sin(angle), speed], 1) @ first) @ second
+                speed = jnp.clip(speed + 0.05 * (15 * jnp.sin(angle) + torque), -limit, limit)
+                return (angle + 0.05 * speed, speed), jnp.cos(angle).mean()
+
+            return lax.scan(step, (angle, 0 * angle), length=1000)[1]
+
+        return jax.jit(run)
+
+    weights = jax.random.normal(jax.random.key(0), (4, 64)) / 4
+    return of(7.5), of(8.0), (weights[:3], weights[3], jnp.linspace(-3, 3, 256))
+
+
 def long_loop() -> Pair:
     """A chaotic loop of a million steps, rewritten, which changes near its end."""
 
@@ -102,15 +121,15 @@ def long_loop() -> Pair:
 
 
 def small() -> Pair:
-    def rollout(limit: float) -> Callable[..., Any]:
+    def of(limit: float) -> Callable[..., Any]:
         return jax.jit(
             lambda v: lax.scan(lambda v, _: (jnp.minimum(1.05 * v + 0.01, limit),) * 2, v, length=40)
         )
 
-    return rollout(2.1), rollout(3.0), (jnp.ones(()),)
+    return of(2.1), of(3.0), (jnp.ones(()),)
 
 
-PAIRS = {pair.__name__: pair for pair in (simulator, gradient, long_loop, small)}
+PAIRS = {pair.__name__: pair for pair in (simulator, gradient, rollout, long_loop, small)}
 
 
 def timed(name: str, how: str) -> None:

@@ -4,6 +4,7 @@
     locate       which line made this NaN? `debug_nans`, `watch` and `probe` serve it
     gradient     is JAX's derivative the slope?
     compare      which line loses the digits?
+    versions     at which line do two versions part?
     divergence   where do the replicas part?
     logic        is a key used twice, or is an environment wired wrongly?
 

@@ -16,7 +16,7 @@ from jaxrl_sentinel.sentinel.versions.counterparts import Pool, Suspect
 from jaxrl_sentinel.sentinel.versions.follow import Follower
 from jaxrl_sentinel.sentinel.versions.recording import Recording, RecordingError
 from jaxrl_sentinel.sentinel.versions.report import VersionComparison, described
-from jaxrl_sentinel.sentinel.versions.tape import Taper
+from jaxrl_sentinel.sentinel.versions.tape import PlainRunner, Taper
 from jaxrl_sentinel.sentinel.versions.values import NOBODY, Rounding, Value, gaps, sizes
 from jaxrl_sentinel.sentinel.versions.version import Outputs, Tape, Version, installed
 
@@ -32,6 +32,7 @@ _COMPILED = (
     "One operation at a time, the two versions compute the same, and rounding does not explain the gap. "
     'Suspect the compiler, or state that changes between calls: try `js.compare(fn, *args, against="eager")`.'
 )
+_NONFINITE = "Only rounding parts the versions, but one of them is not finite. `js.locate` names the line."
 _OPAQUE = "To get a line within this loop, compare a shorter run of it, or its body alone."
 
 
@@ -68,7 +69,7 @@ def record(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Rec
 def compare_versions(
     fn: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree], against: Old
 ) -> VersionComparison:
-    runner = Runner(quick=True)
+    runner = PlainRunner()
     if callable(against):
         new, old = Version(fn, args, kwargs), Version(against, args, kwargs)
         comparison = _Comparison(new, old.outputs, "the old version", runner)
@@ -119,7 +120,9 @@ class _Comparison:
         partings, has_met_a_rewrite = self.partings(tape())
         if not partings:
             report = self.agreement()
-            if not (has_met_a_rewrite or self._is_rounding(report)):
+            if report.output and np.isfinite(report.value or 0) != np.isfinite(report.reference or 0):
+                report = dataclasses.replace(report, verdict="differs", note=_NONFINITE)
+            elif not (has_met_a_rewrite or self._is_rounding(report)):
                 report = dataclasses.replace(report, verdict="differs", note=_COMPILED)
             return self._with_changes(report)
         _, place, suspect = min(partings, key=lambda each: each.rank)

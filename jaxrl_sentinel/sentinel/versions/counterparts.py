@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
-from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop
 from jaxrl_sentinel.sentinel.versions.tape import RESHAPES, Entry, OldLoop, Scope, key_of
 from jaxrl_sentinel.sentinel.versions.values import Execution, gaps, is_telling, sizes
@@ -19,7 +18,8 @@ MOST_UNROLLED = 20_000
 """Operations. A longer loop is compared with a loop of the same length, or else only by its results."""
 
 _CHANCE = 1e-3  # the accepted risk that a value matches by chance
-_NEAREST, _NEARBY = 8, 200
+_NEAREST, _NEARBY, _SAMPLED = 8, 200, 256
+_ALIKE = {"add_any": "add", "ge": "lt", "gt": "lt", "le": "lt", "min": "max"}
 
 
 class Pool:
@@ -166,6 +166,8 @@ class Pool:
 
     def elements(self, x: np.ndarray, tolerance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The nearest old element to each of `x`'s, and whether it is a counterpart."""
+        if x.size > 2 * _SAMPLED and not self.elements(_sample(x), _sample(tolerance))[1].any():
+            return x, np.zeros(x.shape, bool)
         known, size = self._elements, sizes(x)
         nearest = known[nearest_in(known, x)]
         gap, telling = gaps(x, nearest), is_telling(x)
@@ -181,15 +183,22 @@ class Pool:
         return nearest, found & telling & (chance < _CHANCE)
 
     @functools.cached_property
-    def _relations(self) -> np.ndarray:
-        elementwise = (each for each in self.entries if each.name in ELEMENTWISE)
-        found = [_relation([x.x for x in each.operands], each.result.x).ravel() for each in elementwise]
-        return np.sort(np.concatenate([np.zeros(1, np.uint64), *found]))
+    def _relations(self) -> dict[str, np.ndarray]:
+        return {}
 
-    def computes(self, ins: Arrays, out: np.ndarray) -> np.ndarray:
+    def computes(self, name: str, ins: Arrays, out: np.ndarray) -> np.ndarray:
         """For each element of an elementwise result, whether the old version got it from the same numbers."""
-        wanted, known = _relation(ins, out), self._relations
-        return np.asarray(known[np.minimum(np.searchsorted(known, wanted), len(known) - 1)] == wanted)
+        name = _ALIKE.get(name, name)
+        if name not in self._relations:
+            alike = (each for each in self.entries if _ALIKE.get(each.name, each.name) == name)
+            found = [_relation([x.x for x in each.operands], each.result.x).ravel() for each in alike]
+            self._relations[name] = np.sort(np.concatenate([np.zeros(1, np.uint64), *found]))
+        wanted, known = _relation(ins, out), self._relations[name]
+
+        def is_known(hashes: np.ndarray) -> np.ndarray:
+            return np.asarray(known[np.minimum(np.searchsorted(known, hashes), len(known) - 1)] == hashes)
+
+        return is_known(wanted) if is_known(_sample(wanted)).any() else np.zeros(out.shape, bool)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,7 +212,7 @@ class Suspect:
 
 
 def flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.real(x).astype(np.float64).ravel() for x in arrays])
+    return np.concatenate([np.zeros(0), *(np.real(x).ravel() for x in arrays)], dtype=np.float64)
 
 
 def nearest_in(ordered: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -226,6 +235,11 @@ def aligned(x: np.ndarray, old: np.ndarray, tolerance: np.ndarray, any_order: bo
     reordered = np.empty(x.size, old.dtype)
     reordered[np.argsort(x, axis=None)] = np.sort(old, axis=None)
     return aligned(x, reordered, tolerance, False)
+
+
+def _sample(x: np.ndarray) -> np.ndarray:
+    """To search for every element of a large array is slow, and in vain if none of these is found."""
+    return x.flat[:: x.size // _SAMPLED | 1]
 
 
 def _is_within(gap: np.ndarray, tolerance: np.ndarray) -> bool:

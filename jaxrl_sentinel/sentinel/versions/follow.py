@@ -154,7 +154,7 @@ class Follower:
                 # A mask is made of numbers that occur everywhere, so it keeps the blame of its operands.
                 telling = (align(is_telling(v.x), x.ndim) for v in computed)
                 counts = functools.reduce(np.logical_or, telling, fresh)
-                value = value.matched(value.x, each.computes([v.x for v in ins], x) & counts)
+                value = value.matched(value.x, each.computes(op.name, [v.x for v in ins], x) & counts)
             if value.blame is not None and not only_picks:
                 value = _by_element(value, tolerance, each, ~repeats)
             if value.blame is None:

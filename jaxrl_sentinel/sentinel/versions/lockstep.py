@@ -124,6 +124,7 @@ class Lockstep:
         if old is not None:
             computed, handed_on = [each.x[None] for each in scope.outs], old.rows(number, number + 1)
             outs = [self._paired(i, out, computed, handed_on, pool) for i, out in enumerate(outs)]
+            self._excuse_new_state(outs, handed_on[: old.n_carry])
 
         for output, out in zip(self._outputs, outs, strict=True):
             output.latest = out
@@ -131,6 +132,15 @@ class Lockstep:
         for stack, out in zip(self._ys, outs[loop.n_carry :], strict=True):
             _store(stack, self._row(number), out)
         self._tidy(before, outs)
+
+    def _excuse_new_state(self, outs: list[Value], old_carry: Arrays) -> None:
+        """If the old state is all there, more state, such as a counter, is at fault only where it acts."""
+        new = [i for i in range(self._loop.n_carry) if self._outputs[i].source is None]
+        if first_blamed(outs[i] for i in new) != NOBODY:
+            kept = [out.x for out, each in zip(outs, self._outputs, strict=True) if each.source is not None]
+            if np.isin(flat([x for x in old_carry if x.dtype != bool]), flat(kept)).all():
+                for i in new:
+                    outs[i] = dataclasses.replace(outs[i], blame=None)
 
     def _tidy(self, before: set[int], outs: list[Value]) -> None:
         """Forgets the step's suspects that led nowhere, and excuses operands that led to counterparts."""

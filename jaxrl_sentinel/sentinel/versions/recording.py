@@ -15,10 +15,18 @@ import numpy as np
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
 from jaxrl_sentinel.sentinel.replay.program import Loop, Op
-from jaxrl_sentinel.sentinel.replay.runner import Runner
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.versions import arguments
-from jaxrl_sentinel.sentinel.versions.tape import Entry, KeptLoop, Known, OldLoop, Scope, Taper, operations_in
+from jaxrl_sentinel.sentinel.versions.tape import (
+    Entry,
+    KeptLoop,
+    Known,
+    OldLoop,
+    PlainRunner,
+    Scope,
+    Taper,
+    operations_in,
+)
 from jaxrl_sentinel.sentinel.versions.version import Tape, Version
 
 FORMAT_VERSION = 1
@@ -68,7 +76,7 @@ class _WholeTaper(Taper):
     """Keeps every step of every loop, within a recording's limits."""
 
     def __init__(self) -> None:
-        super().__init__(Runner(quick=True))
+        super().__init__(PlainRunner())
         self.arrays, self._operations = _Arrays(), 0
 
     def most_kept(self, loop: Loop) -> float:
@@ -129,6 +137,7 @@ class Recording:
                 {
                     "is_while": loop.is_while,
                     "operands": list(map(arrays.number, loop.operands)),
+                    "n_carry": loop.n_carry,
                     "position": loop.position,
                     "iterations": list(map(described, loop.iterations())),
                 }
@@ -234,7 +243,14 @@ class Recording:
         for loop in data["loops"]:
             scopes = [self._scope(each) for each in loop["iterations"]]
             loops.append(
-                KeptLoop(loop["is_while"], len(scopes), known(loop["operands"]), loop["position"], scopes)
+                KeptLoop(
+                    loop["is_while"],
+                    len(scopes),
+                    loop["n_carry"],
+                    known(loop["operands"]),
+                    loop["position"],
+                    scopes,
+                )
             )
         return Scope(known(data["ins"]), entries, loops, known(data["outs"]))
 

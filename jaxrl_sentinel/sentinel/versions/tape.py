@@ -69,6 +69,7 @@ class OldLoop(abc.ABC):
 
     is_while: bool
     length: int
+    n_carry: int
     operands: Sequence[Known]
     position: int  # how many of its scope's entries come before it
 
@@ -175,6 +176,42 @@ def merged(taken: np.ndarray, new: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.where(align(taken, new.ndim), new, other)
 
 
+_IEEE: dict[str, Callable[..., np.ndarray]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "add_any": np.add,
+    "div": np.divide,
+    "eq": np.equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "sub": np.subtract,
+}
+
+
+class PlainRunner(Runner):
+    """Leaves the arithmetic that IEEE 754 defines to NumPy, which needs no compiling."""
+
+    def __init__(self) -> None:
+        super().__init__(quick=True)
+
+    def run(self, op: Op, ins: Arrays) -> Arrays:
+        if op.name in _IEEE and ins[0].dtype in (np.float32, np.float64, np.int32):
+            var = op.outs[0]
+            out = np.asarray(_IEEE[op.name](*(align(x, len(var.shape)) for x in ins)))
+            if (out.dtype, out.shape) == (var.dtype, var.shape):
+                return [out]
+        return super().run(op, ins)
+
+
 class Taper:
     """Replays a program onto a tape. It leaves long loops to be run again when they are read."""
 
@@ -227,12 +264,16 @@ class Taper:
         scopes: list[Scope] = []
         while goes_on(loop, len(scopes), [each.x for each in carry]):
             if max(loop.length, len(scopes) + 1) > most:
-                scope.loops.append(RerunLoop(loop.is_while, run.length, ins, len(scope.entries), self, run))
+                scope.loops.append(
+                    RerunLoop(loop.is_while, run.length, loop.n_carry, ins, len(scope.entries), self, run)
+                )
                 return list(map(Known.of, run.results()))
             xs = list(map(Known.of, take_step(run.xs, len(scopes))))
             scopes.append(self.scope(loop.body, consts + carry + xs))
             carry = scopes[-1].outs[: loop.n_carry]
-        scope.loops.append(KeptLoop(loop.is_while, len(scopes), ins, len(scope.entries), scopes))
+        scope.loops.append(
+            KeptLoop(loop.is_while, len(scopes), loop.n_carry, ins, len(scope.entries), scopes)
+        )
         ys = [
             np.array([each.outs[number].x for each in scopes], var.dtype).reshape(var.shape)
             for number, var in enumerate(loop.outs[loop.n_carry :], loop.n_carry)

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays
-from jaxrl_sentinel.sentinel.replay.precision import widen
 from jaxrl_sentinel.sentinel.replay.program import Op
 from jaxrl_sentinel.sentinel.versions.tape import key_of
 
@@ -79,14 +78,16 @@ def first_blamed(values: Iterable[Value]) -> int:
 
 def sizes(x: np.ndarray) -> np.ndarray:
     """Absolute values in float64, and 0 for those that are not finite."""
-    size = np.abs(widen(x)).astype(np.float64)
-    return np.where(np.isfinite(size), size, 0)
+    size = np.asarray(np.abs(x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)))
+    return size if np.isfinite(size).all() else np.where(np.isfinite(size), size, 0)
 
 
 def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """How far apart two arrays are. Equal infinities agree, and so do NaNs."""
-    wide = np.result_type(widen(a).dtype, widen(b).dtype, np.float64)
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     gap = np.abs(a.astype(wide) - b.astype(wide))
+    if np.isfinite(gap).all():
+        return np.asarray(gap)
     return np.where((a == b) | ((a != a) & (b != b)), 0, np.where(gap > 0, gap, np.inf))
 
 

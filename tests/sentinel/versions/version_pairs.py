@@ -151,6 +151,33 @@ def a_late_change_in_a_chaotic_loop():
     return new, lambda state: lorenz(state, 4000), (jnp.array([1.1, 1.3, 20.7]),)
 
 
+@pair(steps=(700,))
+def a_new_counter_is_blamed_only_where_it_acts():
+    def step(t, x):
+        x = 3.9 * (x - x * x)
+        return jnp.where(t >= 700, x / 2, x)  # origin
+
+    def loop(step):
+        return lambda x: lax.fori_loop(0, 800, step, x)
+
+    return loop(step), loop(lambda _, x: 3.9 * x * (1 - x)), (jnp.float32(0.3),)
+
+
+@pair(steps=(0,))
+def a_counter_runs_twice_as_fast():
+    def loop(advance):
+        def step(state, _):
+            t, x = advance(state[0]), jnp.cos(state[1])
+            return (t, jnp.where(t > 50, x / 2, x)), x
+
+        return lambda x: lax.scan(step, (0, x), length=200)[1]
+
+    def new(t):
+        return t + 2  # origin
+
+    return loop(new), loop(lambda t: t + 1), (jnp.float32(0.3),)
+
+
 @pair()
 def a_chaotic_python_loop_becomes_a_scan():
     def old(x):

@@ -13,7 +13,7 @@ from jaxrl_sentinel.training.faults.detection import Attempt
 from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted, Recovery
 from jaxrl_sentinel.training.health.monitor import Monitor
-from jaxrl_sentinel.training.jobs import buffers, memory
+from jaxrl_sentinel.training.jobs import buffers
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
 from jaxrl_sentinel.training.processes import watchdog
@@ -42,7 +42,7 @@ def run(
             if not stall.abrupt:
                 loop.save("stalled")
             elif job.processes.count == 1 and hasattr(loop, "state") and not buffers.is_in_use(loop.state):
-                with contextlib.suppress(TrainingStalled):  # which it may, if it needs the stuck devices
+                with contextlib.suppress(TrainingStalled, buffers.Lost):  # saving may need the stuck devices
                     watchdog.watched(lambda: loop.save("stalled"), watchdog.PATIENCE, "the learner", "saving")
             raise
         loop.health.finish()
@@ -167,8 +167,7 @@ class _Loop:
         if not self.job.settings.run.run_evals:
             return {"eval/episodes": 0, "eval/nonfinite_episodes": 0}
         self.sink.phase("evaluating")
-        with memory.explained(self.job, suspect=memory.EVALUATION):
-            scores = self.job.evaluate(self.state, self.abandon_on_a_signal)
+        scores = self.job.evaluate(self.state, self.abandon_on_a_signal)
         self.job.watchdog.with_others(lambda: self.job.processes.share(None), "evaluating")
         return scores
 

@@ -235,9 +235,17 @@ def test_the_estimate_counts_the_copies_of_the_buffer(algo, copies, tmp_path):
 )
 def test_running_out_of_memory_names_the_setting(changes, setting):
     settings = resolve({"env": Target(), "algo": "sac", "devices": 2} | changes)
-    message = rf"(?s)ran out of memory. The likeliest cause is [^.]* lower {setting}\..*RESOURCE_EXHAUSTED"
+    message = rf"(?s)ran out of memory. Most of [^.]* lower {setting}\..*RESOURCE_EXHAUSTED"
     with pytest.raises(ValueError, match=message), launch.create(settings, Processes(), Sink()):
         jnp.zeros((2**25, 2**25)).block_until_ready()  # more than any address space
+
+
+def test_running_out_of_memory_in_evaluation_names_its_setting(job, monkeypatch):
+    monkeypatch.setattr(
+        job.programs, "compile", lambda *_, **__: jnp.zeros((2**25, 2**25)).block_until_ready()
+    )
+    with pytest.raises(ValueError, match="needed for evaluation: lower num_eval_envs"):
+        job.evaluate(job.template)
 
 
 def test_a_nan_in_the_buffer_is_named_and_not_learned_from():

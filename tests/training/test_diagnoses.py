@@ -16,7 +16,11 @@ from jaxrl_sentinel.algorithms.state import Local, State
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
+from jaxrl_sentinel.training import launch
 from jaxrl_sentinel.training.faults import env_steps
+from jaxrl_sentinel.training.faults import repro as scripts
+from jaxrl_sentinel.training.processes.group import Processes
+from jaxrl_sentinel.training.resolving import resolve
 from tests.runs import USER_ENVS, incident, repro, summary
 from tests.user_algorithms import Reinforce
 
@@ -93,6 +97,16 @@ def test_the_script_of_a_js_env_runs_on_another_machine(prints, tmp_path, monkey
         (attached / "jaxrl_sentinel.py").write_text("raise ImportError")
         ran = subprocess.run([sys.executable, "repro.py"], cwd=attached, capture_output=True, text=True)
         assert ran.stdout == "output.reward is not finite: nan\n", ran.stderr
+
+
+def test_the_script_of_a_librarys_own_environment_is_plain_python(tmp_path):
+    found = types.SimpleNamespace(path=tmp_path / "incidents/1", finding="")
+    found.path.mkdir(parents=True)
+    arrays = {"state.pipeline_state.xd.vel": np.full(1, np.nan, "float32"), "action": np.ones(1, "float32")}
+    with launch.create(resolve({"env": "fast"}), Processes(), js.Sink()) as job:
+        assert "without this package" in scripts.of_step(job, found, found, arrays)
+    assert "state.reward is not finite" in repro(tmp_path)
+    assert set(np.load(found.path / "repro.npz")) == set(arrays)
 
 
 class TwoFaults(js.Env):

@@ -14,7 +14,7 @@ from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.training.jobs import buffers
 from jaxrl_sentinel.training.jobs.base import Job, size_of
 
-EVALUATION = "evaluation: lower num_eval_envs"
+_EVALUATION = "evaluation: lower num_eval_envs"
 _EXHAUSTED = re.compile(r"RESOURCE_EXHAUSTED.*|Out of memory.*")
 
 
@@ -32,8 +32,8 @@ def require_room(job: Job) -> None:
 
 
 @contextlib.contextmanager
-def explained(job: Job, suspect: str | None = None) -> Iterator[None]:
-    """XLA says only how much it asked for. `suspect` is the need that the block adds to the others."""
+def explained(job: Job, evaluating: bool = False) -> Iterator[None]:
+    """XLA says only how much it asked for, and not what to lower."""
     try:
         yield
     except UsageError:
@@ -42,11 +42,13 @@ def explained(job: Job, suspect: str | None = None) -> Iterator[None]:
         said = _EXHAUSTED.search(str(error))
         if said is None:
             raise
-        needs = _needs(job)
-        first, second, *_ = sorted(needs, key=lambda need: (need != suspect, -needs[need]))
-        raise UsageError(
-            f"The devices ran out of memory. The likeliest cause is {first}. The next is {second}.\n{said[0]}"
-        ) from error
+        needs = {need: size for need, size in _needs(job).items() if need != _EVALUATION}
+        largest = max(needs, key=needs.__getitem__)
+        if evaluating:
+            advice = f"It was needed for {_EVALUATION}. Most of the rest is for {largest}."
+        else:
+            advice = f"Most of what can be counted is for {largest}. Scratch memory falls with num_envs."
+        raise UsageError(f"The devices ran out of memory. {advice}\n{said[0]}") from error
 
 
 def _needs(job: Job) -> dict[str, float]:
@@ -61,7 +63,7 @@ def _needs(job: Job) -> dict[str, float]:
         "the networks: lower their hidden sizes": 2 * size_of(job.template.learner) * job.mesh.size,
         "the replay buffer: lower max_replay_size": buffer if job.overwrites_buffer else 3 * buffer,
         "the environments: lower num_envs": config.num_envs * (environment + pending),
-        EVALUATION: run.num_eval_envs * environment,
+        _EVALUATION: run.num_eval_envs * environment,
         batch: config.steps_per_update * step,
     }
 

@@ -21,6 +21,7 @@ from jaxrl_sentinel.sentinel.logic import Finding, LogicReport
 from jaxrl_sentinel.suites.base import Loaded
 from jaxrl_sentinel.training import devices, evaluation
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT
+from jaxrl_sentinel.training.jobs import memory
 from jaxrl_sentinel.training.jobs.base import (
     Footprint,
     Job,
@@ -118,13 +119,14 @@ class DeviceJob(Job):
 
     def evaluate(self, state: State, meanwhile: Callable[[], object] | None = None) -> dict[str, float]:
         self._expect_endless_loops()
-        self.programs.compile("play", meanwhile=meanwhile)
-        program, keys = self.programs["play"], self._evaluation_keys
 
         def play() -> evaluation.Scores:
             return jax.device_get(devices.gathered(program(state.learner, keys)))
 
-        scores = self.watchdog.watch(play, "evaluating", uneven=True)
+        with memory.explained(self, evaluating=True):
+            self.programs.compile("play", meanwhile=meanwhile)
+            program, keys = self.programs["play"], self._evaluation_keys
+            scores = self.watchdog.watch(play, "evaluating", uneven=True)
         return evaluation.summarize(jax.tree.map(lambda x: x[: self.settings.run.num_eval_envs], scores))
 
     def _expect_endless_loops(self) -> None:

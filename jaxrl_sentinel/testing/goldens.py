@@ -54,7 +54,9 @@ class Goldens:
         if not path.exists():
             raise AssertionError(f"There is no golden file {path}. To make it, {_UPDATE}.")
         try:
-            report = compare(fn, *args, against=path)
+            golden = Recording.open(path)
+            golden.require_signature(args, {})
+            report = compare(fn, *args, against=golden)
         except RecordingError as error:
             raise AssertionError(f"{error.problem} To write it again, {_UPDATE}.") from None
         if report.verdict != "agrees":

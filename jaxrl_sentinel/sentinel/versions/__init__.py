@@ -12,6 +12,7 @@ It is built on `sentinel.replay`. Read it in this order:
     tape           every value of the old version
     values         a value of the new version, with its rounding and its blame
     counterparts   searches a tape for a value
+    matching       decides which of those count, for one result
     follow         replays the new version, one operation at a time
     lockstep       runs a loop beside the old one, and skips the steps that agree
     recording      a tape as a file, with its `arguments`

@@ -15,17 +15,17 @@ from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Place
 from jaxrl_sentinel.sentinel.versions.counterparts import Pool, Suspect
 from jaxrl_sentinel.sentinel.versions.follow import Follower
 from jaxrl_sentinel.sentinel.versions.recording import Recording, RecordingError
-from jaxrl_sentinel.sentinel.versions.report import VersionComparison, described
+from jaxrl_sentinel.sentinel.versions.report import VersionComparison, origin_of
 from jaxrl_sentinel.sentinel.versions.tape import PlainRunner, Taper
 from jaxrl_sentinel.sentinel.versions.values import NOBODY, Rounding, Value, gaps, sizes
-from jaxrl_sentinel.sentinel.versions.version import Outputs, Tape, Version, installed
+from jaxrl_sentinel.sentinel.versions.version import Outputs, Tape, Version, installed, paired
 
 Old = Callable[..., PyTree] | Recording | str | os.PathLike[str]
 
 _NOTABLE, _SMALL = 1e-4, 0.05  # gaps between outputs, as shares of their size
 
 _GROWN = (
-    "From the same operands, the versions differ only by rounding, which the function then magnifies. "
+    "From the same operands, the versions differ only by rounding, which adds up to this. "
     "`js.compare(fn, *args)` says where."
 )
 _COMPILED = (
@@ -71,16 +71,17 @@ def compare_versions(
 ) -> VersionComparison:
     runner = PlainRunner()
     if callable(against):
-        new, old = Version(fn, args, kwargs), Version(against, args, kwargs)
+        new, old = Version(fn, args, kwargs), Version(against, args, kwargs, "the old version")
         comparison = _Comparison(new, old.outputs, "the old version", runner)
         report = comparison.report(lambda: old.tape(Taper(runner)))
         # Only the new version's rounding was measured, and a rewrite may have cured the old one's.
-        backwards = _Comparison(old, new.outputs, "", runner)
-        if _may_be_a_cure(report) and not backwards.partings(new.tape(Taper(runner)))[0]:
-            return comparison.agreement()
+        if _may_be_a_cure(report):
+            partings, _ = _Comparison(old, new.outputs, "", runner).partings(new.tape(Taper(runner)))
+            return report if partings else comparison.agreement()
         return report
     recording = against if isinstance(against, Recording) else Recording.open(against)
     new = Version(fn, *((args, kwargs) if args or kwargs else recording.arguments()))
+    recording.require_signature(*new.arguments)
     _require_same_arguments(new, recording)
     report = _Comparison(new, recording.outputs, recording.name, runner).report(lambda: recording.tape)
     versions = {name: (then, installed(name)) for name, then in recording.versions.items()}
@@ -92,7 +93,7 @@ def compare_versions(
 class _Parting(NamedTuple):
     """An output that differs."""
 
-    rank: int  # its suspect's number
+    number: int  # of its suspect
     place: Place
     suspect: Suspect | None
 
@@ -100,21 +101,10 @@ class _Parting(NamedTuple):
 class _Comparison:
     def __init__(self, new: Version, old: Outputs, name: str, runner: Runner) -> None:
         self._new, self._old, self._name, self._runner = new, old, name, runner
-        paths = {path: path for path in new.outputs if path in old}
-        if not paths and len(new.outputs) == len(old):  # as when a tuple's entries get names
-            paths = dict(zip(new.outputs, old, strict=True))
-        self._changes = [f"{path} is new" for path in new.outputs if path not in paths]
-        self._changes += [f"{path} is gone" for path in old if path not in paths.values()]
-        self._pairs: dict[str, str] = {}  # the old path of each output that has kept its shape
-        for path, other in paths.items():
-            shape, before = new.outputs[path].shape, old[other].shape
-            if shape == before:
-                self._pairs[path] = other
-            else:
-                self._changes.append(f"{path} has shape {shape}, and had {before}")
+        self._pairs, self._changes = paired(new.outputs, old)
 
     def report(self, tape: Callable[[], Tape]) -> VersionComparison:
-        new, rounding = self._new, Rounding(0)
+        new, rounding = self._new, Rounding()
         if not any(rounding.apart(Value(new.outputs[a]), self._old[b]).any() for a, b in self._pairs.items()):
             return self._with_changes(VersionComparison("agrees", self._name))
         partings, has_met_a_rewrite = self.partings(tape())
@@ -125,11 +115,11 @@ class _Comparison:
             elif not (has_met_a_rewrite or self._is_rounding(report)):
                 report = dataclasses.replace(report, verdict="differs", note=_COMPILED)
             return self._with_changes(report)
-        _, place, suspect = min(partings, key=lambda each: each.rank)
+        _, place, suspect = min(partings, key=lambda each: each.number)
         report = dataclasses.replace(self._at(place), verdict="differs")
         if suspect is not None:
             new.enter_custom_rule(suspect.execution.op.site)
-            origin, old = described(suspect)
+            origin, old = origin_of(suspect)
             report = dataclasses.replace(
                 report, origin=origin, old=old, note=_OPAQUE if origin.opaque else None
             )
@@ -173,7 +163,7 @@ class _Comparison:
         return VersionComparison("agrees", self._name, place, value, reference)
 
     def _with_changes(self, report: VersionComparison) -> VersionComparison:
-        """Outputs that are new, gone or reshaped differ, whatever their values."""
+        """Outputs that are new, gone, reshaped or retyped differ, whatever their values."""
         if not self._changes:
             return report
         more = len(self._changes) - MOST_SHOWN
@@ -207,7 +197,7 @@ def _may_be_a_cure(report: VersionComparison) -> bool:
 
 
 def _require_same_arguments(new: Version, recording: Recording) -> None:
-    rounding = Rounding(0)
+    rounding = Rounding()
     for path, x in new.given.items():
         old = recording.given.get(path, x)
         if x.shape != old.shape or rounding.apart(Value(x), old).any():

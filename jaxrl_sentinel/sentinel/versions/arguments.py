@@ -17,16 +17,18 @@ from jaxrl_sentinel.sentinel.replay.devices import to_host
 Data = list[Any]
 """The name of a kind, and what is needed to make one."""
 
+_MAPPINGS = [["collections", "OrderedDict"], ["flax.core.frozen_dict", "FrozenDict"]]
+
 
 class NotRestorable(Exception):
     """Its message names the type."""
 
 
-def described(thing: PyTree, store: Callable[[np.ndarray], int]) -> Data:
+def as_data(thing: PyTree, store: Callable[[np.ndarray], int]) -> Data:
     """`store` keeps an array, and gives its number."""
 
     def each(things: PyTree) -> list[Data]:
-        return [described(x, store) for x in things]
+        return [as_data(x, store) for x in things]
 
     kind = type(thing)
     if thing is None or kind in (bool, int, float, str):
@@ -42,6 +44,8 @@ def described(thing: PyTree, store: Callable[[np.ndarray], int]) -> Data:
     if kind is dict:
         return ["dict", each(thing), each(thing.values())]
     name = [kind.__module__, kind.__qualname__]
+    if name in _MAPPINGS:
+        return ["mapping", name, each(thing), each(thing.values())]
     if isinstance(thing, enum.Enum):
         return ["enum", name, thing.name]
     if _fields(kind) is not None:
@@ -55,7 +59,7 @@ def described(thing: PyTree, store: Callable[[np.ndarray], int]) -> Data:
 
 
 def restored(data: Data, load: Callable[[int], np.ndarray]) -> PyTree:
-    """A class must be imported already, and its constructor is not called."""
+    """A class must be imported already. Other than for `_MAPPINGS`, its constructor is not called."""
 
     def each(items: list[Data]) -> list[PyTree]:
         return [restored(item, load) for item in items]
@@ -76,6 +80,8 @@ def restored(data: Data, load: Callable[[int], np.ndarray]) -> PyTree:
             return each(items)
         case ["dict", keys, values]:
             return dict(zip(each(keys), each(values), strict=True))
+        case ["mapping", name, keys, values] if name in _MAPPINGS and _imported(*name):
+            return _imported(*name)(zip(each(keys), each(values), strict=True))
         case ["enum", name, member] if member in getattr(_imported(*name), "_member_names_", ()):
             return _imported(*name)[member]
         case ["fields", name, fields, values] if _fields(_imported(*name)) == fields:

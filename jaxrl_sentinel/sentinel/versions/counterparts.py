@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop
-from jaxrl_sentinel.sentinel.versions.tape import RESHAPES, Entry, OldLoop, Scope, key_of
+from jaxrl_sentinel.sentinel.versions.tape import GIVEN, RESHAPES, Entry, OldLoop, Scope, key_of
 from jaxrl_sentinel.sentinel.versions.values import Execution, gaps, is_telling, sizes
 
 MOST_UNROLLED = 20_000
@@ -51,9 +51,11 @@ class Pool:
         """Hides a loop's results and what comes after it, which hold the values of its other steps."""
         outside, self._inside = self._inside, loop or self._inside
         self._hide()
-        yield
-        self._inside = outside
-        self._hide()
+        try:
+            yield
+        finally:
+            self._inside = outside
+            self._hide()
 
     def _hide(self) -> None:
         loop, hidden = self._inside, set[Entry]()
@@ -69,15 +71,17 @@ class Pool:
     def _add(self, owner: OldLoop | None, scopes: list[Scope]) -> None:
         self._scopes[owner] = scopes
         for scope in scopes:
-            given = [Entry("given", tuple, (), known) for known in scope.ins]
+            given = [Entry(GIVEN, tuple, (), known) for known in scope.ins]
             self.claimed.update(given)
             self.entries += scope.entries if owner else given + scope.entries
             self._loops += scope.loops
             self._closed += scope.loops
             for entry in scope.entries:
                 self._by_operands[tuple(sorted(each.key for each in entry.operands))].append(entry)
-        for index in ("_readers", "_by_size", "_totals", "_relations"):
+        for index in ("_readers", "_by_size"):
             vars(self).pop(index, None)
+        self._totals: dict[int, tuple[np.ndarray, list[list[Entry]]]] = {}  # by size
+        self._relations: dict[str, np.ndarray] = {}  # by the operation's name
         self._hide()
 
     def _open(self, loop: OldLoop) -> None:
@@ -116,7 +120,7 @@ class Pool:
                 readers[each.key].append(entry)
         return readers
 
-    def downstream(self, keys: Iterable[int], depth: int) -> list[Entry]:
+    def downstream(self, keys: Iterable[int], *, depth: int) -> list[Entry]:
         """What is not yet claimed, and was computed from these values within so many operations."""
         found: dict[Entry, None] = {}
         for _ in range(depth):
@@ -135,15 +139,9 @@ class Pool:
                 found[entry.result.x.size].setdefault(entry.result.key, []).append(entry)
         return found
 
-    @functools.cached_property
-    def _totals(self) -> dict[int, tuple[np.ndarray, list[list[Entry]]]]:
-        return {}
-
-    def equal(self, x: np.ndarray) -> list[Entry]:
-        return [each for each in self._by_size[x.size].get(key_of(x), []) if each not in self._hidden]
-
-    def similar(self, x: np.ndarray, tolerance: np.ndarray) -> Iterator[Entry]:
-        """The entries whose absolute values add up to about the same as `x`'s, nearest first."""
+    def like(self, x: np.ndarray, tolerance: np.ndarray) -> Iterator[Entry]:
+        """The entries that equal `x`, and then those whose absolute values add up to nearly the same."""
+        yield from (each for each in self._by_size[x.size].get(key_of(x), ()) if each not in self._hidden)
         if x.size not in self._totals:
             groups = list(self._by_size[x.size].values())
             self._totals[x.size] = np.array([sizes(each[0].result.x).sum() for each in groups]), groups
@@ -155,7 +153,7 @@ class Pool:
             yield from sorted(shown, key=self.claimed.__contains__)[:1]
 
     def is_beyond_chance(self, x: np.ndarray, counterpart: np.ndarray) -> bool:
-        gap = gaps(x, counterpart).max(initial=0) / (sizes(x).max(initial=0) or 1)
+        gap = gaps(x, counterpart.reshape(x.shape)).max(initial=0) / (sizes(x).max(initial=0) or 1)
         return bool(len(self._by_size[x.size]) * gap ** min(len(np.unique(x)), 3) <= 10 * _CHANCE)
 
     @functools.cached_property
@@ -181,10 +179,6 @@ class Pool:
             if each.mean() < -2 and each.sum() < np.log(_CHANCE):
                 return nearest, found
         return nearest, found & telling & (chance < _CHANCE)
-
-    @functools.cached_property
-    def _relations(self) -> dict[str, np.ndarray]:
-        return {}
 
     def computes(self, name: str, ins: Arrays, out: np.ndarray) -> np.ndarray:
         """For each element of an elementwise result, whether the old version got it from the same numbers."""
@@ -223,7 +217,9 @@ def nearest_in(ordered: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where(gaps(x, ordered[below]) < gaps(x, ordered[above]), below, above)
 
 
-def aligned(x: np.ndarray, old: np.ndarray, tolerance: np.ndarray, any_order: bool) -> np.ndarray | None:
+def aligned(
+    x: np.ndarray, old: np.ndarray, tolerance: np.ndarray, *, any_order: bool = False
+) -> np.ndarray | None:
     """`old`, laid out as `x` is, if it has the same elements to within the tolerance."""
     if x.size != old.size:
         return None
@@ -234,7 +230,7 @@ def aligned(x: np.ndarray, old: np.ndarray, tolerance: np.ndarray, any_order: bo
         return None
     reordered = np.empty(x.size, old.dtype)
     reordered[np.argsort(x, axis=None)] = np.sort(old, axis=None)
-    return aligned(x, reordered, tolerance, False)
+    return aligned(x, reordered, tolerance)
 
 
 def _sample(x: np.ndarray) -> np.ndarray:

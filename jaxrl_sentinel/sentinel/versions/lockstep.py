@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _Rows = TypeVar("_Rows", int, np.ndarray)
 
 _FOLLOWED = 3  # steps, at the start of a long loop
-_LAST_PLACES = 6
+_SNAPS_WITHIN = 6  # last places
 _MOST_SLACK = 0.02  # of an output's size. A wider gap is a jump, as at a threshold
 
 
@@ -148,7 +148,7 @@ class Lockstep:
         blamed = {int(n) for out in outs if out.blame is not None for n in np.unique(out.blame)}
         for number in follower.suspects.keys() - before - blamed:
             del follower.suspects[number]
-        follower.cleared &= before
+        follower.cleared &= before | blamed
         harmless = list(follower.cleared - blamed)
         for values in (self._consts, self._xs):
             for i, value in enumerate(values):
@@ -166,12 +166,22 @@ class Lockstep:
             source = self._source(number, value, computed)
             if source is not None:
                 output.source, apart = source, np.array(False)
+        if output.source is None and value.blame is None and self._has_the_old_layout(computed):
+            output.source = number if number < self._loop.n_carry else None
+            apart = apart if output.source is None else self._rounding.apart(value, output.of(computed))
         if output.source is None:
             return value
         value = value.matched(output.of(handed_on), ~apart)
         if apart.any():
+            if output.latest and number < self._loop.n_carry:  # what had parted already keeps its suspect
+                value = value.blamed(np.where(apart, np.minimum(value.blames, output.latest.blames), NOBODY))
             return self._blamed(value, apart, output.of(computed)[0], pool)
         return Value(value.x, value.made)
+
+    def _has_the_old_layout(self, computed: Arrays) -> bool:
+        count = self._loop.n_carry
+        layout = [(each.var.shape, each.var.dtype) for each in self._outputs[:count]]
+        return layout == [(x.shape[1:], x.dtype) for x in computed[:count]]
 
     def _source(self, number: int, value: Value, computed: Arrays) -> int | np.ndarray | None:
         if value.blame is not None and not tells(value.x):
@@ -285,7 +295,7 @@ def _snapping(loop: Loop, epsilons: tuple[float, ...]) -> Loop:
                 size = jnp.maximum(jnp.abs(own), jnp.abs(before[i])) if i < len(before) else jnp.abs(own)
                 size = jnp.where(jnp.isfinite(size), size, 0)
                 is_close = jnp.abs(own - target) <= epsilons[i] * (
-                    _LAST_PLACES * size + slack[i] * size.max()
+                    _SNAPS_WITHIN * size + slack[i] * size.max()
                 )
                 outs[i] = jnp.where(is_close & (slack[i] >= 0), target, own)
         return outs

@@ -1,5 +1,6 @@
 """A recording: a tape with the call's arguments and outputs. As a file, it is a zip of JSON and numbers."""
 
+import contextlib
 import io
 import json
 import math
@@ -125,7 +126,7 @@ class Recording:
         arrays, (scope, epsilon) = taper.arrays, version.tape(taper)
         lines: dict[tuple[str, tuple[Frame, ...]], int] = {}
 
-        def described(scope: Scope) -> dict[str, Any]:
+        def listed(scope: Scope) -> dict[str, Any]:
             entries = [
                 [
                     lines.setdefault((e.name, e.frames()), len(lines)),
@@ -139,7 +140,7 @@ class Recording:
                     "operands": list(map(arrays.number, loop.operands)),
                     "n_carry": loop.n_carry,
                     "position": loop.position,
-                    "iterations": list(map(described, loop.iterations())),
+                    "iterations": list(map(listed, loop.iterations())),
                 }
                 for loop in scope.loops
             ]
@@ -147,7 +148,7 @@ class Recording:
             return {"ins": ins, "entries": entries, "loops": loops, "outs": outs}
 
         index = {"format_version": FORMAT_VERSION, "versions": version.packages(), "epsilon": epsilon}
-        index["call"], index["scope"] = arguments.described(version.arguments, arrays.store), described(scope)
+        index["call"], index["scope"] = arguments.as_data(version.arguments, arrays.store), listed(scope)
         for name, by_path in (("given", version.given), ("outputs", version.outputs)):
             index[name] = {path: arrays.store(x) for path, x in by_path.items()}
         index["lines"] = [[name, list(map(_portable, frames))] for name, frames in lines]
@@ -196,16 +197,18 @@ class Recording:
         file = Path(path).expanduser()
         if file.is_dir():
             raise ValueError(f"{file} is a folder. Name a file, as in {file / 'step.rec'}.")
-        file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_name(f"{file.name}.{os.getpid()}.partial")
         members = {_INDEX: json.dumps(self._index, separators=(",", ":")).encode(), _NUMBERS: self._numbers}
         try:
+            file.parent.mkdir(parents=True, exist_ok=True)
             with zipfile.ZipFile(draft, "w") as archive:
                 for name, contents in members.items():
                     archive.writestr(zipfile.ZipInfo(name), contents, zipfile.ZIP_LZMA)
             draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise ValueError(f"Cannot write {file}: {error.strerror}: {error.filename}.") from error
         return file
 
     def has_the_values_of(self, other: "Recording") -> bool:
@@ -215,6 +218,16 @@ class Recording:
         return (
             paths[0] == paths[1] and keys[0] == keys[1] and self._index["outputs"] == other._index["outputs"]
         )
+
+    def require_signature(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> None:
+        (_, positional), (_, keys, _) = self._index["call"][1]
+        then, now = (len(positional), sorted(key for _, key in keys)), (len(args), sorted(kwargs))
+        if then != now:
+            forms = (
+                f"fn({', '.join(['_'] * count + [f'{key}=_' for key in keys])})"
+                for count, keys in (then, now)
+            )
+            raise RecordingError(f"{self.name} is of a call {', and not '.join(forms)}.")
 
     def arguments(self) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
         """The recorded call's positional and keyword arguments."""

@@ -12,7 +12,7 @@ from jaxrl_sentinel.sentinel.replay.operations import Number, Operation
 from jaxrl_sentinel.sentinel.replay.source import Frame
 from jaxrl_sentinel.sentinel.report import Place, Report, Row
 from jaxrl_sentinel.sentinel.versions.counterparts import Suspect
-from jaxrl_sentinel.sentinel.versions.tape import MOVES, RESHAPES, Entry, key_of
+from jaxrl_sentinel.sentinel.versions.tape import GIVEN, MOVES, RESHAPES, Entry, key_of
 from jaxrl_sentinel.sentinel.versions.values import gaps, is_telling
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -52,20 +52,24 @@ class VersionComparison(Report):
     def rows(self) -> Iterator[Row]:
         yield from text.origin_rows(self.origin)
         if self.origin is not None and self.old is not None:
-            number = text.number(self.old.value)
-            if number == text.number(self.origin.result.value):
-                number = str(self.old.value)
+            number = _told_apart(self.old.value, self.origin.result.value)[0]
             made = f", from {self.old.primitive}" if self.old.primitive else ""
             yield "was", number + made + "".join(f" at {text.frame(each)}" for each in self.old.frames[:1])
         if self.output is not None:
-            numbers = f"{text.number(self.value)}, which was {text.number(self.reference)}"
+            numbers = ", which was ".join(_told_apart(self.value, self.reference))
             yield "reaches" if self.origin else "output", f"{self.output}: {numbers}"
         changed = [f"{name} {new}, which was {old}" for name, (old, new) in self.versions.items()]
         yield "versions", "\n".join(changed) or None
         yield "note", self.note
 
 
-def described(suspect: Suspect) -> tuple[Operation, Counterpart | None]:
+def _told_apart(*numbers: Number | None) -> list[str]:
+    """With all their digits, if the first seven are the same."""
+    short = list(map(text.number, numbers))
+    return short if len(set(short)) > 1 else list(map(str, numbers))
+
+
+def origin_of(suspect: Suspect) -> tuple[Operation, Counterpart | None]:
     """The suspect, at an element that shows the change, and what the old version has in its place."""
     (op, steps, ins, out), where = suspect.execution, suspect.where
     rival = _rival(suspect)
@@ -86,7 +90,7 @@ def described(suspect: Suspect) -> tuple[Operation, Counterpart | None]:
 def _rival(suspect: Suspect) -> Entry | None:
     """The old result that is most likely to be in the suspect's place."""
     (op, _, ins, out), pool = suspect.execution, suspect.pool
-    makers = {each.result.key: each for each in reversed(pool.entries) if each.name not in RESHAPES}
+    makers = {each.result.key: each for each in reversed(pool.entries) if each.name not in {*RESHAPES, GIVEN}}
     if suspect.expected is not None:
         return makers.get(key_of(suspect.expected))
     keys = [key_of(x) for x, var in zip(ins, op.ins, strict=True) if var.value is None]
@@ -104,6 +108,6 @@ def _rival(suspect: Suspect) -> Entry | None:
         gap = np.minimum(gaps(out, entry.result.x.reshape(out.shape)), _LARGEST).sum()
         return is_twin, is_twin and is_same_line, -gap
 
-    # An operation that is new stands in the place of its own operand.
-    entries = [*pool.downstream(keys, 2), *filter(None, map(makers.get, keys))]
+    # If the operation was inserted, the old version has its operand where the new one has its result.
+    entries = [*pool.downstream(keys, depth=2), *filter(None, map(makers.get, keys))]
     return max(filter(fits, entries), key=likeness, default=None)

@@ -27,6 +27,9 @@ MOVES = PARTS | frozenset(
     """all_gather concatenate dynamic_slice dynamic_update_slice gather pad ppermute rev scatter sort stack
     transpose""".split()  # noqa: SIM905
 )
+PICKS = frozenset({"clamp", "cond", "max", "min", "reduce_max", "reduce_min", "select_n", "top_k"})
+GIVEN = "given"
+"""In place of an operation's name, for an input."""
 
 
 def key_of(x: np.ndarray) -> int:

@@ -20,6 +20,12 @@ SHADOWS = 3
 _LAST_PLACES, _DEVIATIONS = 4, 6
 # Shadows that have spread over more than this share of the values' size are chaos, and excuse nothing.
 _CHAOS = 0.02
+_FLOAT32 = float(np.finfo(np.float32).eps)
+
+
+@functools.cache
+def epsilon_of(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).eps) if is_float(dtype) else 0.0
 
 
 class Execution(NamedTuple):
@@ -86,6 +92,8 @@ def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """How far apart two arrays are. Equal infinities agree, and so do NaNs."""
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     gap = np.abs(a.astype(wide) - b.astype(wide))
+    if not (is_float(a.dtype) or is_float(b.dtype)):
+        return np.asarray(np.maximum(gap, a != b))  # float64 does not hold every int64
     if np.isfinite(gap).all():
         return np.asarray(gap)
     return np.where((a == b) | ((a != a) & (b != b)), 0, np.where(gap > 0, gap, np.inf))
@@ -110,13 +118,19 @@ class Rounding:
     `coarsest` is the epsilon of the old version's narrowest float. A narrower one is a change.
     """
 
-    def __init__(self, coarsest: float) -> None:
-        self._rng = np.random.default_rng(0)
-        self._coarsest = max(coarsest, float(np.finfo(np.float32).eps))
-        self.epsilon = functools.cache(self._epsilon)
+    def __init__(self, coarsest: float = _FLOAT32) -> None:
+        self._rng, self._coarsest = np.random.default_rng(0), coarsest
 
-    def _epsilon(self, dtype: np.dtype) -> float:
-        return min(float(jnp.finfo(dtype).eps), self._coarsest) if is_float(dtype) else 0.0
+    def epsilon(self, dtype: np.dtype) -> float:
+        return min(epsilon_of(dtype), self._coarsest)
+
+    def is_coarse(self, dtype: np.dtype) -> bool:
+        """In 16 bits, a few last places are a few percent, and would hide an edit."""
+        return self.epsilon(dtype) > _FLOAT32
+
+    def tighten(self) -> None:
+        """From here on, the rounding of 16 bits excuses nothing."""
+        self._coarsest = _FLOAT32
 
     def shadows(self, run: Callable[[Arrays], Arrays], ins: Sequence[Value], rounds: bool) -> list[Arrays]:
         """For each result of `run`, its shadows. An operation that only picks elements adds no rounding."""
@@ -143,17 +157,17 @@ class Rounding:
 
     def tolerance(self, value: Value) -> np.ndarray:
         """How far each element may be from its counterpart."""
-        size = sizes(value.x)
-        least = _LAST_PLACES * self.epsilon(value.x.dtype) * size
-        if not value.shadows:
-            return np.asarray(least)
-        spread = np.sqrt(sum(np.square(gaps(shadow, value.x)) for shadow in value.shadows) / SHADOWS)
-        is_rounding = spread <= _CHAOS * max(value.peak, size.max(initial=0))
-        return np.asarray(least + _DEVIATIONS * np.where(is_rounding, spread, 0))
+        size, dtype = sizes(value.x), value.x.dtype
+        tolerance = _LAST_PLACES * self.epsilon(dtype) * size
+        if value.shadows:
+            spread = np.sqrt(sum(np.square(gaps(shadow, value.x)) for shadow in value.shadows) / SHADOWS)
+            is_rounding = spread <= _CHAOS * max(value.peak, size.max(initial=0))
+            tolerance = tolerance + _DEVIATIONS * np.where(is_rounding, spread, 0)
+        return np.asarray(tolerance / 3 if self.is_coarse(dtype) else tolerance)
 
     def apart(self, value: Value, other: np.ndarray) -> np.ndarray:
-        """Which elements of a result differ. One that is near zero is measured against the array's median."""
-        size = sizes(value.x)
-        typical = np.median(size) if size.size else 0
-        spare = _LAST_PLACES * self.epsilon(value.x.dtype) * np.maximum(size, typical)
+        """Which elements of a result differ. A small one may hold the rounding of the array's usual size."""
+        size, dtype = sizes(value.x), value.x.dtype
+        usual = np.clip(np.median(size) if size.size else 0, size, 1e4 * size)
+        spare = 0 if self.is_coarse(dtype) else _LAST_PLACES * self.epsilon(dtype) * usual
         return np.asarray(gaps(value.x, other.reshape(value.x.shape)) > self.tolerance(value) + spare)

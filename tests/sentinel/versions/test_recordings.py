@@ -94,6 +94,10 @@ def test_other_arguments_than_the_recorded_ones_are_refused(saved):
     assert js.compare(lambda x: 3 * jnp.tanh(x), np.nextafter(X, 1), against=saved).verdict == "agrees"
     with pytest.raises(ValueError, match=r"args\[0\] is not what .* was made with"):
         js.compare(jnp.tanh, 2 * X, against=saved)
+    with pytest.raises(ValueError, match=r"is of a call fn\(_\), and not fn\(x=_\)"):
+        js.compare(lambda x: x, x=X, against=saved)
+    with pytest.raises(ValueError, match=r"args\[1\] is not what"):
+        js.compare(lambda x, _: x, X, "mean", against=js.record(lambda x, _: x, X, "sum"))
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -114,8 +118,10 @@ class State:
 def test_the_arguments_come_back_as_they_were_and_no_constructor_runs(tmp_path):
     arrays = [jnp.ones(2, jnp.bfloat16), jnp.asarray(2.0), np.float64(0.1), np.arange(3), jnp.zeros((0, 2))]
     args = State(Pair(jnp.asarray(X), None), Mode.SLOW), {1: arrays, 2: ("text", True, float("inf"), 2**70)}
-    kwargs = {"key": jax.random.key(3, impl="rbg")}
-    path = js.record(lambda state, _, key: state.position.left, *args, **kwargs).save(tmp_path / "a.rec")
+    kwargs = {"key": jax.random.key(3, impl="rbg"), "more": collections.OrderedDict(b=1, a=2)}
+    path = js.record(lambda state, _, key, more: state.position.left, *args, **kwargs).save(
+        tmp_path / "a.rec"
+    )
     made, again = State.made, Recording.open(path).arguments()
     assert State.made == made
     assert repr(again) == repr((args, kwargs))
@@ -163,6 +169,8 @@ def test_check_call_is_a_golden_that_names_the_line(tmp_path):
         check(changed)
     with pytest.raises(AssertionError, match=r"is not what .* --numerics-update"):
         check(changed, 2 * X)
+    with pytest.raises(AssertionError, match=r"is of a call fn\(_\), and not fn\(\)"):
+        Numerics(tmp_path, "test_step", False).check_call(lambda x=2 * X: jnp.tanh(x) / 3)
     (tmp_path / "test_step.rec").write_bytes(written[:200])
     with pytest.raises(AssertionError, match=r"truncated.*--numerics-update"):
         check(changed)

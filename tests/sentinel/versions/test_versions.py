@@ -76,12 +76,37 @@ def test_a_result_that_only_the_whole_program_gets_wrong_differs():
         (lambda x: {"a": x, "b": x, "c": x}, "output['c'] is new."),
         (lambda x: {"a": x}, "output['b'] is gone."),
         (lambda x: {"a": x, "b": x[:, None]}, "output['b'] has shape (12, 1), and had (12,)."),
+        (lambda x: {"a": x, "b": x.astype(int)}, "output['b'] is int32, and was float32."),
         (lambda x: (x, x), None),
     ],
 )
-def test_outputs_are_paired_by_path_or_else_in_order(new, note):
+def test_outputs_are_paired_by_path(new, note):
     report = js.compare(new, X, against=lambda x: {"a": x, "b": x})
     assert (report.verdict, report.note) == ("differs" if note else "agrees", note)
+
+
+def test_outputs_that_get_names_are_paired_by_their_values():
+    report = js.compare(
+        lambda x: {"obs": x, "done": x[0] > 0, "a": -x}, X, against=lambda x: (x, x[0] > 0, -x)
+    )
+    assert report.verdict == "agrees"
+
+
+def test_an_argument_that_is_updated_in_place_may_be_hidden_by_jit():
+    def step(state):
+        state["metrics"]["size"] = jnp.abs(state["x"]).sum()
+        return state["x"] * 2
+
+    assert js.compare(jax.jit(step), {"x": X, "metrics": {"size": 0.0}}, against=step).verdict == "agrees"
+
+
+def test_wide_numbers_keep_their_digits():
+    with jax.enable_x64(True):
+        assert js.compare(lambda n: n + 2, jnp.int64(2**60), against=lambda n: n + 1).verdict == "differs"
+        report = js.compare(
+            lambda x: jnp.sin(jnp.float32(x)) * x, jnp.float64(0.1), against=lambda x: jnp.sin(x) * x
+        )
+        assert report.origin.primitive == "convert_element_type"
 
 
 def test_keywords_scalars_and_donated_arguments():

@@ -472,3 +472,64 @@ def the_last_operation_is_gone():
         return jnp.tanh(x @ W)  # origin
 
     return new, lambda x: -jnp.tanh(x @ W), (X,)
+
+
+@pair()
+def a_discount_changes_in_bfloat16():
+    def loop(back):
+        return lambda rewards: lax.scan(lambda a, b: (back(a, b),) * 2, rewards[0], rewards)[1]
+
+    def new(later, reward):
+        return reward + 0.97 * later  # origin
+
+    return loop(new), loop(lambda later, reward: reward + 0.99 * later), (jnp.abs(X).astype(jnp.bfloat16),)
+
+
+@pair()
+def a_rewrite_in_bfloat16():
+    return (
+        lambda x: jnp.tanh(x) * (x + 3) / 5,
+        lambda x: (jnp.tanh(x) * x + 3 * jnp.tanh(x)) * 0.2,
+        (X.astype(jnp.bfloat16),),
+    )
+
+
+@pair()
+def small_values_change_beside_large_ones():
+    def new(x):
+        speeds = x[:3] * 2e-3  # origin
+        return jnp.concatenate([x * 1e4, speeds])
+
+    return new, lambda x: jnp.concatenate([x * 1e4, x[:3] * 1e-3]), (X,)
+
+
+@pair()
+def a_wider_limit_no_longer_bites():
+    def new(cells):
+        cells = jnp.clip(cells + 1, 0, 4)  # origin
+        return cells * 7
+
+    return new, lambda cells: jnp.clip(cells + 1, 0, 3) * 7, (jnp.arange(4),)
+
+
+@pair()
+def a_rewritten_layer_is_not_blamed_for_a_changed_loss():
+    def old(x):
+        return jnp.exp(jax.nn.sigmoid(x @ W) + 0.3).sum()
+
+    def new(x):
+        hidden = 1 / (1 + jnp.exp(-(x @ W)))
+        return jnp.exp(hidden - 0.3).sum()  # origin
+
+    return jax.grad(new), jax.grad(old), (X,)
+
+
+@pair(steps=(0, 3))
+def a_substep_is_gone():
+    def rollout(substep, count):
+        return lambda x: lax.fori_loop(0, 8, lambda _, x: lax.fori_loop(0, count, substep, x), x)
+
+    def substep(_, x):
+        return x + 0.1 * jnp.sin(x)  # origin
+
+    return rollout(substep, 4), rollout(substep, 5), (X,)

@@ -37,6 +37,17 @@ def require_extra(extra: str, *modules: str) -> None:
             raise missing_extra(extra, ImportError(f"No module named {module!r}"))
 
 
+class NoLegalAction(Exception):
+    """Training stops at it, with a `TrainingFault`."""
+
+    def __init__(self, environment: int, step: int) -> None:
+        origin = f"after step {step - 1} of its episode" if step else "after its reset"
+        super().__init__(
+            f"Environment {environment} has no legal action {origin}: its action_mask rules out every "
+            "choice, and the episode goes on. End the episode there, or add an action that passes."
+        )
+
+
 class TrainingStalled(RuntimeError):
     """A part of the trainer died, or made no progress for `stall_timeout` seconds.
 

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms.policy import Policy, plausible_observations
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.envs.packing import is_privileged
+from jaxrl_sentinel.envs.packing import MASK, is_privileged
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.training import caller_state
 from jaxrl_sentinel.training.sinks.base import Caller, Sink
@@ -33,17 +33,21 @@ class Interface:
         self._read = [key for key in self._sizes if (key == obs_key if obs_key else not is_privileged(key))]
         shape = (sum(self._sizes[key] for key in self._read),) if spec.parts else spec.observation_shape
         self.inputs, self.outputs = {"obs": jax.ShapeDtypeStruct(shape, spec.observation_dtype)}, ["action"]
+        if spec.masked:
+            self.inputs[MASK] = jax.ShapeDtypeStruct((sum(spec.counts),), bool)
         if self.initial_carry.size:
             self.inputs["carry"] = jax.ShapeDtypeStruct(self.initial_carry.shape, jnp.float32)
             self.outputs.append("next_carry")
 
-    def __call__(self, obs: Array, *carry: Array) -> list[Array]:
+    def __call__(self, obs: Array, *rest: Array) -> list[Array]:
         """The `outputs` from the `inputs`."""
         if self._sizes:
             cuts = np.cumsum([self._sizes[key] for key in self._read])[:-1]
             given = dict(zip(self._read, jnp.split(obs, cuts), strict=True))
             obs = jnp.concatenate([given.get(key, jnp.zeros(size)) for key, size in self._sizes.items()])
-        return self.from_whole(obs, *carry)
+        if self.spec.masked:
+            obs, rest = jnp.concatenate([obs.ravel(), rest[0].astype(obs.dtype)]), rest[1:]
+        return self.from_whole(obs, *rest)
 
     def from_whole(self, obs: Array, *carry: Array) -> list[Array]:
         """Likewise, from the observation as training had it."""
@@ -52,11 +56,12 @@ class Interface:
         after, action = self.policy.act(self._unravel(carry[0].astype(self.initial_carry.dtype)), obs)
         return [action, ravel_pytree(after)[0].astype(jnp.float32)]
 
-    def as_input(self, whole: np.ndarray) -> np.ndarray:
-        """The part of a batch of observations that the model takes."""
-        if not self._sizes:
-            return whole
-        return whole[:, np.repeat([key in self._read for key in self._sizes], list(self._sizes.values()))]
+    def as_inputs(self, whole: np.ndarray) -> list[np.ndarray]:
+        """What the model takes of a batch of observations, and their masks if they have any."""
+        obs, mask = jax.device_get(self.spec.split(cast(Array, whole)))
+        if self._sizes:
+            obs = obs[:, np.repeat([key in self._read for key in self._sizes], list(self._sizes.values()))]
+        return [obs] if mask is None else [obs, mask]
 
     def metadata(self) -> dict[str, str]:
         """What a caller needs to know beyond the shapes, as JSON."""
@@ -84,7 +89,8 @@ def export(run_dir: PathLike, out: PathLike | None = None, **own_code: object) -
     """Writes the policy of a run's newest checkpoint as an ONNX model, after checking it in onnxruntime.
 
     The model takes `obs`, a batch of any size, and gives the likeliest `action`. The normaliser and the
-    action's bounds are inside. A recurrent policy also takes `carry`, and gives `next_carry`.
+    action's bounds are inside. If the environment has masks, it also takes `action_mask`. A recurrent policy
+    also takes `carry`, and gives `next_carry`.
 
     Args:
         run_dir: the run folder.
@@ -161,7 +167,7 @@ def _largest_difference(model: bytes, interface: Interface) -> float:
     expected, found = [], []
     for step in range(_STEPS):
         obs, rows = plausible_observations(interface.policy, spec, random, (_BATCH,)), _BATCH if step else 1
-        given = [x[:rows] for x in (interface.as_input(obs), *carry)]
+        given = [x[:rows] for x in (*interface.as_inputs(obs), *carry)]
         found.append(session.run(interface.outputs, dict(zip(interface.inputs, given, strict=True))))
         with jax.default_matmul_precision("highest"):
             action, *carry = jax.device_get(act(obs, *carry))

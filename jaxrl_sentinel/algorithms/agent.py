@@ -14,6 +14,7 @@ from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.rollout import Batch
 from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.envs.actions import masked
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.rows import select_rows
 from jaxrl_sentinel.errors import UsageError
@@ -65,14 +66,14 @@ class Agent:
         """Adds the valid observations of all devices to the running statistics."""
         if not self.normalize_observations:
             return normalizer
-        return normalizer.observe(obs.astype(self.dtype), valid, AXIS)
+        return normalizer.observe(self.spec.split(obs)[0].astype(self.dtype), valid, AXIS)
 
     def apply(
         self, params: PyTree, normalizer: Normalizer, obs: Array
     ) -> tuple[Distribution, Float[Array, "*B"]]:
         """The action distribution and the value of raw observations, which may have any batch axes."""
         batch, inputs = self.inputs(normalizer, obs)
-        return self._outputs(self.network.apply({"params": params}, inputs), batch)
+        return self._outputs(self.network.apply({"params": params}, inputs), batch, obs)
 
     def step(
         self, params: PyTree, normalizer: Normalizer, carry: PyTree, obs: Array
@@ -86,11 +87,12 @@ class Agent:
 
     def inputs(self, normalizer: Normalizer, obs: Array) -> tuple[tuple[int, ...], PyTree]:
         """The batch shape of raw observations, and the `[N]` inputs that a network takes for them."""
-        shape = self.spec.observation_shape
+        shape = self.spec.packed_shape
         batch = obs.shape[: obs.ndim - len(shape)]
         if obs.shape != batch + shape:
             raise ValueError(f"Expected observations of shape {shape}, or a batch of them, not {obs.shape}.")
-        obs = obs.astype(self.dtype)
+        obs, mask = self.spec.split(obs)
+        obs, shape = obs.astype(self.dtype), self.spec.observation_shape
         if self.normalize_observations and self.observation_clip is not None:
             obs = normalizer.clipped(obs, self.observation_clip)
         elif self.normalize_observations:
@@ -98,14 +100,17 @@ class Agent:
         elif self.spec.observation_dtype == "uint8":
             obs *= 1 / 255
         inputs = obs.reshape(-1, *shape).astype(jnp.bfloat16 if self.bfloat16 else self.dtype)
-        return batch, self.spec.unpacked(inputs)
+        return batch, self.spec.unpacked(inputs, mask)
 
     def _variables(self, key: PRNGKeyArray, inputs: PyTree) -> PyTree:
         return self.network.init(key, inputs)
 
-    def _outputs(self, heads: tuple[Array, Array], batch: tuple[int, ...]) -> tuple[Distribution, Array]:
+    def _outputs(
+        self, heads: tuple[Array, Array], batch: tuple[int, ...], obs: Array
+    ) -> tuple[Distribution, Array]:
         outputs, value = (x.astype(self.dtype) for x in heads)
         outputs, value = probe((outputs.reshape(*batch, -1), value.reshape(batch)), "policy")
+        outputs = masked(outputs, self.spec.split(obs)[1])
         return self.spec.actions.distribution(outputs, self.squash, self.noise), value
 
 
@@ -120,8 +125,15 @@ class AgentPolicy(Policy):
     def initial_carry(self) -> PyTree:
         return self.agent.initial_carry()
 
-    def act(self, carry: PyTree, obs: PyTree, key: PRNGKeyArray | None = None) -> tuple[PyTree, Array]:
+    def act(
+        self, carry: PyTree, obs: PyTree, key: PRNGKeyArray | None = None, action_mask: PyTree = None
+    ) -> tuple[PyTree, Array]:
+        if action_mask is not None:
+            obs = self.agent.spec.packed(obs, action_mask)
         return self.act_with_log_prob(carry, obs, key)[:2]
+
+    def __call__(self, obs: PyTree, key: PRNGKeyArray | None = None, action_mask: PyTree = None) -> Array:
+        return super().__call__(obs if action_mask is None else self.agent.spec.packed(obs, action_mask), key)
 
     def act_with_log_prob(
         self, carry: PyTree, obs: PyTree, key: PRNGKeyArray | None = None
@@ -166,7 +178,7 @@ class RecurrentAgent(Agent):
 
         carry = jax.tree.map(flattened, carry, self.initial_carry())
         carry, heads = self.network.apply({"params": params}, carry, inputs, method=networks.one_step)
-        return _reshaped(carry, 1, batch), *self._outputs(heads, batch)
+        return _reshaped(carry, 1, batch), *self._outputs(heads, batch, obs)
 
     def unroll(
         self,
@@ -188,7 +200,7 @@ class RecurrentAgent(Agent):
         features, first = call(inputs, method="encode"), jax.tree.map(lambda x: x[0], recorded)
         _, (carries, memory) = lax.scan(advance, first, (_reshaped(features, 1, batch), recorded, restart))
         heads = call(features, _reshaped(memory, 2, (restart.size,)), method="decode")
-        return carries, *self._outputs(heads, batch)
+        return carries, *self._outputs(heads, batch, obs)
 
     def _variables(self, key: PRNGKeyArray, inputs: PyTree) -> PyTree:
         return self.network.init(key, inputs, method=networks.two_steps)

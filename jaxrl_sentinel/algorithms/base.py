@@ -255,7 +255,7 @@ class Algorithm(abc.ABC):
         result = self.learn(state.learner, sound._replace(buffer=local.buffer), learn_keys)
         learner, found = audited.learned(result)
         stages |= nonfinite_sum({"batch": sound}) | found.stages
-        seen = signs.of_experience(sound) | found.signs
+        seen = signs.of_experience(sound._replace(obs=self.spec.split(sound.obs)[0])) | found.signs
         diagnostics = Diagnostics(metrics | found.metrics, stages, found.fingerprints, seen)
         return Proposal(learner, local, experience.tally, diagnostics, experience.nonfinite)
 

@@ -132,6 +132,12 @@ def plausible_observations(
     policy: Policy, spec: Spec, random: np.random.Generator, batch: tuple[int, ...], spread: ArrayLike = 1
 ) -> np.ndarray:
     """Drawn from the policy's normaliser, if it has one of ours. `spread` widens each row's draw."""
+    if spec.masked:
+        obs = plausible_observations(policy, spec._replace(masked=False), random, batch, spread)
+        # In each part, the choice with the largest draw is legal, and so are half of the others.
+        draws = [random.random((*batch, count)) for count in spec.counts]
+        masks = [(x > 0.5) | (x == x.max(-1, keepdims=True)) for x in draws]
+        return np.concatenate([obs.reshape(*batch, -1), *masks], -1, dtype=obs.dtype)
     shape, seen = (*batch, *spec.observation_shape), getattr(policy, "normalizer", None)
     if spec.observation_dtype == "uint8":
         return random.integers(256, size=shape, dtype=np.uint8)

@@ -46,7 +46,7 @@ def require_unread(algorithm: Algorithm) -> None:
             lambda carry, obs: policy.act(carry, obs, None),
             lambda carry, obs: policy.act_with_log_prob(carry, obs, action_key),
         )
-        obs = jax.random.normal(obs_key, (_EPISODES, _STEPS, *spec.observation_shape))
+        obs = jax.random.normal(obs_key, (_EPISODES, _STEPS, *spec.packed_shape))
         obs = (64 * jnp.abs(obs)).astype("uint8") if spec.observation_dtype == "uint8" else obs
         both = jnp.stack([obs, spec.without_privileged(obs)])
         choices = jax.lax.map(lambda x: [along_episodes(policy, way, x) for way in ways], both)

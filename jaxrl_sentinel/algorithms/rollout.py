@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.policy import Policy, reset_carries
@@ -107,7 +107,20 @@ def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[
         return after, Steps(obs, sample, log_prob, local.carry, outcome)
 
     local, steps = lax.scan(advance, local, split_each(local.keys, length))
-    return local, as_experience(steps, envs.env.metric_names)
+    experience, spec = as_experience(steps, envs.env.metric_names), envs.env.spec
+    if spec.masked:
+        no_choice = _first(spec.has_no_choice(steps.obs), steps.outcome.length - 1)
+        experience = experience._replace(tally=experience.tally._replace(no_choice=no_choice))
+    return local, experience
+
+
+def _first(flags: Bool[Array, "T B"], steps: Int[Array, "T B"]) -> Int[Array, "2"]:
+    """Over all devices, the lowest environment with a flag set, and the step of its first; or else -1."""
+    row = flags.any(0).argmax()
+    own = jnp.stack([lax.axis_index(AXIS) * flags.shape[1] + row, steps[flags[:, row].argmax(), row]])
+    nobody = jnp.iinfo(own.dtype).max
+    first = lax.pmin(jnp.where(flags.any(), own[0], nobody), AXIS)
+    return lax.pmax(jnp.where(flags.any() & (own[0] == first), own, -1), AXIS)
 
 
 def as_experience(steps: Steps, metric_names: Sequence[str]) -> Experience:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxrl_sentinel.algorithms.axis import AXIS as AXIS
 from jaxrl_sentinel.aliases import PyTree
@@ -93,6 +93,8 @@ class Tally(NamedTuple):
     left_out: dict[str, UInt32[Array, ""]] = {}  # noqa: RUF012
     metrics: Float[Array, "2 M"] | None = None
     """For each of the environment's own metrics: its sum over those episodes, and how many had a value."""
+    no_choice: Int[Array, "2"] | None = None
+    """With masks: the first environment that had to act with no legal action, and its step; or else -1."""
 
 
 class Diagnostics(NamedTuple):

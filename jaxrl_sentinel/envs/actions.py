@@ -10,10 +10,17 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.rl.distributions import Categorical, ClippedGaussian, Distribution, TanhGaussian
+from jaxrl_sentinel.rl.distributions import (
+    ILLEGAL,
+    Categorical,
+    ClippedGaussian,
+    Distribution,
+    MultiCategorical,
+    TanhGaussian,
+)
 
 _NEAR_A_BOUND = 0.99
 
@@ -127,4 +134,60 @@ class Discrete:
         return self.low, self.high
 
 
-ActionSpace = Continuous | Discrete
+@dataclasses.dataclass(frozen=True)
+class MultiDiscrete:
+    """Several choices, each among one of the `sizes`. The environment counts from `low`, in its shape."""
+
+    sizes: tuple[int, ...]
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+
+    dtype, dtype_kinds = np.int32, "iu"
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return (len(self.sizes),)
+
+    @property
+    def policy_outputs(self) -> int:
+        """The logits of each part, end to end."""
+        return sum(self.sizes)
+
+    def distribution(self, outputs: Float[Array, "*B outputs"], squash: bool, noise: float) -> Distribution:
+        parts = jnp.split(outputs, np.cumsum(self.sizes)[:-1], axis=-1)
+        return MultiCategorical(tuple(map(Categorical, parts)))
+
+    def bounded(self, sample: Array, squash: bool) -> Array:
+        return sample
+
+    def scaled(self, action: Array) -> Array:
+        if self.low is None:
+            return action
+        low = np.asarray(self.low, np.int32)
+        return action.reshape(action.shape[:-1] + low.shape) + low
+
+    def idle(self, batch: tuple[int, ...] = (), dtype: str = "float32") -> Array:
+        return self.scaled(jnp.zeros((*batch, len(self.sizes)), jnp.int32))
+
+    def spanning(self, numbers: np.ndarray) -> np.ndarray:
+        choices = np.minimum((numbers + 1) / 2 * self.sizes, np.subtract(self.sizes, 1))
+        return np.asarray(self.scaled(jnp.asarray(choices, jnp.int32)))
+
+    def saturation(self, actions: Array) -> Float[Array, "entries"]:
+        return jnp.zeros(0, jnp.float32)
+
+    def least_entropy(self, spread: float, share: float) -> float:
+        return share * sum(map(math.log, self.sizes))
+
+    def plain_bounds(self, owner: str) -> tuple[ArrayLike | None, ArrayLike | None]:
+        if self.low is not None and np.size(self.low) != len(self.sizes):
+            raise UsageError(f"{owner}.spec.low must have a value for each of the {len(self.sizes)} choices.")
+        return np.asarray(self.low).tolist(), np.asarray(self.high).tolist()
+
+
+ActionSpace = Continuous | Discrete | MultiDiscrete
+
+
+def masked(logits: Float[Array, "*B outputs"], mask: Bool[Array, "*B outputs"] | None) -> Array:
+    """A part with no legal choice becomes uniform, so that an episode's last observation stays finite."""
+    return logits if mask is None else jnp.where(mask, logits, ILLEGAL)

@@ -3,16 +3,16 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.envs.actions import ActionSpace, Continuous, Discrete
-from jaxrl_sentinel.envs.packing import Choices, Packer, is_privileged
+from jaxrl_sentinel.envs.actions import ActionSpace, Continuous, Discrete, MultiDiscrete
+from jaxrl_sentinel.envs.packing import MASK, Choices, MaskPacker, Packer, is_privileged
 
 
 def is_per_step(metric: str) -> bool:
@@ -26,8 +26,9 @@ class Spec(NamedTuple):
     Args:
         observation_shape: the shape of one observation. For a dictionary observation, give a dictionary
             of shapes; the trainer joins its entries into one vector.
-        action_size: the length of a continuous action, or the number of discrete actions.
-        discrete: whether the action is an integer below `action_size`.
+        action_size: the length of a continuous action, or the number of discrete actions. For several
+            discrete choices in one action, give a tuple with the number in each.
+        discrete: whether the action is an integer below `action_size`, or an array with one for each choice.
         observation_dtype: "float32", or "uint8" for images, which stay bytes until the network reads them.
         low: the lower bound of a continuous action, as a number or an array. By default -1.
         high: its upper bound. By default 1.
@@ -35,6 +36,7 @@ class Spec(NamedTuple):
             The trainer fills this in.
         choices: for the discrete entries of an observation on the host, their `low` and `high` values by
             key. They become one-hot vectors. The trainer fills this in too.
+        masked: whether the environment gives an `action_mask`. The trainer finds that out.
 
     Example:
         >>> import jax.numpy as jnp
@@ -45,24 +47,68 @@ class Spec(NamedTuple):
     """
 
     observation_shape: PyTree
-    action_size: int
+    action_size: Any
     discrete: bool = False
     observation_dtype: str = "float32"
     low: ArrayLike | None = None
     high: ArrayLike | None = None
     parts: dict[str, tuple[int, ...]] | None = None
     choices: Choices | None = None
+    masked: bool = False
 
     @property
     def actions(self) -> ActionSpace:
+        if self.discrete and np.ndim(self.action_size):
+            return MultiDiscrete(self.counts, self.low, self.high)
         return (Discrete if self.discrete else Continuous)(self.action_size, self.low, self.high)
 
-    def packer(self) -> Packer | None:
-        """What packs observations with NumPy. None if they are arrays already."""
-        return Packer(self.parts, self.choices) if self.parts or self.choices else None
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The number of choices in each part of a discrete action."""
+        return tuple(map(int, np.ravel(self.action_size)))
 
-    def packed(self, obs: PyTree) -> Array:
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        """Of an observation as the trainer carries it: if it has a mask, a vector that ends in that."""
+        if self.masked:
+            return (math.prod(self.observation_shape) + sum(self.counts),)
+        return self.observation_shape
+
+    def packer(self) -> Packer | MaskPacker | None:
+        """What packs observations with NumPy. None if they need no packing."""
+        pack = Packer(self.parts, self.choices) if self.parts or self.choices else None
+        return MaskPacker(pack, self.observation_shape, self.counts) if self.masked else pack
+
+    def split(self, obs: Array) -> tuple[Array, Bool[Array, "*B choices"] | None]:
+        """Packed observations without their masks, and the masks, or None if there are none."""
+        if not self.masked:
+            return obs, None
+        size = math.prod(self.observation_shape)
+        return obs[..., :size].reshape(obs.shape[:-1] + self.observation_shape), obs[..., size:] != 0
+
+    def has_no_choice(self, obs: PyTree) -> PyTree:
+        """For packed observations with masks, whether a part of the action has no legal choice."""
+        parts = np.repeat(np.arange(len(self.counts)), self.counts) == np.arange(len(self.counts))[:, None]
+        return ~(parts & (obs[..., None, -parts.shape[1] :] != 0)).any(-1).all(-1)
+
+    def first_legal(self, obs: PyTree) -> Array:
+        """For a batch of packed observations, actions that the environment accepts."""
+        mask = self.split(obs)[1]
+        if mask is None:
+            return self.actions.idle((len(obs),))
+        return self.scaled(self.actions.distribution(jnp.float32(mask), False, 1).mode())
+
+    def packed(self, obs: PyTree, action_mask: PyTree = None) -> Array:
         """A dictionary, tuple or discrete observation as one vector. Privileged entries may be missing."""
+        if self.masked:
+            if action_mask is None and getattr(obs, "shape", ())[-1:] == self.packed_shape:
+                return jnp.asarray(obs)
+            if action_mask is None and isinstance(obs, Mapping):
+                action_mask = obs.get(MASK)
+            plain = self._replace(masked=False).packed(obs)
+            return MaskPacker(None, self.observation_shape, self.counts)(plain, jnp, action_mask)
+        if action_mask is not None:
+            raise ValueError(f"There is an {MASK}, but the policy was not made for one.")
         pack = self.packer()
         if pack and self._is_raw(obs):
             return pack(obs, jnp)
@@ -80,20 +126,25 @@ class Spec(NamedTuple):
         array = jnp.asarray(obs)
         return not (jnp.issubdtype(array.dtype, jnp.floating) and array.shape[-1:] == self.observation_shape)
 
-    def unpacked(self, obs: Float[Array, "N *observation"]) -> PyTree:
-        """A batch of such vectors as a dictionary again."""
+    def unpacked(self, obs: Float[Array, "N *observation"], mask: Array | None = None) -> PyTree:
+        """A batch of such vectors as a dictionary again. Any mask is one of its entries."""
         if self.parts is None:
             return obs
         ends = itertools.accumulate(map(math.prod, self.parts.values()))
         pieces = zip(self.parts.items(), jnp.split(obs, list(ends)[:-1], axis=-1), strict=True)
-        return {key: piece.reshape(len(obs), *shape) for (key, shape), piece in pieces}
+        entries = {key: piece.reshape(len(obs), *shape) for (key, shape), piece in pieces}
+        if self.masked:
+            mask = jnp.ones((len(obs), sum(self.counts))) if mask is None else mask
+            entries[MASK] = mask.astype(obs.dtype).reshape(len(obs), -1)
+        return entries
 
     def without_privileged(self, obs: Float[Array, "*B observation"]) -> Float[Array, "*B observation"]:
         """Such vectors with zeros for the privileged entries, which only a value function may read."""
         if not self.parts:
             return obs
         sizes = [math.prod(shape) for shape in self.parts.values()]
-        return jnp.where(np.repeat([is_privileged(key) for key in self.parts], sizes), 0, obs)
+        hidden = np.repeat([is_privileged(key) for key in self.parts], sizes)
+        return jnp.where(np.pad(hidden, (0, obs.shape[-1] - len(hidden))), 0, obs)
 
     def scaled(self, action: Array) -> Array:
         """An action in [-1, 1], or a choice counted from 0, as the environment takes it."""
@@ -109,6 +160,8 @@ class TimeStep(NamedTuple):
         terminated: whether the episode has ended by itself. Leave time limits to the trainer.
         metrics: more scalars by name. Each is summed over the episode, or averaged if its name ends in
             "per_step", and logged as `episode/NAME` in training and `eval/episode_NAME` in evaluation.
+        action_mask: which discrete actions are legal in the next step. For several choices, give their masks
+            end to end, or as a tuple. If `reset` gives one, `step` must too.
 
     Example:
         >>> import jax.numpy as jnp
@@ -121,6 +174,7 @@ class TimeStep(NamedTuple):
     reward: ArrayLike = 0.0
     terminated: ArrayLike = False
     metrics: dict[str, ArrayLike] = {}  # noqa: RUF012
+    action_mask: PyTree = None
 
 
 class Env(Protocol):
@@ -166,7 +220,8 @@ class Env(Protocol):
 
         Args:
             state: as `reset` or the last `step` returned it.
-            action: an integer if the spec is discrete, or else an array within the spec's bounds.
+            action: an integer if the spec is discrete, one for each choice if it has several, or else an
+                array within the spec's bounds.
 
         Returns:
             The next state, which has the same structure and shapes, and a `TimeStep`.

@@ -15,12 +15,15 @@ from numpy.typing import ArrayLike
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
-from jaxrl_sentinel.envs.packing import require_unprivileged
+from jaxrl_sentinel.envs.packing import MASK, require_unprivileged
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel import logic
 
 Step = Callable[[PyTree, Array], tuple[PyTree, TimeStep]]
+
+
+NOT_PLAYED = "It has an action mask, which random play would not keep to, so no episode was played."
 
 
 class Rules(NamedTuple):
@@ -62,6 +65,7 @@ class CheckedEnv:
     """The path of a copy of the observation in the state, if the library always keeps one."""
     left_unchecked: str | None = None
     """For the user: a part of the environment that `check_logic` cannot see."""
+    _reads_masks = True
 
     def __init__(self, env: Env, dtype: str = "float32", name: str | None = None) -> None:
         self.unwrapped: UserObject = env
@@ -74,7 +78,7 @@ class CheckedEnv:
 
     def _trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         self._env = env = self._as_env()
-        self.spec = normal_form(getattr(env, "spec", None), self._name)
+        self.spec = normal_form(getattr(env, "spec", None), self._name, self._reads_masks)
         self.vmap = getattr(env, "vmap", jax.vmap)
         # Under jit, the programs on one mesh share a trace of the simulator.
         self._reset, self._step = jax.jit(self._checked_reset), jax.jit(self._checked_step)
@@ -104,7 +108,17 @@ class CheckedEnv:
         env.vmap = vmap
         return env
 
+    def without_masks(self) -> "CheckedEnv":
+        if not self.spec.masked:
+            return self
+        env = copy.copy(self)
+        env._reads_masks = False
+        env._trace()
+        return env
+
     def under(self, rules: Rules) -> "CheckedEnv":
+        if self.spec.masked and rules.action_repeat > 1:
+            raise UsageError(f"With an {MASK}, action_repeat must be 1: a repeated action may not be legal.")
         env = copy.copy(self)
         env.rules = rules
         return env
@@ -151,6 +165,11 @@ class CheckedEnv:
             leading = numbers.shape[: numbers.ndim - len(action.shape)]
             return self.spec.actions.spanning(numbers.reshape(*leading, *shape)).astype(action.dtype)
 
+        if plays and self.spec.masked:
+            report = logic.check_traces(traces, self.changed_by_tracing)
+            return logic.LogicReport.of(
+                report.findings, ["ends_at_once", *report.unchecked], report.note or NOT_PLAYED
+            )
         return logic.check_traces(traces, self.changed_by_tracing, actions if plays else None)
 
     def _classes(self) -> list[object]:
@@ -181,9 +200,16 @@ class CheckedEnv:
         source = f"{self._name}.{method}"
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)):
             raise UsageError(f"{source} must return a pair: the state, and a js.TimeStep.")
-        state, (obs, reward, terminated, metrics) = result
-        obs = self.spec.packed(obs)
-        if obs.shape != self.spec.observation_shape:
+        state, (obs, reward, terminated, metrics, mask) = result
+        if not self._reads_masks:
+            mask = None
+        elif mask is not None and not self.spec.masked:
+            if not self.spec.discrete or method == "step":
+                reason = "reset gives none" if self.spec.discrete else "the actions are not discrete"
+                raise UsageError(f"{source} gives an {MASK}, but {reason}.")
+            self.spec = self.spec._replace(masked=True)
+        obs = self.spec.packed(obs, mask)
+        if obs.shape != self.spec.packed_shape:
             raise UsageError(
                 f"{source} gives an observation of shape {obs.shape}, but the spec says "
                 f"{self.spec.observation_shape}."
@@ -202,22 +228,30 @@ class CheckedEnv:
         )
 
 
-def normal_form(spec: object, name: str) -> Spec:
+def normal_form(spec: object, name: str, reads_masks: bool = True) -> Spec:
     """The spec in plain Python values, as a run folder stores it, with a dictionary's shapes in `parts`."""
     if not isinstance(spec, Spec):
         raise UsageError(f"{name} needs a `spec` attribute that is a js.Spec, beside `reset` and `step`.")
     with user_code.blamed(f"Reading {name}.spec"):
         shape, parts = spec.observation_shape, spec.parts
+        masked = reads_masks and spec.masked
         if isinstance(shape, Mapping):
-            parts = {key: _shape(shape[key]) for key in sorted(shape)}
+            masked = masked or (reads_masks and bool(spec.discrete) and MASK in shape)
+            parts = {key: _shape(shape[key]) for key in sorted(shape) if not (masked and key == MASK)}
             shape = sum(map(math.prod, parts.values()))
         if parts is not None:
             require_unprivileged(parts)
-        if not isinstance(spec.action_size, int | np.integer) or spec.action_size < 1:
-            raise UsageError(f"{name}.spec.action_size must be a positive integer, not {spec.action_size!r}.")
+        has_parts = spec.discrete and isinstance(spec.action_size, tuple | list | np.ndarray)
+        sizes = list(spec.action_size) if has_parts else [spec.action_size]
+        if not sizes or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
+            raise UsageError(
+                f"{name}.spec.action_size must be a positive integer, or with discrete=True a tuple of them, "
+                f"not {spec.action_size!r}."
+            )
         low, high = spec.actions.plain_bounds(name)
         dtype = np.dtype(spec.observation_dtype).name
-        return Spec(_shape(shape), int(spec.action_size), bool(spec.discrete), dtype, low, high, parts)
+        size = spec.counts if has_parts else int(spec.action_size)
+        return Spec(_shape(shape), size, bool(spec.discrete), dtype, low, high, parts, masked=masked)
 
 
 def _shape(given: ArrayLike) -> tuple[int, ...]:

@@ -23,6 +23,15 @@ WHOLE = ""
 """The key of an observation that is neither a dictionary nor a tuple."""
 
 
+MASK = "action_mask"
+"""The key of the legal actions, in a dictionary observation or in Gymnasium's `info`."""
+
+
+def is_mask(key: str) -> bool:
+    """Whether this entry of an observation is the mask, or one part of it."""
+    return key.partition(".")[0] == MASK
+
+
 def is_privileged(key: str) -> bool:
     """Whether only the value function may see this entry of an observation."""
     return any(name.startswith("privileged") for name in key.split("."))
@@ -106,3 +115,35 @@ class Packer:
         if isinstance(raw, int | float | np.generic | np.ndarray):  # JAX's arrays may have no values yet
             one_hot.require_known(label, raw)
         return one_hot(flat)
+
+
+class MaskPacker:
+    """Flattens an observation, once `pack` has joined it, and puts its mask after it.
+
+    `counts` has the number of choices in each part of the action.
+    """
+
+    def __init__(self, pack: Packer | None, shape: tuple[int, ...], counts: tuple[int, ...]) -> None:
+        self._pack, self._shape, self._counts = pack, shape, counts
+        self.all_legal = np.ones(sum(counts), bool)
+
+    def __call__(self, obs: PyTree, xp: ModuleType = np, mask: PyTree = None) -> PyTree:
+        if mask is None and isinstance(obs, Mapping):
+            mask = obs.get(MASK)
+        if mask is None:
+            raise ValueError(f"The {MASK} is missing. In this environment, every observation comes with one.")
+        x = self._pack(obs, xp) if self._pack else xp.asarray(obs)
+        batch = x.shape[: max(x.ndim - len(self._shape), 0)]
+        if x.shape != batch + self._shape:
+            raise ValueError(f"The observation must have the shape {self._shape}, not {x.shape}.")
+        has_parts = isinstance(mask, tuple | list) and len(mask) == len(self._counts) and np.ndim(mask[0]) > 0
+        parts = [xp.asarray(part) for part in (mask if has_parts else [mask])]
+        sizes = [math.prod(batch) * count for count in (self._counts if has_parts else [sum(self._counts)])]
+        if [part.size for part in parts] != sizes:
+            shapes = " and ".join(str(part.shape) for part in parts)
+            raise ValueError(
+                f"The {MASK} must have an entry for each of the {' + '.join(map(str, self._counts))} "
+                f"choices, not the shape {shapes}."
+            )
+        flat = [(part != 0).astype(x.dtype) for part in parts]
+        return xp.concatenate([each.reshape(*batch, -1) for each in (x, *flat)], -1)

@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 _MIN_SCALE = 1e-3
+ILLEGAL = -1e20
+"""The logit of a masked choice. Its probability is zero, and unlike -inf it leaves any loss finite."""
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(8)
 _ONE_AND_NODE = np.vander(_NODES, 2, increasing=True)
 
@@ -98,7 +100,29 @@ class Categorical(NamedTuple):
         return -(jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p)).sum(-1)
 
 
-Distribution = Gaussian | Categorical
+class MultiCategorical(NamedTuple):
+    """Several independent choices, along the last axis of a sample."""
+
+    parts: tuple[Categorical, ...]
+
+    def sample(self, key: PRNGKeyArray) -> Int[Array, "*B parts"]:
+        keys = jax.random.split(key, len(self.parts))
+        return jnp.stack([part.sample(key) for part, key in zip(self.parts, keys, strict=True)], -1)
+
+    def mode(self) -> Int[Array, "*B parts"]:
+        return jnp.stack([part.mode() for part in self.parts], -1)
+
+    def action(self, sample: Int[Array, "*B parts"]) -> Int[Array, "*B parts"]:
+        return sample
+
+    def log_prob(self, sample: Int[Array, "*B parts"]) -> Float[Array, "*B"]:
+        return jnp.stack([part.log_prob(sample[..., i]) for i, part in enumerate(self.parts)]).sum(0)
+
+    def entropy(self) -> Float[Array, "*B"]:
+        return jnp.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+Distribution = Gaussian | Categorical | MultiCategorical
 
 
 def _log_tanh_slope(x: Array) -> Array:

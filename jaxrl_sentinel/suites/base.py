@@ -46,6 +46,7 @@ class Request(NamedTuple):
     action_repeat: int = 1
     unwraps: bool = False
     """For `check_env`: whether to take off the wrappers of the library's own trainer, and not refuse them."""
+    action_masks: bool = True
 
 
 class Loaded(NamedTuple):

@@ -17,7 +17,7 @@ from jaxrl_sentinel.algorithms.config import Derived, Preset
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
-from jaxrl_sentinel.envs.packing import Packer
+from jaxrl_sentinel.envs.packing import MaskPacker, Packer
 from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.suites import import_extra
@@ -63,7 +63,11 @@ class EnvPool(Suite):
                 f"env_batch_size ({size}) must be divisible by the {request.processes} processes."
             )
         task = EnvPoolTask(
-            env, request.episode_length, size // request.processes or None, self.config.env_config
+            env,
+            request.episode_length,
+            size // request.processes or None,
+            self.config.env_config,
+            request.action_masks,
         )
         return Loaded(task, task.config, notes=task.notes)
 
@@ -122,7 +126,7 @@ def _config(described: "EnvSpec") -> dict[str, Any]:
     return {key: value for key, value in described.config._asdict().items() if key not in _THE_TRAINERS}
 
 
-def _read_spaces(name: str, described: "EnvSpec") -> tuple[Spec, tuple[str, ...]]:
+def _read_spaces(name: str, described: "EnvSpec", reads_masks: bool) -> tuple[Spec, tuple[str, ...]]:
     import gymnasium
 
     from jaxrl_sentinel.envs.host import spaces
@@ -130,12 +134,17 @@ def _read_spaces(name: str, described: "EnvSpec") -> tuple[Spec, tuple[str, ...]
     observations = described.observation_space
     if hasattr(described, "decode_mission"):  # MiniGrid's text, which EnvPool declares as a Box of bytes
         observations["mission"] = gymnasium.spaces.Text(observations["mission"].shape[0])
-    return spaces.read(name, observations, described.action_space)
+    return spaces.read(name, observations, described.action_space, reads_masks)
 
 
 class EnvPoolTask:
     def __init__(
-        self, name: str, episode_length: int | None, batch_size: int | None, env_config: Table | None = None
+        self,
+        name: str,
+        episode_length: int | None,
+        batch_size: int | None,
+        env_config: Table | None = None,
+        reads_masks: bool = True,
     ) -> None:
         """With a `batch_size` below the pool's size, training takes whichever environments answer first."""
         self._options = _options(name, env_config or Table({}), episode_length)
@@ -144,7 +153,7 @@ class EnvPoolTask:
             raise UsageError(f"{name} has several players, and only one is supported.")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's every space
-            self.spec, self.notes = _read_spaces(name, described)
+            self.spec, self.notes = _read_spaces(name, described, reads_masks)
             self._observations = described.observation_space
         self.config, self.batch_size = _config(described), batch_size
         self._name, self._atari = name, _is_atari(name)
@@ -163,7 +172,9 @@ class EnvPoolTask:
 
 
 class NativePool:
-    def __init__(self, native: "Native", check: ActionCheck, pack: Packer | None, atari: bool) -> None:
+    def __init__(
+        self, native: "Native", check: ActionCheck, pack: Packer | MaskPacker | None, atari: bool
+    ) -> None:
         self._native, self._check, self._pack, self._atari = native, check, pack, atari
         self._asynchronous = native.is_async
         self._held: Arrival | None = None

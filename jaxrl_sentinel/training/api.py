@@ -31,6 +31,7 @@ def train(
     init_from: PathLike | None = None,
     episode_length: int | None = None,
     action_repeat: int | None = None,
+    action_masks: bool | None = None,
     resets: Literal["fresh", "ahead", "cached"] | None = None,
     reset_every: int | None = None,
     matmul_precision: Literal["default", "high", "highest"] | None = None,
@@ -137,6 +138,7 @@ def train(
         init_from: A run folder whose weights and normaliser to start from.
         episode_length: The time limit of an episode. By default the task's own, or else 1,000 steps.
         action_repeat: Steps for which each action is held. By default the task's own.
+        action_masks: Keep to the environment's action_mask, if it gives one.
         resets: Where an episode starts: from a fresh reset, from one made ahead, or from a cached one.
         reset_every: Steps of one environment after which the cached starts are replaced.
         matmul_precision: Of float32 matrix products on a GPU or TPU. By default highest for a simulator in

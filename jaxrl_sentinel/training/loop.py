@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxrl_sentinel.algorithms.state import State, Update
-from jaxrl_sentinel.errors import TrainingStalled, UsageError
+from jaxrl_sentinel.errors import NoLegalAction, TrainingStalled, UsageError
 from jaxrl_sentinel.training.faults import detection
 from jaxrl_sentinel.training.faults.detection import Attempt
-from jaxrl_sentinel.training.faults.incidents import Incident
+from jaxrl_sentinel.training.faults.incidents import Incident, TrainingFault
 from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted, Recovery
 from jaxrl_sentinel.training.health.monitor import Monitor
 from jaxrl_sentinel.training.jobs import buffers
@@ -78,6 +78,10 @@ class _Loop:
                 self.train_until_stopped()
             except (Halted, TrainingStalled):
                 raise
+            except NoLegalAction as error:
+                if self.stopper.saves_after_an_error:
+                    self.save("fault")
+                raise TrainingFault(str(error), diagnosis=str(error)) from None
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
                 if self.stopper.saves_after_an_error:
                     with contextlib.suppress(buffers.Lost):  # the last checkpoint is then the one to resume
@@ -129,6 +133,9 @@ class _Loop:
 
     def accept(self, attempt: Attempt) -> bool:
         """False if the run was rolled back, and the update has to be made again."""
+        no_choice = attempt.update.tally.no_choice
+        if no_choice is not None and no_choice.tolist()[0] >= 0:
+            raise NoLegalAction(*no_choice.tolist())
         self.health.after_update(attempt.update, self.done + 1)
         for incident in detection.judge(attempt, self.done + 1, self.previous, self.job):
             if incident.halted:

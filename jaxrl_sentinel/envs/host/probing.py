@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from jaxrl_sentinel.envs.checked import NOT_PLAYED
 from jaxrl_sentinel.envs.host.pool import Arrival, Task
 from jaxrl_sentinel.sentinel import logic
 from jaxrl_sentinel.sentinel.logic import Finding, LogicReport, Origin
@@ -20,6 +21,8 @@ _NOT_SEEDED = (
 
 def check(task: Task, kind: type | None) -> LogicReport:
     """`kind` is the environment's class, if it is written in Python."""
+    if task.spec.masked:
+        return LogicReport.of([], logic.all_but(), NOT_PLAYED)
     origin = Origin.at_end_of(getattr(kind, "step", None))
     findings = list(_early_endings(task, origin))
     shape = task.spec.actions.sample_shape

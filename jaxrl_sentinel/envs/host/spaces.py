@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from jaxrl_sentinel.envs.base import Spec
-from jaxrl_sentinel.envs.packing import WHOLE, entry_label, joined, require_unprivileged
+from jaxrl_sentinel.envs.packing import WHOLE, entry_label, is_mask, joined, require_unprivileged
 from jaxrl_sentinel.errors import UsageError
 
 MOST_CHOICES = 4096
@@ -21,15 +21,20 @@ _Usable = spaces.Box | spaces.MultiBinary | _Choices
 _SIDE_OF_AN_IMAGE = 36
 
 
-def read(name: str, observations: spaces.Space, actions: spaces.Space) -> tuple[Spec, tuple[str, ...]]:
+def read(
+    name: str, observations: spaces.Space, actions: spaces.Space, reads_masks: bool = True
+) -> tuple[Spec, tuple[str, ...]]:
     """The spec, and notes for the user on entries that the networks do not get as they are."""
-    entries = _entries(name, observations)
+    entries, spec = _entries(name, observations), _for_actions(name, actions)
+    masked = reads_masks and spec.discrete and any(map(is_mask, entries))
+    entries = {key: space for key, space in entries.items() if not (masked and is_mask(key))}
     usable = {key: space for key, space in entries.items() if isinstance(space, _Usable)}
     _require_something_to_see(name, entries, usable)
     choices = {key: _bounds(space) for key, space in usable.items() if _is_one_hot(space)}
     parts = {key: _shape(space) for key, space in usable.items()}
     bytes_only = all(isinstance(x, spaces.Box) and x.dtype == np.uint8 for x in usable.values())
-    spec = _for_actions(name, actions)._replace(
+    spec = spec._replace(
+        masked=masked,
         observation_shape=parts.get(WHOLE, (sum(map(math.prod, parts.values())),)),
         observation_dtype="uint8" if bytes_only else "float32",
         parts=None if WHOLE in parts else parts,
@@ -95,9 +100,15 @@ def _for_actions(name: str, actions: spaces.Space) -> Spec:
     if isinstance(actions, spaces.Discrete):
         first, count = int(actions.start), int(actions.n)
         return Spec((), count, True, low=first, high=first + count - 1)
+    if isinstance(actions, spaces.MultiBinary):
+        actions = spaces.MultiDiscrete(np.full(actions.shape, 2))
+    if isinstance(actions, spaces.MultiDiscrete):
+        low, high = actions.start.tolist(), (actions.start + actions.nvec - 1).tolist()
+        return Spec((), tuple(actions.nvec.ravel().tolist()), True, low=low, high=high)
     if not isinstance(actions, spaces.Box) or not np.issubdtype(actions.dtype, np.floating):
         raise UsageError(
-            f"{name} has the actions {actions}. Only Discrete and a Box of floats are supported."
+            f"{name} has the actions {actions}. Only Discrete, MultiDiscrete, MultiBinary and a Box of "
+            "floats are supported."
         )
     if not (np.abs([actions.low, actions.high]) < 1e30).all():
         raise UsageError(f"{name} has the actions {actions}. The policy needs finite bounds to scale to.")

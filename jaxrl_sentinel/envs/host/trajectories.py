@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.pool import Arrival
+from jaxrl_sentinel.errors import NoLegalAction
 
 
 class Trajectories(NamedTuple):
@@ -47,7 +48,7 @@ class Trajectories(NamedTuple):
             return cast(Array, np.zeros((rows, count, *extra), dtype))
 
         return cls(
-            obs=steps(spec.observation_dtype, *spec.observation_shape, rows=length + 1),
+            obs=steps(spec.observation_dtype, *spec.packed_shape, rows=length + 1),
             sample=steps(spec.actions.dtype, *spec.actions.sample_shape),
             **{name: steps(np.float32) for name in ("obs_nonfinite", "log_prob", "reward", "score")},
             **{name: steps(bool) for name in ("terminated", "truncated", "usable")},
@@ -106,6 +107,9 @@ class Assembler:
 
         self._score[ids], self._steps[ids] = np.where(finished, 0, score), steps * ~finished
         self._resetting[ids] = arrival.terminated | arrival.truncated | broken
+        if self._spec.masked:
+            for stuck in ids[self._spec.has_no_choice(arrival.obs) & ~self._resetting[ids]]:
+                raise NoLegalAction(int(stuck), int(self._steps[stuck]))
         self._cursor[ids] = time + 1
         full = np.sort(ids[time + 1 == self._length])
         if len(full):

@@ -16,6 +16,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.envs.host import children, spaces
 from jaxrl_sentinel.envs.host.pool import ActionCheck, Arrival
+from jaxrl_sentinel.envs.packing import MASK
 from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.suites import construction
 from jaxrl_sentinel.suites.gymnasium import single
@@ -28,31 +29,46 @@ class GymnasiumTask:
     batch_size = None
 
     def __init__(
-        self, env: UserObject, episode_length: int | None, subprocesses: bool, env_config: Table | None = None
+        self,
+        env: UserObject,
+        episode_length: int | None,
+        subprocesses: bool,
+        env_config: Table | None = None,
+        reads_masks: bool = True,
     ) -> None:
         """`env` is a registered id, `module:attr`, `file.py:attr`, or an instance, class or factory."""
         source, label = single.find(env), user_code.label(env)
         keywords, self.config = _arguments(source, env_config)
         with user_code.blamed(f"Making {label}"), single.make(source, episode_length, keywords) as example:
-            self.spec, self.notes = spaces.read(label, example.observation_space, example.action_space)
+            self.spec, self.notes = spaces.read(
+                label, example.observation_space, example.action_space, reads_masks
+            )
         self.kind = type(example.unwrapped)
-        shape, dtype, pack = self.spec.observation_shape, self.spec.observation_dtype, self.spec.packer()
-        wrap = functools.partial(single.Packed, pack=pack, shape=shape, dtype=dtype) if pack else None
         # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.
-        self._make = functools.partial(
-            single.for_pool, env if subprocesses else source, episode_length, keywords, wrap
+        self._bare = functools.partial(
+            single.for_pool, env if subprocesses else source, episode_length, keywords
         )
         self._subprocesses = subprocesses
         with user_code.blamed(f"The first reset and step of {label}"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*ERROR: ")  # Gymnasium's copy of a subprocess's traceback
-            self._try_a_step()
+            self._try_a_step(reads_masks and self.spec.discrete)
 
-    def _try_a_step(self) -> None:
+    @property
+    def _make(self) -> Callable[..., gymnasium.Env]:
+        shape, dtype, pack = self.spec.packed_shape, self.spec.observation_dtype, self.spec.packer()
+        wrap = functools.partial(single.Packed, pack=pack, shape=shape, dtype=dtype) if pack else None
+        return functools.partial(self._bare, wrap)
+
+    def _try_a_step(self, may_have_a_mask: bool) -> None:
         """In a process of its own if the others will be, since it may crash."""
-        action = np.array(self.spec.actions.idle((1,)))
         with contextlib.closing(self._pool([functools.partial(self._make, checked=True)], seed=0)) as pool:
-            pool.send(pool.receive().env_id, action, np.zeros(1, bool))
-            pool.receive()
+            arrival = pool.receive()
+            if self.spec.masked or not (may_have_a_mask and pool.has_a_mask_in_info):
+                pool.send(arrival.env_id, np.array(self.spec.first_legal(arrival.obs)), np.zeros(1, bool))
+                pool.receive()
+                return
+        self.spec = self.spec._replace(masked=True)
+        self._try_a_step(True)
 
     def open(self, size: int, seed: int, training: bool) -> "GymnasiumPool":
         return self._pool([self._make] * size, seed)
@@ -79,6 +95,7 @@ class GymnasiumPool:
     def __init__(self, envs: _Vector, check: ActionCheck, seed: int) -> None:
         self._envs, self._check, self._seed = envs, check, seed
         self._actions: np.ndarray | None = None
+        self.has_a_mask_in_info = False
 
     def receive(self) -> Arrival:
         try:
@@ -94,7 +111,8 @@ class GymnasiumPool:
     def _advance(self) -> Arrival:
         count = self._envs.num_envs
         if self._actions is None:
-            obs, _ = self._envs.reset(seed=self._seed)
+            obs, info = self._envs.reset(seed=self._seed)
+            self.has_a_mask_in_info = MASK in info
             reward, (terminated, truncated) = np.zeros(count), np.zeros((2, count), bool)
         else:
             obs, reward, terminated, truncated, _ = self._envs.step(self._actions)

@@ -1,6 +1,7 @@
 """Makes one Gymnasium environment. Subprocesses import this module, so it does not import JAX."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
@@ -11,7 +12,7 @@ from gymnasium import spaces
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.host import children
-from jaxrl_sentinel.envs.packing import Packer, is_privileged
+from jaxrl_sentinel.envs.packing import MASK, MaskPacker, Packer, is_privileged
 from jaxrl_sentinel.errors import UsageError, unknown
 
 _Reset = tuple[PyTree, dict[str, Any]]
@@ -25,7 +26,8 @@ class Restartable(gymnasium.Wrapper):
 
     def reset(self, **arguments: Any) -> _Reset:
         self.restart_next = False
-        return self.env.reset(**arguments)[0], {}
+        obs, info = self.env.reset(**arguments)
+        return obs, {MASK: True} if MASK in (info or ()) else {}
 
     def step(self, action: np.ndarray) -> _Step:
         if self.restart_next:
@@ -34,20 +36,32 @@ class Restartable(gymnasium.Wrapper):
         return obs, reward, terminated, truncated, {}
 
 
-class Packed(gymnasium.ObservationWrapper):
+class Packed(gymnasium.Wrapper):
     """Packs before the batching, which is slow for dictionaries and fails for text in a subprocess."""
 
-    def __init__(self, env: gymnasium.Env, pack: Packer, shape: tuple[int, ...], dtype: str) -> None:
+    def __init__(
+        self, env: gymnasium.Env, pack: Packer | MaskPacker, shape: tuple[int, ...], dtype: str
+    ) -> None:
         super().__init__(env)
         low, high = (0, 255) if dtype == "uint8" else (-np.inf, np.inf)
-        self.observation_space, self._pack = (
-            gymnasium.spaces.Box(low, high, shape, np.dtype(dtype).type),
-            pack,
-        )
+        self.observation_space = gymnasium.spaces.Box(low, high, shape, np.dtype(dtype).type)
+        self._pack = pack
 
-    def observation(self, observation: PyTree) -> np.ndarray:
+    def reset(self, **arguments: Any) -> _Reset:
+        obs, info = self.env.reset(**arguments)
+        return self._packed(obs, info, False), info
+
+    def step(self, action: np.ndarray) -> _Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self._packed(obs, info, terminated or truncated), reward, terminated, truncated, info
+
+    def _packed(self, obs: PyTree, info: dict[str, Any] | None, is_last: bool) -> np.ndarray:
+        pack: Callable[[PyTree], np.ndarray] = self._pack
+        if isinstance(pack, MaskPacker) and not (isinstance(obs, Mapping) and MASK in obs):
+            # Nothing acts on an episode's last observation, so its mask may be left out.
+            pack = functools.partial(pack, mask=(info or {}).get(MASK, pack.all_legal if is_last else None))
         with np.errstate(over="ignore"):  # the infinity is quarantined
-            return self._pack(observation).astype(self.observation_space.dtype, copy=False)
+            return pack(obs).astype(self.observation_space.dtype, copy=False)
 
 
 def find(env: UserObject) -> UserObject:

@@ -38,7 +38,11 @@ class Gymnasium(Suite):
     def load(self, env: UserObject, request: Request) -> Loaded:
         pool = import_extra("gymnasium", "jaxrl_sentinel.suites.gymnasium.pool")
         task = pool.GymnasiumTask(
-            env, request.episode_length, bool(self.config.subprocesses), self.config.env_config
+            env,
+            request.episode_length,
+            bool(self.config.subprocesses),
+            self.config.env_config,
+            request.action_masks,
         )
         return Loaded(task, task.config, notes=task.notes, code=(task.kind,))
 

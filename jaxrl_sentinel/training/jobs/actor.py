@@ -19,6 +19,7 @@ from jaxrl_sentinel.envs.base import Spec
 from jaxrl_sentinel.envs.host.children import is_pool_process
 from jaxrl_sentinel.envs.host.pool import Pool
 from jaxrl_sentinel.envs.host.trajectories import Assembler, Trajectories, sanitized
+from jaxrl_sentinel.errors import NoLegalAction
 from jaxrl_sentinel.training.evaluation import Scores
 from jaxrl_sentinel.training.jobs.inference import Carries, Inference
 from jaxrl_sentinel.training.processes import watchdog
@@ -66,6 +67,8 @@ class PoolThread(abc.ABC, Generic[Result]):
 
         try:
             watchdog.wait(self._work, "the learner", timeout, meanwhile, arrived)
+            if isinstance(self._error, NoLegalAction):
+                raise self._error
             if self._error is not None:
                 trace = "".join(traceback.format_exception(self._error)).rstrip()
                 failure = f"{self._work.name.capitalize()} failed while {self._activity}.\n{trace}"

@@ -299,6 +299,7 @@ def load_environment(
         resets=run.resets or "fresh",
         action_repeat=run.action_repeat or 1,
         unwraps=unwraps,
+        action_masks=run.action_masks,
     )
     with user_code.blamed(f"Making {user_code.label(env)}"):
         loaded = settings.suite.load(env, request)

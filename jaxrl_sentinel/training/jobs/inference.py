@@ -32,7 +32,7 @@ def one_step(algorithm: Algorithm, learner: PyTree) -> dict[str, Any]:
     def record(learner: PyTree) -> dict[str, Any]:
         spec, policy = algorithm.spec, algorithm.policy(learner)
         carry = jax.tree.map(lambda x: x[0], initial_carries(policy, 1))
-        obs = jnp.zeros(spec.observation_shape, spec.observation_dtype)
+        obs = jnp.zeros(spec.packed_shape, spec.observation_dtype)
         return {"sample": policy.act_with_log_prob(carry, obs, jax.random.key(0))[2], "carry": carry}
 
     return jax.eval_shape(record, learner)
@@ -51,7 +51,7 @@ class Inference:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), algorithm.policy_state(learner)
         )
         self._carry = one_step(algorithm, weights)["carry"]
-        obs = np.zeros((count, *spec.observation_shape), spec.observation_dtype)
+        obs = np.zeros((count, *spec.packed_shape), spec.observation_dtype)
         example = (
             (weights, key),
             self.blank_carries(count),

@@ -101,7 +101,7 @@ def _is_from_optax(node: object) -> bool:
 def _read_by_the_policy(algorithm: Algorithm, learner: PyTree) -> set[str]:
     def act(learner: PyTree) -> PyTree:
         spec, policy = algorithm.spec, algorithm.policy(learner)
-        obs = jnp.zeros(spec.observation_shape, spec.observation_dtype)
+        obs = jnp.zeros(spec.packed_shape, spec.observation_dtype)
         return policy.act(policy.initial_carry(), obs, jax.random.key(0))
 
     with blaming(type(algorithm)):

@@ -53,7 +53,7 @@ def explained(job: Job, evaluating: bool = False) -> Iterator[None]:
 
 def _needs(job: Job) -> dict[str, float]:
     run, config, spec = job.settings.run, job.algorithm.config, job.algorithm.spec
-    observation = math.prod(spec.observation_shape) * np.dtype(spec.observation_dtype).itemsize
+    observation = math.prod(spec.packed_shape) * np.dtype(spec.observation_dtype).itemsize
     buffer = size_of(buffers.of(job.template))
     environment, pending_steps, _ = job.footprint()
     pending = observation * pending_steps

@@ -69,7 +69,8 @@ class DeviceJob(Job):
         rules = Rules(settings.run.action_repeat or 1, run.resets or "fresh", run.reset_every)
 
         def prepared(one: Loaded) -> CheckedEnv:
-            return _with_lanes(CheckedEnv.of(one.env, settings.algorithm.dtype), run.lanes, sink).under(rules)
+            env = CheckedEnv.of(one.env, settings.algorithm.dtype)
+            return _with_lanes(env if run.action_masks else env.without_masks(), run.lanes, sink).under(rules)
 
         for_evaluation = prepared(loaded)
         for_training = for_evaluation.under(rules._replace(keeps_steps=True))

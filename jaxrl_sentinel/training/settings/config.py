@@ -40,6 +40,7 @@ class RunConfig(Schema):
     action_repeat: int | None = setting(
         None, "Steps for which each action is held. By default the task's own."
     )
+    action_masks: bool = setting(True, "Keep to the environment's action_mask, if it gives one.")
     resets: Resets | None = setting(
         None, "Where an episode starts: from a fresh reset, from one made ahead, or from a cached one."
     )

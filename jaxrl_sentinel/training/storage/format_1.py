@@ -16,7 +16,9 @@ def migrated(stored: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str,
     if summary.get("format_version", by_settings) != 1:
         return dict(stored)
     is_of_frames = summary.get("spec", {}).get("observation_dtype") == "uint8"
-    settings = {"action_repeat": 1} | {name: value for name, value in stored.items() if name != REMOVED}
+    settings = {"action_repeat": 1, "action_masks": False} | {
+        name: value for name, value in stored.items() if name != REMOVED
+    }
     if stored.get("algo") in _OURS or stored.keys() >= _OF_A_SUBCLASS:
         settings["observation_clip"] = 10.0
     if (

@@ -185,7 +185,8 @@ class RunFolder:
         spec = read_json(self.summary).get("spec")
         if spec is None:
             raise UsageError(f"{self.summary} has lost its spec. `jaxrl-sentinel resume` writes it again.")
-        return Spec(**spec | {"observation_shape": tuple(spec["observation_shape"])})
+        shapes = (name for name in ("observation_shape", "action_size") if isinstance(spec[name], list))
+        return Spec(**spec | {name: tuple(spec[name]) for name in shapes})
 
     def read_summary(self) -> dict[str, Any]:
         """Empty if the file is missing or damaged. Resuming writes it again."""

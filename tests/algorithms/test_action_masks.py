@@ -1,0 +1,233 @@
+"""Actions with several parts, and masks: in JAX, on the host, and in ONNX."""
+
+import itertools
+
+import flax.linen as nn
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnxruntime
+import pytest
+import scipy.special
+from gymnasium import spaces
+
+import jaxrl_sentinel as js
+from jaxrl_sentinel.envs.actions import masked
+from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.rl.statistics import Normalizer
+from tests.runs import TINY, rows, summary
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+SIZES = (3, 3, 2)
+
+
+class Doors(js.Env):
+    """In each part, a higher choice pays more, and a random half of them are locked."""
+
+    def __init__(self, sizes=SIZES, shape=(2,), dtype="float32", stuck_at=None):
+        self.spec, self.stuck_at = js.Spec(shape, sizes, True, dtype), stuck_at
+
+    def draw(self, key, t):
+        key, *keys = jax.random.split(key, 1 + len(self.spec.counts))
+        draws = map(jax.random.uniform, keys, [(count,) for count in self.spec.counts])
+        masks = [(x > 0.5) | (x == x.max()) for x in draws]
+        masks[-1] &= t != self.stuck_at
+        obs = jnp.full(self.spec.observation_shape, t).astype(self.spec.observation_dtype)
+        return (key, masks, t), js.TimeStep(obs, action_mask=tuple(masks))
+
+    def reset(self, key):
+        return self.draw(key, 0)
+
+    def step(self, state, action):
+        key, masks, t = state
+        legal = jnp.stack([mask[choice] for mask, choice in zip(masks, jnp.atleast_1d(action), strict=True)])
+        state, step = self.draw(key, t + 1)
+        return state, step._replace(reward=action.sum() * legal.all(), metrics={"illegal": ~legal.all()})
+
+
+def random_masks(count, sizes=SIZES):
+    draws = [np.random.default_rng(i).random((count, size)) for i, size in enumerate(sizes)]
+    return [(x > 0.5) | (x == x.max(1, keepdims=True)) for x in draws]
+
+
+def test_a_masked_distribution_is_that_of_the_legal_combinations():
+    space, masks = js.Spec((1,), SIZES, True).actions, random_masks(6)
+    logits = 3 * np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
+
+    def distribution(logits, mask):
+        return space.distribution(masked(logits, mask), True, 1)
+
+    for row, mask in enumerate(np.hstack(masks)):
+        legal = np.array(list(itertools.product(*(np.flatnonzero(part[row]) for part in masks))))
+        expected = scipy.special.log_softmax(logits[row][legal + np.array([0, 3, 6])].sum(1))
+        found = distribution(logits[row], mask)
+        np.testing.assert_allclose(jax.vmap(found.log_prob)(legal), expected, atol=1e-5)
+        assert found.entropy() == pytest.approx(-(np.exp(expected) * expected).sum(), abs=1e-5)
+        assert found.mode().tolist() == legal[expected.argmax()].tolist()
+        drawn = jax.vmap(found.sample)(jax.random.split(jax.random.key(row), 2000))
+        shares = (np.asarray(drawn)[:, None] == legal).all(-1).mean(0)
+        assert shares.sum() == pytest.approx(1)
+        np.testing.assert_allclose(shares, np.exp(expected), atol=0.04)
+
+    def loss(logits, mask):
+        found = distribution(logits, mask)
+        return (found.entropy() + found.log_prob(found.mode())).sum()
+
+    mask = np.hstack(masks)
+    mask[0] = False  # as an episode's last observation may have
+    gradient = np.asarray(jax.grad(loss)(logits, mask))
+    assert np.isfinite(gradient).all() and not gradient[~mask].any() and gradient.any()
+
+
+@pytest.mark.parametrize(
+    ("algo", "network", "env"),
+    [
+        pytest.param("ppo", "gru", Doors(), id="ppo-gru"),
+        pytest.param(
+            "vtrace", "impala", Doors(4, (8, 8, 1), "uint8"), id="vtrace-cnn", marks=pytest.mark.long
+        ),
+    ],
+)
+def test_no_illegal_action_is_taken_in_training_evaluation_or_onnx(algo, network, env, tmp_path):
+    settings = {name: x for name, x in TINY.items() if algo == "ppo" or name in ("devices", "episode_length")}
+    small = {"steps": 480, "num_envs": 4, "batch_size": 4, "unroll_length": 10, "num_evals": 2}
+    result = js.train(env, algo, network=network, out=tmp_path, **settings | small | {"num_eval_envs": 4})
+    logged = [row[name] for row in rows(tmp_path) for name in row if name.endswith("illegal")]
+    assert len(logged) > 3 and not any(logged)
+    assert result.metrics["eval/episode_reward"] > 0
+
+    masks, policy = random_masks(64, env.spec.counts), js.load_policy(tmp_path)
+    obs = np.ones((64, *env.spec.observation_shape), env.spec.observation_dtype)
+    given = {"obs": obs, "action_mask": np.hstack(masks)}
+    if network == "gru":
+        given["carry"] = np.zeros((64, 64), np.float32)
+    exported = onnxruntime.InferenceSession(js.export(tmp_path)).run(["action"], given)[0]
+    np.testing.assert_array_equal(exported, policy.act(policy.initial_carry(), obs, action_mask=masks)[1])
+    for mask, choices in zip(masks, exported.reshape(64, -1).T, strict=True):
+        assert mask[np.arange(64), choices].all()
+    with pytest.raises(ValueError, match="action_mask is missing"):
+        policy.act(policy.initial_carry(), obs)
+
+
+def test_a_mask_in_a_dictionary_reaches_the_network_as_it_is():
+    class InObservation(Doors):
+        def draw(self, key, t):
+            state, step = Doors(3).draw(key, t)
+            return state, js.TimeStep({"clock": step.obs, "action_mask": step.action_mask[0]})
+
+    class Echo(nn.Module):
+        @nn.compact
+        def __call__(self, obs):
+            return obs["action_mask"], nn.Dense(1)(obs["clock"])[:, 0]
+
+    env = InObservation(3, {"clock": (2,), "action_mask": (3,)})
+    agent = js.PPO(env, js.PPO.Config(network=Echo())).agent
+    normalizer = agent.init(jax.random.key(0))[1]
+    assert isinstance(normalizer, Normalizer) and normalizer.mean.shape == (2,)
+    obs = agent.spec.packed({"clock": jnp.ones((1, 2)), "action_mask": jnp.array([[1, 0, 1]])})
+    inputs = agent.inputs(normalizer._replace(mean=jnp.full(2, 5.0)), obs)[1]
+    assert inputs["action_mask"].tolist() == [[1, 0, 1]] and (inputs["clock"] < 0).all()
+    unmasked = CheckedEnv(env).without_masks()
+    assert unmasked.spec.parts == {"action_mask": (3,), "clock": (2,)} and not unmasked.spec.masked
+    assert unmasked.reset(jax.random.key(0))[1].obs.shape == (5,)
+
+
+def test_an_episode_that_goes_on_with_no_legal_action_is_a_fault(tmp_path):
+    with pytest.raises(js.TrainingFault, match=r"Environment \d+ has no legal action after step 6 "):
+        js.train(Doors(stuck_at=7), out=tmp_path, **TINY)
+    assert summary(tmp_path)["status"] == "fault"
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "spec", "message"),
+    [
+        (None, [1, 1], js.Spec((1,), 2, True), "step gives an action_mask, but reset gives none"),
+        ([1, 1], None, js.Spec((1,), 2, True), "action_mask is missing"),
+        ([1, 1, 1], None, js.Spec((1,), (2, 2), True), r"each of the 2 \+ 2 choices, not the shape \(3,\)"),
+        ([1, 1], None, js.Spec((1,), 2), "the actions are not discrete"),
+        (None, None, js.Spec((1,), (2, 0), True), "must be a positive integer"),
+        (None, None, js.Spec((1,), (2, 2)), "with discrete=True a tuple"),
+    ],
+)
+def test_a_mistake_is_named(first, later, spec, message):
+    class Mistaken(js.Env):
+        def reset(self, key):
+            return 0, js.TimeStep(jnp.zeros(1), action_mask=first)
+
+        def step(self, state, action):
+            return 0, js.TimeStep(jnp.zeros(1), action_mask=later)
+
+    Mistaken.spec = spec
+    with pytest.raises(ValueError, match=message):
+        CheckedEnv(Mistaken())
+
+
+def test_a_check_does_not_play_illegal_actions():
+    report = js.check_env(Doors())
+    assert "ends_at_once" in report.unchecked and "mask" in report.note
+
+
+class HostDoors(gymnasium.Env):
+    """It raises at an illegal action. The first choice of each part is always one."""
+
+    def __init__(self, actions, in_info, stuck_at=None):
+        self.action_space, self.in_info, self.stuck_at = actions, in_info, stuck_at
+        self.counts = np.ravel(getattr(actions, "nvec", [2] * 4 if actions.shape else actions.n))
+        self.observation_space = clock = spaces.Discrete(12)
+        if not in_info:
+            parts = spaces.Tuple([spaces.MultiBinary(int(count)) for count in self.counts])
+            self.observation_space = spaces.Dict(clock=clock, action_mask=parts)
+
+    def draw(self):
+        self.masks = tuple(np.arange(n) == self.np_random.integers(1, n) for n in self.counts)
+        self.masks[0][:] &= self.t != self.stuck_at
+        if self.in_info:
+            return self.t, {"action_mask": np.concatenate(self.masks)} if self.t < 10 else {}
+        return {"clock": self.t, "action_mask": self.masks}, {}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.draw()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        choices = np.ravel(action - getattr(self.action_space, "start", 0))
+        assert all(mask[choice] for mask, choice in zip(self.masks, choices, strict=True))
+        self.t += 1
+        obs, info = self.draw()
+        return obs, 1.0, self.t == 10, False, info
+
+
+ON_HOST = {
+    "steps": 512,
+    "num_envs": 4,
+    "unroll_length": 16,
+    "num_minibatches": 2,
+    "num_evals": 2,
+    "devices": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("actions", "in_info"),
+    [
+        pytest.param(spaces.MultiDiscrete([3, 4], start=[-1, 2]), False, id="MultiDiscrete"),
+        pytest.param(spaces.MultiBinary((2, 2)), True, id="MultiBinary", marks=pytest.mark.long),
+    ],
+)
+def test_gymnasiums_actions_and_masks(actions, in_info, tmp_path):
+    result = js.train(HostDoors(actions, in_info), out=tmp_path, **ON_HOST)
+    assert result.metrics["eval/episode_reward"] == 10
+    env = HostDoors(actions, in_info)
+    obs, info = env.reset(seed=1)
+    action = js.load_policy(tmp_path)(obs, jax.random.key(0), **info)
+    assert env.step(np.asarray(action, actions.dtype))[1] == 1
+
+
+def test_no_legal_action_on_the_host_is_a_fault_before_any_is_sent(tmp_path):
+    env = HostDoors(spaces.Discrete(3), True, stuck_at=7)
+    with pytest.raises(js.TrainingFault, match="Environment 0 has no legal action after step 6 "):
+        js.train(env, out=tmp_path, run_evals=False, **ON_HOST)

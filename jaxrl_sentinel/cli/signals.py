@@ -22,8 +22,11 @@ class Stopped(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def as_interrupts() -> Iterator[None]:
+    numbers: list[int] = []
+
     def interrupt(number: int, _: object) -> NoReturn:
-        raise Stopped(number)
+        numbers.append(number)
+        raise Stopped(numbers[0])  # one that comes while the command is ending does not change its status
 
     previous = {
         number: signal.signal(number, interrupt) for number in stopping.handlers() if number != signal.SIGINT

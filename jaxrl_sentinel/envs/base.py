@@ -91,12 +91,17 @@ class Spec(NamedTuple):
         parts = np.repeat(np.arange(len(self.counts)), self.counts) == np.arange(len(self.counts))[:, None]
         return ~(parts & (obs[..., None, -parts.shape[1] :] != 0)).any(-1).all(-1)
 
-    def first_legal(self, obs: PyTree) -> Array:
-        """For a batch of packed observations, actions that the environment accepts."""
-        mask = self.split(obs)[1]
-        if mask is None:
-            return self.actions.idle((len(obs),))
-        return self.scaled(self.actions.distribution(jnp.float32(mask), False, 1).mode())
+    def made_legal(self, actions: np.ndarray, obs: PyTree) -> np.ndarray:
+        """For a batch of packed observations, each action with the nearest legal choice in each part."""
+        if not self.masked:
+            return actions
+        wanted = (actions - np.asarray(self.actions.idle())).reshape(len(obs), -1).T
+        masks = np.split(obs[:, -sum(self.counts) :], np.cumsum(self.counts)[:-1], axis=1)
+        legal = [
+            np.where(mask, np.abs(np.arange(mask.shape[1]) - choice[:, None]), np.inf).argmin(1)
+            for mask, choice in zip(masks, wanted, strict=True)
+        ]
+        return actions + (legal - wanted).T.reshape(actions.shape).astype(actions.dtype)
 
     def packed(self, obs: PyTree, action_mask: PyTree = None) -> Array:
         """A dictionary, tuple or discrete observation as one vector. Privileged entries may be missing."""

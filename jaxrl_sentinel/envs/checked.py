@@ -23,7 +23,7 @@ from jaxrl_sentinel.sentinel import logic
 Step = Callable[[PyTree, Array], tuple[PyTree, TimeStep]]
 
 
-NOT_PLAYED = "It has an action mask, which random play would not keep to, so no episode was played."
+_NOT_PLAYED = "It has an action mask, which random play would not keep to, so no episode was played."
 
 
 class Rules(NamedTuple):
@@ -168,7 +168,7 @@ class CheckedEnv:
         if plays and self.spec.masked:
             report = logic.check_traces(traces, self.changed_by_tracing)
             return logic.LogicReport.of(
-                report.findings, ["ends_at_once", *report.unchecked], report.note or NOT_PLAYED
+                report.findings, ["ends_at_once", *report.unchecked], report.note or _NOT_PLAYED
             )
         return logic.check_traces(traces, self.changed_by_tracing, actions if plays else None)
 

@@ -227,6 +227,11 @@ def test_gymnasiums_actions_and_masks(actions, in_info, tmp_path):
     assert env.step(np.asarray(action, actions.dtype))[1] == 1
 
 
+def test_a_check_on_the_host_plays_only_legal_actions():
+    report = js.check_env(HostDoors(spaces.MultiDiscrete([3, 4], start=[-1, 2]), True))
+    assert [finding.kind for finding in report.findings] == ["dead_action"]  # each part has one legal choice
+
+
 def test_no_legal_action_on_the_host_is_a_fault_before_any_is_sent(tmp_path):
     env = HostDoors(spaces.Discrete(3), True, stuck_at=7)
     with pytest.raises(js.TrainingFault, match="Environment 0 has no legal action after step 6 "):

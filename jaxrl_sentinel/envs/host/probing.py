@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxrl_sentinel.envs.checked import NOT_PLAYED
 from jaxrl_sentinel.envs.host.pool import Arrival, Task
 from jaxrl_sentinel.sentinel import logic
 from jaxrl_sentinel.sentinel.logic import Finding, LogicReport, Origin
@@ -21,8 +20,6 @@ _NOT_SEEDED = (
 
 def check(task: Task, kind: type | None) -> LogicReport:
     """`kind` is the environment's class, if it is written in Python."""
-    if task.spec.masked:
-        return LogicReport.of([], logic.all_but(), NOT_PLAYED)
     origin = Origin.at_end_of(getattr(kind, "step", None))
     findings = list(_early_endings(task, origin))
     shape = task.spec.actions.sample_shape
@@ -43,7 +40,8 @@ def _play(task: Task, plan: np.ndarray) -> Iterator[Arrival]:
     with contextlib.closing(task.open(count, seed=0, training=False)) as pool:
         arrival = pool.receive()
         for actions in task.spec.actions.spanning(plan):
-            pool.send(arrival.env_id, actions[arrival.env_id], np.zeros(count, bool))
+            legal = task.spec.made_legal(actions[arrival.env_id], arrival.obs)
+            pool.send(arrival.env_id, legal, np.zeros(count, bool))
             arrival = pool.receive()
             yield Arrival(*(np.asarray(x)[np.argsort(arrival.env_id)] for x in arrival))
 

@@ -64,7 +64,8 @@ class GymnasiumTask:
         with contextlib.closing(self._pool([functools.partial(self._make, checked=True)], seed=0)) as pool:
             arrival = pool.receive()
             if self.spec.masked or not (may_have_a_mask and pool.has_a_mask_in_info):
-                pool.send(arrival.env_id, np.array(self.spec.first_legal(arrival.obs)), np.zeros(1, bool))
+                action = self.spec.made_legal(np.array(self.spec.actions.idle((1,))), arrival.obs)
+                pool.send(arrival.env_id, action, np.zeros(1, bool))
                 pool.receive()
                 return
         self.spec = self.spec._replace(masked=True)

@@ -77,7 +77,8 @@ class Stopper:
         previous, user = handlers(), Insistence()
 
         def hold(number: int, _: FrameType | None) -> None:
-            self.received = self.received or number
+            # Two signals that come together reach the handler in either order. The hang-up is the cause.
+            self.received = number if number == HANG_UP else self.received or number
             if user.insists(number):
                 self._hurried = True
                 install(previous)
@@ -90,7 +91,7 @@ class Stopper:
         finally:
             holding.clear()
             install(previous)
-        number = self.reason or self.received
+        number = self.received if self.received == HANG_UP else self.reason or self.received
         if number:
             signal.raise_signal(number)
             raise KeyboardInterrupt  # the signal's own handler let it pass, but the run has stopped short

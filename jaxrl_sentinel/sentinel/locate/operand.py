@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
-from jaxrl_sentinel.sentinel.locate.search.events import Event
+from jaxrl_sentinel.sentinel.locate.search.events import FORWARD, Event
 from jaxrl_sentinel.sentinel.locate.tracing import Traced
 from jaxrl_sentinel.sentinel.replay import operations, precision, text
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, first_index
@@ -32,7 +32,8 @@ _MARGINS: dict[str, Callable[[float], float]] = {
     "acosh": lambda x: x - 1,
     "log1p": lambda x: x + 1,
 }
-_SUMS = ("add", "add_any", "cumsum", "dot_general", "reduce_sum", "sub")
+_POLES = {"div": 1, "log": 0, "log2": 0, "rsqrt": 0}  # the operand that must not be zero
+_SUMS = ("add", "add_any", "cumsum", "dot_general", "eigh", "reduce_sum", "sub")
 _PLACES = 30  # this many last places are still rounding
 _NUDGES, _CLEAR = 5, 5  # a value is known if it is this many times what as many nudges do to it
 _MOST_OPERATIONS = 3000  # in the program, if it is to be compiled in float64, and in a block that is entered
@@ -51,21 +52,17 @@ class Excursion:
 
 
 def find_excursion(traced: Traced, origin: Event) -> Excursion | None:
+    pole = _POLES.get(origin.op.name) if origin.tag & FORWARD else None
+    if origin.kind == "created" and pole is not None and origin.operands[pole].value == 0:
+        return _cancelled_to_zero(traced, origin, pole)
     margin, value = _MARGINS.get(origin.op.name), origin.operands[0].value if origin.operands else None
     if origin.kind != "created" or margin is None or not isinstance(value, float) or not margin(value) < 0:
         return None
-    path = origin.position.path
-    outer = list(traced.top.follow(path[:-2])) if len(path) > 1 else []
-    run = _Scope.inside(*outer[-1], path[-2]) if outer else traced.top
-    devices = tuple(size for _, size in origin.op.axes)
-    device = np.unravel_index(origin.replicas[0], devices) if devices else ()
-    element = _within((*map(int, device), *origin.index), origin.op.ins[0])
-    walk = _Walk(traced, margin, outer)
-    walk.back(run, origin.op.ins[0], element)
+    walk, element = _followed(traced, origin, 0, margin)
     epsilon = float(jnp.finfo(origin.op.ins[0].dtype).eps)
     # If the edge is not at zero, the operand's own last place counts too.
     is_near = min(walk.share, abs(margin(value) / (value or 1))) <= min(_PLACES * epsilon, 0.05)
-    exact = _in_float64(traced, origin, element) if walk.has_sum or is_near else None
+    exact = _in_float64(traced, origin, 0, element) if walk.has_sum or is_near else None
     if exact is None:
         # A tiny argument may be what rounding left in an earlier call.
         may_be_rounding = walk.has_sum or is_near or abs(margin(value)) < _PLACES * epsilon
@@ -74,7 +71,32 @@ def find_excursion(traced: Traced, origin: Event) -> Excursion | None:
     if inside > max(_CLEAR * swing, -1e-6 * margin(value)):
         should_be = f"In float64 the operand is {exact[0]:.{7 if margin(0.0) == 0 else 12}g}."
         return Excursion("cancelled", f"{walk.note or ''} {should_be}".strip())
+    # The terms may themselves be what rounding left, and then only float64 shows that they should be zero.
+    is_near |= abs(inside) < -1e-6 * margin(value)
     return Excursion("edge" if is_near else "outside", walk.note)
+
+
+def _cancelled_to_zero(traced: Traced, origin: Event, operand: int) -> Excursion | None:
+    """If a difference is zero only by rounding, an epsilon is as wrong as a floor under a negative one."""
+    walk, element = _followed(traced, origin, operand, lambda x: -1 if x == 0 else 1)
+    exact = _in_float64(traced, origin, operand, element) if walk.has_difference else None
+    if exact is None or not abs(exact[0]) > _CLEAR * np.abs(exact[1:] - exact[0]).max():
+        return None
+    return Excursion("cancelled", f"{walk.note} In float64 the operand is {exact[0]:.7g}.")
+
+
+def _followed(
+    traced: Traced, origin: Event, operand: int, margin: Callable[[float], float]
+) -> tuple["_Walk", Index]:
+    path = origin.position.path
+    outer = list(traced.top.follow(path[:-2])) if len(path) > 1 else []
+    run = _Scope.inside(*outer[-1], path[-2]) if outer else traced.top
+    devices = tuple(size for _, size in origin.op.axes)
+    device = np.unravel_index(origin.replicas[0], devices) if devices else ()
+    element = _within((*map(int, device), *origin.index), origin.op.ins[operand])
+    walk = _Walk(traced, margin, outer)
+    walk.back(run, origin.op.ins[operand], element)
+    return walk, element
 
 
 def _within(element: Index, var: Var) -> Index:
@@ -107,6 +129,7 @@ class _Walk:
         self._traced, self._margin, self._outer = traced, margin, outer
         self.note: str | None = None
         self.has_sum = False
+        self.has_difference = False  # of two computed terms that are not zero, unlike `1 - p`
         self.share = 1.0  # the operand's size, as a share of the terms that cancelled to give it
 
     def back(self, run: BlockRun | _Scope, var: Var, element: Index) -> None:
@@ -151,6 +174,8 @@ class _Walk:
         if op.name in _SUMS:
             largest = max(ends, default=0) ** (2 if op.name == "dot_general" else 1)
             self.has_sum, self.share = True, self.share * min(abs(out[element].item()) / (largest or 1), 1)
+            is_computed = all(var.value is None for var in op.ins)
+            self.has_difference |= op.name in ("add", "sub") and is_computed and largest > 0
         if op.name not in ELEMENTWISE:
             self.has_sum |= op.name not in _SUMS  # a gather, for one, may pick the result of a sum
             return None
@@ -183,7 +208,7 @@ class _Walk:
             self.back(_Scope.inside(outer, index, iteration - 1), op.body.outs[number - op.n_consts], element)
 
 
-def _in_float64(traced: Traced, origin: Event, element: Index) -> np.ndarray | None:
+def _in_float64(traced: Traced, origin: Event, operand: int, element: Index) -> np.ndarray | None:
     """The operand as it should be, and then for a few other roundings of the arguments."""
     path, whole = origin.position.path, traced.program
     last = whole.ops[path[0]]
@@ -201,7 +226,7 @@ def _in_float64(traced: Traced, origin: Event, element: Index) -> np.ndarray | N
         def bind(op: Op, operands: Values) -> Values:
             if op is origin.op:
                 is_now = jnp.all(jnp.array(trail.steps, int) == jnp.array(steps, int))
-                trail.notes = jnp.where(is_now, operands[0][element], trail.notes)
+                trail.notes = jnp.where(is_now, operands[operand][element], trail.notes)
             return precision.bind_wide(op, operands)
 
         precision.stage_wide(program, ins, bind, trail)

@@ -224,12 +224,13 @@ def _has_too_few_samples(origin: Event) -> bool:
     if sums and all(math.prod(each.ins[0].shape) == math.prod(each.outs[0].shape) for each in sums):
         return True
     computed = [each for each in divisor if each.name not in ("broadcast_in_dim", "convert_element_type")]
-    if values[0] != 0 or (dividend and dividend[0].name in ("log", "sub")):
+    is_summed = any(each.name in ("dot_general", "reduce_sum") for each in dividend)
+    if values[0] != 0 or not is_summed or dividend[0].name in ("log", "sub"):
         return False
     if computed:
         one = computed[0].ins[-1].value if computed[0].name == "sub" else None
         return one is not None and bool((one == 1).all())
-    return is_one_number(op.ins[1]) and any(each.name in ("dot_general", "reduce_sum") for each in dividend)
+    return is_one_number(op.ins[1])
 
 
 _SPREADS = frozenset({"corrcoef", "cov", "nanstd", "nanvar", "sem", "std", "var"})

@@ -29,8 +29,8 @@ _ARITHMETIC = frozenset(
 )
 # These cannot wrap, and mean the same for integers of any width.
 _PASSING = frozenset(
-    """clamp div dynamic_slice dynamic_update_slice eq gather ge gt le lt max min ne reduce_max reduce_min
-    scatter select_n sign""".split()  # noqa: SIM905
+    """clamp div dynamic_slice dynamic_update_slice eq gather ge gt le lt max min ne pow reduce_max
+    reduce_min scatter select_n sign""".split()  # noqa: SIM905
 )
 _MIXING = ("bitcast_convert_type", "or", "random_bits", "random_seed", "random_wrap", "threefry2x32", "xor")
 _FULL_RANGES = (2.0**31, 2.0**32, 2.0**-31, 2.0**-32)

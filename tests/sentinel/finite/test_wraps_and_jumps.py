@@ -26,6 +26,10 @@ def schedule(updates, x):
     return x * (1 - updates * 4096 / 4e9)  # origin
 
 
+def decay(count, x):
+    return jnp.minimum(x * 0.999 ** (count + 256) + 0.05, 1)  # origin
+
+
 def motion(frames, x):
     return x * (frames[1:] - frames[:-1]).mean()  # origin
 
@@ -35,6 +39,7 @@ def motion(frames, x):
     [
         (behind_a_floor, np.array(2**31 - 1000, np.int32), (3,), 2**31 + 24),
         (schedule, np.array(600_000, np.int32), (), 600_000 * 4096),
+        (decay, np.array(2**31 - 1, np.int32), (), 2**31 + 255),
         (motion, np.array([3, 9, 7], np.uint8), (), -2),
     ],
 )

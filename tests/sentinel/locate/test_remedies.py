@@ -58,6 +58,24 @@ def test_a_variance_that_cancels_gets_no_floor(variance, mended):
     np.testing.assert_allclose(jnp.sqrt(mended(jnp.asarray(FAR))), 0.05 * NOISE.std(0), 0.01)
 
 
+@pytest.mark.parametrize("use", [jnp.log, lambda variance: 1 / jnp.sqrt(variance)])
+def test_a_variance_that_cancels_to_zero_gets_no_epsilon(use):
+    def fn(x):
+        return use((x**2).mean() - x.mean() ** 2)
+
+    diagnosis = locate(fn, jnp.array([4096, 4096.25]))
+    assert diagnosis.cause == "cancellation" and "epsilon" not in diagnosis.remedy
+    assert "add an epsilon" in locate(fn, jnp.array([4096.0, 4096])).remedy.lower()
+
+
+def test_a_floor_is_advised_where_the_terms_are_only_rounding():
+    def divergence(logits):
+        log_p, log_q = jax.nn.log_softmax(logits), jax.nn.log_softmax(logits + 1.3)
+        return jnp.sqrt((jnp.exp(log_p) * (log_p - log_q)).sum(1))
+
+    assert "a clip is right" in locate(divergence, jnp.asarray(NOISE)).remedy
+
+
 def test_a_floor_is_advised_where_the_right_value_is_zero():
     def distances(points, floor=-np.inf):
         squares = (points * points).sum(1)
@@ -103,6 +121,7 @@ def test_a_last_minibatch_of_one_sample():
         (lambda x: jnp.square(x - x.mean()).sum() / ((x > 0).sum() - 1), "one_sample"),
         (lambda x: (x - x.mean()) / x.std(), "one_sample"),
         (lambda x: jnp.log(x) / (x - 1), "division_by_zero"),
+        (lambda x: 2 * (x - 1) / (jnp.exp(x - 1) - 1), "division_by_zero"),
     ],
 )
 def test_other_statistics_of_one_sample_and_a_pole_that_looks_like_one(fn, cause):

@@ -93,7 +93,7 @@ class Watched(Generic[P, R]):
         Raises:
             ValueError: A label is not one number.
         """
-        arrays = {name: jnp.asarray(value) for name, value in labels.items()}
+        arrays = {name: jax.lax.stop_gradient(jnp.asarray(value)) for name, value in labels.items()}
         for name, value in arrays.items():
             if value.shape or is_key(value):
                 raise ValueError(

@@ -56,13 +56,14 @@ def _report(
     unused: tuple[int, ...] = (),
 ) -> list[jax.Array]:
     operands = len(call.names)
+    arguments = operands - len(call.labels)
     given = operands + len(call.float_results) * bool(perturbed)
     # The gradient of an operand that the rows share is their sum, so no one row can be blamed for it.
     shared = (depth for depth, mapped in enumerate(levels) if perturbed and not all(mapped[given:]))
     depth = next(shared, len(levels))
 
     def is_bad(*row: jax.Array) -> jax.Array:
-        before, cotangents, made = row[:operands], row[operands:given], row[given:]
+        before, cotangents, made = row[:arguments], row[operands:given], row[given:]
         sound = (_count(jnp.isnan, before) == 0) & (_count(_is_nonfinite, cotangents) == 0)
         # Infinities that only pass through, as bounds and masks do, are no fault.
         passed = 0 if perturbed else _count(jnp.isinf, before)
@@ -82,7 +83,7 @@ def _report(
 
     def send(bad: jax.Array) -> None:
         row = jnp.unravel_index(bad.argmax(), bad.shape) if depth else ()
-        labels = [in_every_row(i, bad.shape) for i in range(operands - len(call.labels), operands)]
+        labels = [in_every_row(i, bad.shape) for i in range(arguments, operands)]
         picked = [jax.random.key_data(x) if is_key(x) else x for x in values]
         for index, mapped in zip(row, levels, strict=False):
             picked = [x[index] if flag else x for x, flag in zip(picked, mapped, strict=True)]

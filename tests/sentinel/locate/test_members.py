@@ -81,6 +81,15 @@ def test_a_label_may_differ_between_members_and_reaches_a_bad_gradient():
         watched.at(update=jnp.zeros(2))
 
 
+@pytest.mark.parametrize("label", [lambda x: x + jnp.nan, lambda x: x - jnp.inf], ids=["nan", "inf"])
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.grad], ids=["value", "gradient"])
+def test_a_label_is_no_argument_of_the_call(label, transform):
+    watched = js.watch(jnp.sqrt if transform is jax.grad else jnp.log)
+    with pytest.warns(RuntimeWarning, match="from finite arguments"):
+        jax.vmap(transform(lambda x: watched.at(score=label(x))(x)))(jnp.array([1.0, 0]))
+        assert watched.diagnosis.origin.axes[0].member == 1
+
+
 SQUARE = np.ones((3, 3), np.float32)
 SQUARE[2, 0] = -9
 

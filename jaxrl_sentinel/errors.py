@@ -40,11 +40,12 @@ def require_extra(extra: str, *modules: str) -> None:
 class NoLegalAction(Exception):
     """Training stops at it, with a `TrainingFault`."""
 
-    def __init__(self, environment: int, step: int) -> None:
+    def __init__(self, environment: int, step: int, evaluating: bool = False) -> None:
         origin = f"after step {step - 1} of its episode" if step else "after its reset"
+        who = f"Environment {environment}{' of the evaluation' if evaluating else ''}"
         super().__init__(
-            f"Environment {environment} has no legal action {origin}: its action_mask rules out every "
-            "choice, and the episode goes on. End the episode there, or add an action that passes."
+            f"{who} has no legal action {origin}: its action_mask rules out every choice, and the episode "
+            "goes on. End the episode there, or add an action that passes. --no-action-masks ignores masks."
         )
 
 

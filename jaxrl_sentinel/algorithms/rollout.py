@@ -16,6 +16,7 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch, Outcome
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
+from jaxrl_sentinel.envs.rows import finite_rows
 from jaxrl_sentinel.sentinel.audit import nonfinite_sum
 
 
@@ -109,7 +110,8 @@ def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[
     local, steps = lax.scan(advance, local, split_each(local.keys, length))
     experience, spec = as_experience(steps, envs.env.metric_names), envs.env.spec
     if spec.masked:
-        no_choice = _first(spec.has_no_choice(steps.obs), steps.outcome.length - 1)
+        is_sound = jax.vmap(finite_rows)(steps.obs)  # a NaN may empty a mask, and is quarantined
+        no_choice = _first(spec.has_no_choice(steps.obs) & is_sound, steps.outcome.length - 1)
         experience = experience._replace(tally=experience.tally._replace(no_choice=no_choice))
     return local, experience
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxrl_sentinel.cli import signals, streams
-from jaxrl_sentinel.errors import TrainingStalled, UsageError
+from jaxrl_sentinel.errors import NoLegalAction, TrainingStalled, UsageError
 
 FINISHED, BAD_INPUT, FAULT, STALL = 0, 2, 3, 4
 
@@ -32,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
+    except NoLegalAction as fault:  # in `eval`
+        print(fault, file=sys.stderr)
+        return FAULT
     except TrainingStalled as stall:
         print(stall, *getattr(stall, "__notes__", ()), sep="\n", file=sys.stderr, flush=True)
         if owns_process and (stall.abrupt or multiprocessing.active_children()):

@@ -80,8 +80,11 @@ class Packer:
         for key, one_hot in self._one_hots.items():
             self._shapes[key], self._sizes[key] = one_hot.shape, one_hot.size
 
-    def __call__(self, obs: PyTree, xp: ModuleType = np) -> PyTree:
-        """`xp` is NumPy or `jax.numpy`. Privileged entries may be missing, and count as zero."""
+    def __call__(self, obs: PyTree, xp: ModuleType = np, *, strict: bool = True) -> PyTree:
+        """`xp` is NumPy or `jax.numpy`. Privileged entries may be missing, and count as zero.
+
+        Unless it is `strict`, so does an integer out of range, as a step count may be at an episode's end.
+        """
         raw = dict(self._entries(obs, WHOLE))
         missing = [key for key in self._shapes if key not in raw and not is_privileged(key)]
         if missing:
@@ -89,7 +92,9 @@ class Packer:
         given = {key: xp.asarray(raw[key]) for key in self._shapes if key in raw}
         batch = next(x.shape[: max(x.ndim - len(self._shapes[key]), 0)] for key, x in given.items())
         pieces = [
-            self._flat(key, raw[key], given[key], batch) if key in raw else xp.zeros((*batch, size))
+            self._flat(key, raw[key] if strict else None, given[key], batch)
+            if key in raw
+            else xp.zeros((*batch, size))
             for key, size in self._sizes.items()
         ]
         # JAX would join int32 and float16 as float16, in which 70,000 is infinite.
@@ -127,23 +132,38 @@ class MaskPacker:
         self._pack, self._shape, self._counts = pack, shape, counts
         self.all_legal = np.ones(sum(counts), bool)
 
-    def __call__(self, obs: PyTree, xp: ModuleType = np, mask: PyTree = None) -> PyTree:
+    def __call__(
+        self, obs: PyTree, xp: ModuleType = np, mask: PyTree = None, *, strict: bool = True
+    ) -> PyTree:
         if mask is None and isinstance(obs, Mapping):
             mask = obs.get(MASK)
         if mask is None:
             raise ValueError(f"The {MASK} is missing. In this environment, every observation comes with one.")
-        x = self._pack(obs, xp) if self._pack else xp.asarray(obs)
+        x = self._pack(obs, xp, strict=strict) if self._pack else xp.asarray(obs)
         batch = x.shape[: max(x.ndim - len(self._shape), 0)]
         if x.shape != batch + self._shape:
             raise ValueError(f"The observation must have the shape {self._shape}, not {x.shape}.")
-        has_parts = isinstance(mask, tuple | list) and len(mask) == len(self._counts) and np.ndim(mask[0]) > 0
-        parts = [xp.asarray(part) for part in (mask if has_parts else [mask])]
-        sizes = [math.prod(batch) * count for count in (self._counts if has_parts else [sum(self._counts)])]
-        if [part.size for part in parts] != sizes:
-            shapes = " and ".join(str(part.shape) for part in parts)
+        parts = list(_arrays_in(mask, xp))
+        counts = self._counts if len(parts) > 1 else [sum(self._counts)]
+        found = [(part.shape[: len(batch)], math.prod(part.shape[len(batch) :])) for part in parts]
+        if found != [(batch, count) for count in counts]:
+            each = f", for each of the {batch} observations" if batch else ""
             raise ValueError(
                 f"The {MASK} must have an entry for each of the {' + '.join(map(str, self._counts))} "
-                f"choices, not the shape {shapes}."
+                f"choices{each}, not the shape {' and '.join(str(part.shape) for part in parts)}."
             )
         flat = [(part != 0).astype(x.dtype) for part in parts]
         return xp.concatenate([each.reshape(*batch, -1) for each in (x, *flat)], -1)
+
+
+def _arrays_in(mask: PyTree, xp: ModuleType) -> Iterator[PyTree]:
+    """A mask's parts, which may be in nested tuples or lists. A list of plain values is one part."""
+    if isinstance(mask, Mapping):
+        raise ValueError(f"The {MASK} must be an array or a tuple of them, and not a dictionary.")
+    if isinstance(mask, tuple | list) and any(
+        isinstance(x, tuple) or (hasattr(x, "shape") and x.shape) for x in mask
+    ):
+        for part in mask:
+            yield from _arrays_in(part, xp)
+    else:
+        yield xp.asarray(mask)

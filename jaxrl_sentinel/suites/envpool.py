@@ -182,7 +182,7 @@ class NativePool:
 
     def receive(self) -> Arrival:
         obs, reward, terminated, truncated, info = self._native.recv()
-        obs = obs if self._pack is None else self._pack(obs)
+        obs = obs if self._pack is None else self._pack(obs, strict=not (terminated | truncated).any())
         score, over = (info["reward"], info["terminated"] != 0) if self._atari else (reward, terminated)
         arrival = Arrival(info["env_id"], obs, reward, terminated, truncated, score, over | truncated)
         held, self._held = self._held, None

@@ -14,6 +14,7 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import is_per_step
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.rows import finite_rows, select_rows
+from jaxrl_sentinel.errors import NoLegalAction
 
 SHARE = "eval/nonfinite_share"
 
@@ -24,6 +25,8 @@ class Scores(NamedTuple):
     length: Int[Array, "B"]
     running: Bool[Array, "B"]
     broken: Bool[Array, "B"]
+    stuck: Bool[Array, "B"] | None = None
+    """With masks: the episode was left with no legal action, after `length` steps."""
 
 
 def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool = True) -> Scores:
@@ -31,6 +34,12 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool
     state, first = envs.mapped(envs.env.reset)(keys)
     totals = {name: jnp.zeros_like(first.reward) for name in ["reward", *first.metrics]}
     broken = ~finite_rows(first.obs)
+
+    def ended_if_stuck(scores: Scores, obs: Array) -> Scores:
+        if not envs.env.spec.masked:
+            return scores
+        stuck = scores.running & envs.env.spec.has_no_choice(obs)
+        return scores._replace(running=scores.running & ~stuck, stuck=stuck)
 
     def advance(before: tuple[PyTree, PyTree, Array, Scores]) -> tuple[PyTree, PyTree, Array, Scores]:
         state, carry, obs, scores = before
@@ -44,14 +53,15 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool
             lambda x, earned: jnp.where(broken & ~jnp.isfinite(x), earned, x), totals, scores.totals
         )
         running = ~(step.terminated | broken) & (length < envs.episode_length)
+        after = ended_if_stuck(Scores(totals, length, running, broken), step.obs)
         return (
             state,
             carry,
             step.obs,
-            select_rows(scores.running, Scores(totals, length, running, broken), scores),
+            select_rows(scores.running, after, scores),
         )
 
-    scores = Scores(totals, jnp.zeros(len(keys), jnp.int32), ~broken, broken)
+    scores = ended_if_stuck(Scores(totals, jnp.zeros(len(keys), jnp.int32), ~broken, broken), first.obs)
     start = state, initial_carries(policy, len(keys)), first.obs, scores
     return lax.while_loop(lambda now: now[-1].running.any(), advance, start)[-1]
 
@@ -59,6 +69,8 @@ def play(envs: EnvBatch, policy: Policy, keys: PRNGKeyArray, deterministic: bool
 def summarize(scores: Scores) -> dict[str, float]:
     """An episode that went non-finite counts with what it had earned, since those are often the worst."""
     broken, lengths = np.asarray(scores.broken), np.asarray(scores.length)
+    for stuck in np.flatnonzero(() if scores.stuck is None else scores.stuck):
+        raise NoLegalAction(int(stuck), int(lengths[stuck]), evaluating=True)
     metrics: dict[str, float] = {
         "eval/episodes": len(broken),
         "eval/nonfinite_episodes": int(broken.sum()),

@@ -37,6 +37,9 @@ def run(
         try:
             with job.processes.watched():
                 loop.train()
+        except NoLegalAction as error:  # there is nothing to replay, so it has no incident
+            loop.recorder.status("fault")
+            raise TrainingFault(str(error), diagnosis=str(error)) from None
         except TrainingStalled as stall:
             loop.recorder.abandon(stall)
             if not stall.abrupt:
@@ -78,10 +81,10 @@ class _Loop:
                 self.train_until_stopped()
             except (Halted, TrainingStalled):
                 raise
-            except NoLegalAction as error:
+            except NoLegalAction:
                 if self.stopper.saves_after_an_error:
                     self.save("fault")
-                raise TrainingFault(str(error), diagnosis=str(error)) from None
+                raise
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
                 if self.stopper.saves_after_an_error:
                     with contextlib.suppress(buffers.Lost):  # the last checkpoint is then the one to resume

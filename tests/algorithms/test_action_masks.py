@@ -134,10 +134,19 @@ def test_a_mask_in_a_dictionary_reaches_the_network_as_it_is():
     assert unmasked.reset(jax.random.key(0))[1].obs.shape == (5,)
 
 
-def test_an_episode_that_goes_on_with_no_legal_action_is_a_fault(tmp_path):
-    with pytest.raises(js.TrainingFault, match=r"Environment \d+ has no legal action after step 6 "):
-        js.train(Doors(stuck_at=7), out=tmp_path, **TINY)
+@pytest.mark.parametrize("where", ["", "of the evaluation "], ids=["training", "evaluation"])
+def test_an_episode_that_goes_on_with_no_legal_action_is_a_fault(where, tmp_path):
+    with pytest.raises(js.TrainingFault, match=rf"Environment \d+ {where}has no legal action after step 6 "):
+        js.train(Doors(stuck_at=7), out=tmp_path, run_evals=bool(where), **TINY)
     assert summary(tmp_path)["status"] == "fault"
+
+
+def test_masks_may_be_nested_and_must_fit_their_batch():
+    pack = js.Spec((1,), (2, 1, 3), True, masked=True).packer()
+    nested = (np.array([1, 0]), np.array([1])), (np.array([0, 2, 0]),)
+    assert pack(np.array([5.0]), mask=nested).tolist() == [5, 1, 0, 1, 0, 1, 0]
+    with pytest.raises(ValueError, match=r"for each of the \(2,\) observations, not the shape \(6, 2\)"):
+        pack(np.ones((2, 1)), mask=np.ones((6, 2)))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +184,7 @@ class HostDoors(gymnasium.Env):
     def __init__(self, actions, in_info, stuck_at=None):
         self.action_space, self.in_info, self.stuck_at = actions, in_info, stuck_at
         self.counts = np.ravel(getattr(actions, "nvec", [2] * 4 if actions.shape else actions.n))
-        self.observation_space = clock = spaces.Discrete(12)
+        self.observation_space = clock = spaces.Discrete(10)  # which the last observation exceeds
         if not in_info:
             parts = spaces.Tuple([spaces.MultiBinary(int(count)) for count in self.counts])
             self.observation_space = spaces.Dict(clock=clock, action_mask=parts)
@@ -232,7 +241,8 @@ def test_a_check_on_the_host_plays_only_legal_actions():
     assert [finding.kind for finding in report.findings] == ["dead_action"]  # each part has one legal choice
 
 
-def test_no_legal_action_on_the_host_is_a_fault_before_any_is_sent(tmp_path):
+@pytest.mark.parametrize("where", ["", "of the evaluation "], ids=["training", "evaluation"])
+def test_no_legal_action_on_the_host_is_a_fault_before_any_is_sent(where, tmp_path):
     env = HostDoors(spaces.Discrete(3), True, stuck_at=7)
-    with pytest.raises(js.TrainingFault, match="Environment 0 has no legal action after step 6 "):
-        js.train(env, out=tmp_path, run_evals=False, **ON_HOST)
+    with pytest.raises(js.TrainingFault, match=f"Environment 0 {where}has no legal action after step 6 "):
+        js.train(env, out=tmp_path, run_evals=bool(where), **ON_HOST)

@@ -56,10 +56,11 @@ class Packed(gymnasium.Wrapper):
         return self._packed(obs, info, terminated or truncated), reward, terminated, truncated, info
 
     def _packed(self, obs: PyTree, info: dict[str, Any] | None, is_last: bool) -> np.ndarray:
-        pack: Callable[[PyTree], np.ndarray] = self._pack
-        if isinstance(pack, MaskPacker) and not (isinstance(obs, Mapping) and MASK in obs):
+        pack = functools.partial(self._pack, strict=not is_last)
+        if isinstance(self._pack, MaskPacker) and not (isinstance(obs, Mapping) and MASK in obs):
             # Nothing acts on an episode's last observation, so its mask may be left out.
-            pack = functools.partial(pack, mask=(info or {}).get(MASK, pack.all_legal if is_last else None))
+            mask = (info or {}).get(MASK, self._pack.all_legal if is_last else None)
+            pack = functools.partial(pack, mask=mask)
         with np.errstate(over="ignore"):  # the infinity is quarantined
             return pack(obs).astype(self.observation_space.dtype, copy=False)
 

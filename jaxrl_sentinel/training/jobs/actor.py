@@ -185,6 +185,10 @@ class Evaluator(PoolThread[Scores]):
         while running.any():
             self.doing(INFERRING)
             ids, (unsound, resetting) = arrival.env_id, np.zeros((2, count), bool)
+            if self._spec.masked:
+                goes_on = running[ids] & ~(arrival.terminated | arrival.truncated)
+                for stuck in ids[goes_on & self._spec.has_no_choice(arrival.obs)]:
+                    raise NoLegalAction(int(stuck), int(length[stuck]), evaluating=True)
             decision = carries.decide(self._weights, ids, arrival.obs, tickets)
             resetting[ids] = arrival.terminated | arrival.truncated
             unsound[ids] = ~np.isfinite(decision.log_prob)

@@ -130,6 +130,7 @@ def test_overrides_of_a_class_do_not_leak_into_its_default_config():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_own_factory_on_the_default_impl_trains_with_its_own_config(tmp_path, capsys):
     def make():
         changes = {"episode_length": 6, "action_repeat": 2}

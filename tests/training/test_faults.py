@@ -187,6 +187,7 @@ def test_a_nonfinite_update_is_traced_to_its_stage_and_line(
     assert_stopped_before(tmp_path, 3)
 
 
+@pytest.mark.long
 def test_an_update_with_physics_in_lanes_has_a_script(tmp_path):
     class Swaying(Point):
         def step(self, state, action):

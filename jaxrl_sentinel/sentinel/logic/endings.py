@@ -86,7 +86,7 @@ def early_endings(
         played = []
         for action in plan:
             played.append((state, action))
-            state, (_, _, terminated, _) = step(state, action)
+            state, (_, _, terminated, *_) = step(state, action)
             if terminated:
                 return played
         return []

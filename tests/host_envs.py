@@ -112,7 +112,7 @@ def small_side():
 
 
 class Keypad(Aim):
-    action_space = spaces.MultiDiscrete([2, 3])
+    action_space = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])
 
 
 class Unbounded(Aim):

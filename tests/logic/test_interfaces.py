@@ -163,6 +163,7 @@ def test_a_brax_script_is_told_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_real_robot_is_clean_until_its_healthy_range_leaves_out_its_start():
     with quiet():
         healthy = envs.create("hopper", backend="spring", batch_size=2)

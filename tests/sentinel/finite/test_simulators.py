@@ -49,6 +49,7 @@ def test_the_guard_in_mjx_for_a_body_at_rest():
     "backend",
     ["spring", *(pytest.param(x, marks=pytest.mark.long) for x in ("positional", "generalized", "mjx"))],
 )
+@pytest.mark.long
 def test_a_moving_arm_raises_no_false_alarm(backend):
     step = jax.jit(stepping(backend, MODEL.format(ARM)))
     assert (report := js.check_gradient(step, MOVING)).verdict == "agrees" and not report.unchecked, report

@@ -1,3 +1,4 @@
+import gc
 import inspect
 import json
 import tracemalloc
@@ -130,6 +131,7 @@ def test_memory_does_not_grow_with_a_loops_length():
 
             return lambda x: lax.fori_loop(0, length, step, x)
 
+        gc.collect()
         tracemalloc.start()
         report = js.compare(swing(length - 2), jnp.tile(X, 8), against=swing(length))
         most = tracemalloc.get_traced_memory()[1]
@@ -137,5 +139,5 @@ def test_memory_does_not_grow_with_a_loops_length():
         assert report.origin.steps == (length - 2,)
         return most
 
-    short = peak(4_000)
-    assert peak(60_000) < 1.5 * short  # its states alone are 23 MB
+    short = peak(16_000)  # several chunks
+    assert peak(100_000) < 1.5 * short  # its states alone are 38 MB

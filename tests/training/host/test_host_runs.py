@@ -189,7 +189,7 @@ def test_a_frozen_environment_exits_4_and_leaves_nothing_running(tmp_path, flags
         ("brax CartPole-v1", "Set the library to envpool or gymnasium"),
         ("envpool CartPole-v1 --algo apg", "not differentiable"),
         (f"gymnasium {FILE}:Talker", "Text observations"),
-        (f"gymnasium {FILE}:Keypad", "MultiDiscrete"),
+        (f"gymnasium {FILE}:Keypad", "has the actions Tuple"),
         (f"gymnasium {FILE}:Unbounded", "finite bounds"),
         (f"gymnasium {FILE}:Path", "not a gymnasium.Env"),
         ("envpool CartPole-v1 --num-envs 4 --env-batch-size 5", "cannot be above num_envs"),

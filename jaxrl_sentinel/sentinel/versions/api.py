@@ -8,16 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.sentinel.replay.arrays import first_index
+from jaxrl_sentinel.sentinel.replay.arrays import first_index, magnitude
 from jaxrl_sentinel.sentinel.replay.context import replaying, report_progress
-from jaxrl_sentinel.sentinel.replay.runner import Runner
 from jaxrl_sentinel.sentinel.report import MOST_SHOWN, Place
 from jaxrl_sentinel.sentinel.versions.counterparts import Pool, Suspect
 from jaxrl_sentinel.sentinel.versions.follow import Follower
 from jaxrl_sentinel.sentinel.versions.recording import Recording, RecordingError
 from jaxrl_sentinel.sentinel.versions.report import VersionComparison, origin_of
 from jaxrl_sentinel.sentinel.versions.tape import PlainRunner, Taper
-from jaxrl_sentinel.sentinel.versions.values import NOBODY, Rounding, Value, gaps, sizes
+from jaxrl_sentinel.sentinel.versions.values import NOBODY, Rounding, Value, gaps
 from jaxrl_sentinel.sentinel.versions.version import Outputs, Tape, Version, installed, paired
 
 Old = Callable[..., PyTree] | Recording | str | os.PathLike[str]
@@ -99,7 +98,7 @@ class _Parting(NamedTuple):
 
 
 class _Comparison:
-    def __init__(self, new: Version, old: Outputs, name: str, runner: Runner) -> None:
+    def __init__(self, new: Version, old: Outputs, name: str, runner: PlainRunner) -> None:
         self._new, self._old, self._name, self._runner = new, old, name, runner
         self._pairs, self._changes = paired(new.outputs, old)
 
@@ -151,7 +150,7 @@ class _Comparison:
         report, largest = VersionComparison("agrees", self._name), _NOTABLE
         for path, other in self._pairs.items():
             a, b = self._new.outputs[path], self._old[other]
-            gap = gaps(a, b) / (max(sizes(a).max(initial=0), sizes(b).max(initial=0)) or 1)
+            gap = gaps(a, b) / (max(magnitude(a), magnitude(b)) or 1)
             if gap.max(initial=0) > largest:
                 largest, place = gap.max(), Place(path, first_index(gap == gap.max()))
                 report = dataclasses.replace(self._at(place), note=_GROWN)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, magnitude
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop
 from jaxrl_sentinel.sentinel.versions.tape import GIVEN, RESHAPES, Entry, OldLoop, Scope, key_of
 from jaxrl_sentinel.sentinel.versions.values import Execution, gaps, is_telling, sizes
@@ -153,7 +153,7 @@ class Pool:
             yield from sorted(shown, key=self.claimed.__contains__)[:1]
 
     def is_beyond_chance(self, x: np.ndarray, counterpart: np.ndarray) -> bool:
-        gap = gaps(x, counterpart.reshape(x.shape)).max(initial=0) / (sizes(x).max(initial=0) or 1)
+        gap = gaps(x, counterpart.reshape(x.shape)).max(initial=0) / (magnitude(x) or 1)
         return bool(len(self._by_size[x.size]) * gap ** min(len(np.unique(x)), 3) <= 10 * _CHANCE)
 
     @functools.cached_property

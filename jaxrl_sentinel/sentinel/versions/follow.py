@@ -9,21 +9,20 @@ import numpy as np
 
 from jaxrl_sentinel.leaves import is_float
 from jaxrl_sentinel.sentinel.replay import precision
-from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
+from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align, magnitude
 from jaxrl_sentinel.sentinel.replay.kernels import ELEMENTWISE, numpy_move
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var
-from jaxrl_sentinel.sentinel.replay.runner import Runner, taken_branches
+from jaxrl_sentinel.sentinel.replay.runner import taken_branches
 from jaxrl_sentinel.sentinel.versions import matching
 from jaxrl_sentinel.sentinel.versions.counterparts import Pool, Suspect
-from jaxrl_sentinel.sentinel.versions.lockstep import Lockstep
-from jaxrl_sentinel.sentinel.versions.tape import MOVES, PICKS, RESHAPES, merged
+from jaxrl_sentinel.sentinel.versions.lockstep import Lockstep, snapping
+from jaxrl_sentinel.sentinel.versions.tape import MOVES, PICKS, RESHAPES, PlainRunner, merged
 from jaxrl_sentinel.sentinel.versions.values import (
     NOBODY,
     Execution,
     Rounding,
     Value,
     first_blamed,
-    sizes,
     tells,
 )
 
@@ -31,11 +30,12 @@ _JUMPS = frozenset({"ceil", "floor", "round", "sign"})
 
 
 class Follower:
-    def __init__(self, runner: Runner, rounding: Rounding) -> None:
+    def __init__(self, runner: PlainRunner, rounding: Rounding) -> None:
         self.runner, self.rounding = runner, rounding
         self.suspects: dict[int, Suspect] = {}
         self.cleared: set[int] = set()  # suspects from which arithmetic has led to a counterpart
         self.has_met_a_rewrite = False
+        self.snapping = functools.cache(snapping)
         self._numbers = itertools.count()
         self._constant = functools.cache(lambda var: Value(var.value))
 
@@ -102,7 +102,7 @@ class Follower:
                 continue
             if is_float(x.dtype) and shadows():
                 value.shadows = shadows()[number]
-                value.peak = max(max(each.peak, sizes(each.x).max(initial=0)) for each in ins)
+                value.peak = max(max(each.peak, magnitude(each.x)) for each in ins)
             results.append(value if is_reshaped or not x.size else self._judged(op, ins, value, pool))
         return results
 

@@ -18,7 +18,7 @@ from jaxrl_sentinel.sentinel.replay.executables import chunk_size
 from jaxrl_sentinel.sentinel.replay.program import Block, Loop, Op, Var
 from jaxrl_sentinel.sentinel.replay.runner import LoopRun
 from jaxrl_sentinel.sentinel.versions.counterparts import MOST_UNROLLED, Pool, Suspect, flat, nearest_in
-from jaxrl_sentinel.sentinel.versions.tape import few_steps, goes_on, operations_in
+from jaxrl_sentinel.sentinel.versions.tape import goes_on, operations_in
 from jaxrl_sentinel.sentinel.versions.values import (
     NOBODY,
     SHADOWS,
@@ -78,7 +78,7 @@ class Lockstep:
 
     def results(self) -> list[Value]:
         loop, old = self._loop, self._old
-        most = few_steps(loop)
+        most = self._follower.runner.few_steps(loop)
         if old is None:
             most = max(most, MOST_UNROLLED // max(operations_in(loop.body), 1))
         with self._pool.within(old):
@@ -166,14 +166,15 @@ class Lockstep:
             source = self._source(number, value, computed)
             if source is not None:
                 output.source, apart = source, np.array(False)
-        if output.source is None and value.blame is None and self._has_the_old_layout(computed):
-            output.source = number if number < self._loop.n_carry else None
-            apart = apart if output.source is None else self._rounding.apart(value, output.of(computed))
+        is_carry = number < self._loop.n_carry
+        if is_carry and output.source is None and value.blame is None and self._has_the_old_layout(computed):
+            output.source = number
+            apart = self._rounding.apart(value, output.of(computed))
         if output.source is None:
             return value
         value = value.matched(output.of(handed_on), ~apart)
         if apart.any():
-            if output.latest and number < self._loop.n_carry:  # what had parted already keeps its suspect
+            if output.latest and is_carry:  # what had parted already keeps its suspect
                 value = value.blamed(np.where(apart, np.minimum(value.blames, output.latest.blames), NOBODY))
             return self._blamed(value, apart, output.of(computed)[0], pool)
         return Value(value.x, value.made)
@@ -261,14 +262,13 @@ class Lockstep:
             assert output.latest
             is_paired = bool(targets) and output.source is not None
             suspect = first_blamed([output.latest, *(() if is_paired else parted)])
-            size = sizes(stack[-1 - self._iteration // 10 :]).max(0) if i < loop.n_carry else None
             rows = slice(-1, None) if i < loop.n_carry else slice(None)
             apart = _differs(stack[rows], targets[i][rows]) if is_paired else np.True_
             value = Value(stack[rows].copy(), output.latest.made)
             if apart.any():
                 value = value.blamed(np.where(apart, suspect, NOBODY))
-                size = np.where(apart, sizes(value.x) if size is None else size, 0)
-                value = self._rounding.blurred(value, self._skipped, size)
+                size = sizes(stack[-1 - self._iteration // 10 :]).max(0) if i < loop.n_carry else sizes(stack)
+                value = self._rounding.blurred(value, self._skipped, np.where(apart, size, 0))
             if i < loop.n_carry:
                 self._carry[i] = value.at(0)
             else:
@@ -276,11 +276,11 @@ class Lockstep:
 
     @functools.cached_property
     def _snapping(self) -> Loop:
-        return _snapping(self._loop, tuple(self._rounding.epsilon(var.dtype) for var in self._loop.body.outs))
+        epsilons = tuple(self._rounding.epsilon(var.dtype) for var in self._loop.body.outs)
+        return self._follower.snapping(self._loop, epsilons)
 
 
-@functools.lru_cache(maxsize=16)
-def _snapping(loop: Loop, epsilons: tuple[float, ...]) -> Loop:
+def snapping(loop: Loop, epsilons: tuple[float, ...]) -> Loop:
     """The loop, with each float output replaced by its counterpart where the two are close.
 
     Its first constant has each output's slack, or -1 if it has no counterpart. Its last `xs` are those.

@@ -27,7 +27,7 @@ MOVES = PARTS | frozenset(
     """all_gather concatenate dynamic_slice dynamic_update_slice gather pad ppermute rev scatter sort stack
     transpose""".split()  # noqa: SIM905
 )
-PICKS = frozenset({"clamp", "cond", "max", "min", "reduce_max", "reduce_min", "select_n", "top_k"})
+PICKS = frozenset({"clamp", "max", "min", "reduce_max", "reduce_min", "select_n", "top_k"})
 GIVEN = "given"
 """In place of an operation's name, for an input."""
 
@@ -162,8 +162,7 @@ def operations_in(block: Block) -> int:
     return sum(map(of, block.ops))
 
 
-@functools.lru_cache(maxsize=256)
-def few_steps(loop: Loop) -> int:
+def _few_steps(loop: Loop) -> int:
     """Up to this many iterations, it is better to step through the loop than to compile it."""
     size = sum(math.prod(var.shape) * var.dtype.itemsize for op in loop.body.walk() for var in op.outs)
     operations = max(_STEPS_A_COMPILATION * loop.body.size, _FEW_OPERATIONS)
@@ -205,6 +204,7 @@ class PlainRunner(Runner):
 
     def __init__(self) -> None:
         super().__init__(quick=True)
+        self.few_steps = functools.cache(_few_steps)
 
     def run(self, op: Op, ins: Arrays) -> Arrays:
         if op.name in _IEEE and ins[0].dtype in (np.float32, np.float64, np.int32):
@@ -218,7 +218,7 @@ class PlainRunner(Runner):
 class Taper:
     """Replays a program onto a tape. It leaves long loops to be run again when they are read."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: PlainRunner) -> None:
         self._runner = runner
         self._constant = functools.cache(lambda var: Known.of(var.value))
 
@@ -229,7 +229,7 @@ class Taper:
 
     def most_kept(self, loop: Loop) -> float:
         """The number of iterations above which the loop is not kept."""
-        return few_steps(loop)
+        return self._runner.few_steps(loop)
 
     def results(self, op: Op, ins: Arrays) -> list[Known]:
         return list(map(Known.of, self._runner.run(op, ins)))

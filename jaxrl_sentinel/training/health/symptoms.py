@@ -235,9 +235,9 @@ def actions(window: Window, stuck: bool) -> str | None:
 def entropy(window: Window, stuck: bool) -> str | None:
     spec, nats = window.algorithm.spec, window.typical("entropy")
     least = spec.actions.least_entropy(_SPREAD.given(stuck), _SHARE_OF_ENTROPY.given(stuck))
-    # Actions at a bound have little entropy too, and `actions` speaks of those.
     if spec.masked:  # a mask may leave only one choice
         return None
+    # Actions at a bound have little entropy too, and `actions` speaks of those.
     if not nats < least or (window.typical("saturated", np.zeros(0)) > (_SATURATED if stuck else 0.5)).any():
         return None
     return (

@@ -150,6 +150,11 @@ class SharedTorso(nn.Module):
         return policy(features), MLP((), 1, name="value")(features)[:, 0]
 
 
+def is_board(shape: tuple[int, ...]) -> bool:
+    """Whether an array of this shape can be read as `[height, width, channels]`."""
+    return len(shape) == 3 and min(shape[:2]) >= 4
+
+
 def channels_last(images: Float[Array, "N *image"]) -> Float[Array, "N H W C"]:
     """The channels are at whichever end is shorter: first in EnvPool's frames, and last in Gymnasium's."""
     if images.ndim == 3:

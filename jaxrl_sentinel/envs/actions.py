@@ -185,6 +185,36 @@ class MultiDiscrete:
         return np.asarray(self.low).tolist(), np.asarray(self.high).tolist()
 
 
+@dataclasses.dataclass(frozen=True)
+class Joint(MultiDiscrete):
+    """Several choices that are drawn as one, among all their combinations, so that a mask can name each.
+
+    A sample counts the combinations in the order of a C array. The environment still takes the parts.
+    """
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def policy_outputs(self) -> int:
+        return math.prod(self.sizes)
+
+    def distribution(self, outputs: Float[Array, "*B outputs"], squash: bool, noise: float) -> Distribution:
+        return Categorical(outputs)
+
+    def scaled(self, action: Array) -> Array:
+        combinations = np.indices(self.sizes, np.int32).reshape(len(self.sizes), -1).T
+        return super().scaled(jnp.asarray(combinations)[action])
+
+    def idle(self, batch: tuple[int, ...] = (), dtype: str = "float32") -> Array:
+        return self.scaled(jnp.zeros(batch, jnp.int32))
+
+    def spanning(self, numbers: np.ndarray) -> np.ndarray:
+        """The numbers have an entry for each part."""
+        return MultiDiscrete(self.sizes, self.low, self.high).spanning(numbers)
+
+
 ActionSpace = Continuous | Discrete | MultiDiscrete
 
 

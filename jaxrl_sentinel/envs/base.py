@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.envs.actions import ActionSpace, Continuous, Discrete, MultiDiscrete
-from jaxrl_sentinel.envs.packing import MASK, Choices, MaskPacker, Packer, is_privileged
+from jaxrl_sentinel.envs.actions import ActionSpace, Continuous, Discrete, Joint, MultiDiscrete
+from jaxrl_sentinel.envs.packing import MASK, Choices, MaskPacker, Packer, is_privileged, members
 
 
 def is_per_step(metric: str) -> bool:
@@ -34,9 +34,13 @@ class Spec(NamedTuple):
         high: its upper bound. By default 1.
         parts: the shapes of a dictionary observation by key, in the order in which they are joined.
             The trainer fills this in.
-        choices: for the discrete entries of an observation on the host, their `low` and `high` values by
+        choices: for the discrete entries of a library's observation, their `low` and `high` values by
             key. They become one-hot vectors. The trainer fills this in too.
         masked: whether the environment gives an `action_mask`. The trainer finds that out.
+        joint: whether several discrete choices are drawn as one. The mask then has the shape `action_size`,
+            with an entry for each combination.
+        boards: whether the `[height, width, channels]` arrays in the observation are small boards, as in a
+            game. The default network is then `board`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -55,17 +59,21 @@ class Spec(NamedTuple):
     parts: dict[str, tuple[int, ...]] | None = None
     choices: Choices | None = None
     masked: bool = False
+    joint: bool = False
+    boards: bool = False
 
     @property
     def actions(self) -> ActionSpace:
         if self.discrete and np.ndim(self.action_size):
-            return MultiDiscrete(self.counts, self.low, self.high)
+            sizes = tuple(map(int, np.ravel(self.action_size)))
+            return (Joint if self.joint else MultiDiscrete)(sizes, self.low, self.high)
         return (Discrete if self.discrete else Continuous)(self.action_size, self.low, self.high)
 
     @property
     def counts(self) -> tuple[int, ...]:
-        """The number of choices in each part of a discrete action."""
-        return tuple(map(int, np.ravel(self.action_size)))
+        """The number of choices in each part of a discrete action that is drawn by itself."""
+        sizes = tuple(map(int, np.ravel(self.action_size)))
+        return (math.prod(sizes),) if self.joint else sizes
 
     @property
     def packed_shape(self) -> tuple[int, ...]:
@@ -96,36 +104,36 @@ class Spec(NamedTuple):
         if not self.masked:
             return actions
         wanted = (actions - np.asarray(self.actions.idle())).reshape(len(obs), -1).T
+        if self.joint:
+            wanted = np.ravel_multi_index(tuple(wanted), self.action_size)[None]
         masks = np.split(obs[:, -sum(self.counts) :], np.cumsum(self.counts)[:-1], axis=1)
         legal = [
             np.where(mask, np.abs(np.arange(mask.shape[1]) - choice[:, None]), np.inf).argmin(1)
             for mask, choice in zip(masks, wanted, strict=True)
         ]
-        return actions + (legal - wanted).T.reshape(actions.shape).astype(actions.dtype)
+        samples = np.transpose(legal).reshape(len(obs), *self.actions.sample_shape).astype(np.int32)
+        return np.asarray(self.scaled(samples), actions.dtype).reshape(actions.shape)
 
     def packed(self, obs: PyTree, action_mask: PyTree = None) -> Array:
         """A dictionary, tuple or discrete observation as one vector. Privileged entries may be missing."""
-        if self.masked:
-            if action_mask is None and getattr(obs, "shape", ())[-1:] == self.packed_shape:
-                return jnp.asarray(obs)
-            if action_mask is None and isinstance(obs, Mapping):
-                action_mask = obs.get(MASK)
-            plain = self._replace(masked=False).packed(obs)
-            return MaskPacker(None, self.observation_shape, self.counts)(plain, jnp, action_mask)
-        if action_mask is not None:
+        if self.masked and action_mask is None and getattr(obs, "shape", ())[-1:] == self.packed_shape:
+            return jnp.asarray(obs)
+        if action_mask is not None and not self.masked:
             raise ValueError(f"There is an {MASK}, but the policy was not made for one.")
-        pack = self.packer()
-        if pack and self._is_raw(obs):
-            return pack(obs, jnp)
-        if isinstance(obs, Mapping):
+        pack = (
+            Packer(self.parts, self.choices) if (self.parts or self.choices) and self._is_raw(obs) else None
+        )
+        if pack is None and isinstance(obs, Mapping):
             raise ValueError("The observation must be an array.")
-        return jnp.asarray(obs)
+        if self.masked:
+            return MaskPacker(pack, self.observation_shape, self.counts)(obs, jnp, action_mask)
+        return pack(obs, jnp) if pack else jnp.asarray(obs)
 
     def _is_raw(self, obs: PyTree) -> bool:
         """False for a vector that has been packed already."""
         if self.parts:
             of_a_tuple = all(key.partition(".")[0].isdigit() for key in self.parts)
-            return isinstance(obs, Mapping) or (of_a_tuple and isinstance(obs, tuple | list))
+            return members(obs) is not None or (of_a_tuple and isinstance(obs, tuple | list))
         if isinstance(obs, Mapping):
             return False
         array = jnp.asarray(obs)

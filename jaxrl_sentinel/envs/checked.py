@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
-from jaxrl_sentinel.envs.packing import MASK, require_unprivileged
+from jaxrl_sentinel.envs.packing import MASK, is_mask, joined, require_unprivileged
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel import logic
@@ -236,8 +236,9 @@ def normal_form(spec: object, name: str, reads_masks: bool = True) -> Spec:
         shape, parts = spec.observation_shape, spec.parts
         masked = reads_masks and spec.masked
         if isinstance(shape, Mapping):
-            masked = masked or (reads_masks and bool(spec.discrete) and MASK in shape)
-            parts = {key: _shape(shape[key]) for key in sorted(shape) if not (masked and key == MASK)}
+            shapes = dict(_shapes(shape))
+            masked = masked or (reads_masks and bool(spec.discrete) and any(map(is_mask, shapes)))
+            parts = {key: shapes[key] for key in sorted(shapes) if not (masked and is_mask(key))}
             shape = sum(map(math.prod, parts.values()))
         if parts is not None:
             require_unprivileged(parts)
@@ -250,8 +251,20 @@ def normal_form(spec: object, name: str, reads_masks: bool = True) -> Spec:
             )
         low, high = spec.actions.plain_bounds(name)
         dtype = np.dtype(spec.observation_dtype).name
-        size = spec.counts if has_parts else int(spec.action_size)
-        return Spec(_shape(shape), size, bool(spec.discrete), dtype, low, high, parts, masked=masked)
+        size = _shape(sizes) if has_parts else int(spec.action_size)
+        flags = map(bool, (masked, has_parts and spec.joint, spec.boards))
+        return Spec(_shape(shape), size, bool(spec.discrete), dtype, low, high, parts, spec.choices, *flags)
+
+
+def _shapes(given: PyTree, key: str = "") -> Iterator[tuple[str, tuple[int, ...]]]:
+    """By key, from dictionaries and tuples of shapes."""
+    if isinstance(given, Mapping):
+        for name, shape in given.items():
+            yield from _shapes(shape, joined(key, name))
+    elif isinstance(given, tuple | list) and any(isinstance(x, tuple | list | Mapping) for x in given):
+        yield from _shapes(dict(enumerate(given)), key)
+    else:
+        yield key, _shape(given)
 
 
 def _shape(given: ArrayLike) -> tuple[int, ...]:

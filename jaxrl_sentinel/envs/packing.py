@@ -1,5 +1,6 @@
 """Joins a structured observation into one vector. Subprocesses import this, so it does not import JAX."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
@@ -52,6 +53,30 @@ def joined(parent: str, name: object) -> str:
     return f"{parent}.{name}" if parent else str(name)
 
 
+def members(obs: PyTree) -> Mapping[str, PyTree] | None:
+    """The entries of a dictionary, or the fields of a named tuple or a dataclass. None for anything else."""
+    if isinstance(obs, Mapping):
+        return obs
+    if isinstance(obs, tuple) and hasattr(obs, "_fields"):
+        return dict(zip(obs._fields, obs, strict=True))
+    if dataclasses.is_dataclass(obs):
+        return {field.name: getattr(obs, field.name) for field in dataclasses.fields(obs)}
+    return None
+
+
+def entries(obs: PyTree, key: str = WHOLE, known: Collection[str] = ()) -> Iterator[tuple[str, PyTree]]:
+    """The arrays of a nested observation, by key. An entry whose key is `known` counts as one array."""
+    named = members(obs)
+    if key in known or (named is None and not isinstance(obs, tuple | list)):
+        if obs is not None:
+            yield key, obs
+        return
+    if named is None or (isinstance(obs, tuple) and joined(key, 0) in known):
+        named = {str(index): entry for index, entry in enumerate(obs)}
+    for name, entry in named.items():
+        yield from entries(entry, joined(key, name), known)
+
+
 class OneHot:
     """Encodes an integer, or an array of them, as a one-hot vector for each, end to end."""
 
@@ -85,7 +110,7 @@ class Packer:
 
         Unless it is `strict`, so does an integer out of range, as a step count may be at an episode's end.
         """
-        raw = dict(self._entries(obs, WHOLE))
+        raw = {key: x for key, x in entries(obs, known=self._shapes) if key in self._shapes}
         missing = [key for key in self._shapes if key not in raw and not is_privileged(key)]
         if missing:
             raise ValueError(f"The observation lacks {missing}.")
@@ -101,13 +126,6 @@ class Packer:
         if xp is not np and any(piece.dtype != np.uint8 for piece in pieces):
             pieces = [piece.astype(float) for piece in pieces]
         return xp.concatenate(pieces, -1)
-
-    def _entries(self, obs: PyTree, key: str) -> Iterator[tuple[str, ArrayLike]]:
-        if key in self._shapes:
-            yield key, obs
-        elif isinstance(obs, Mapping | tuple | list):
-            for name, entry in obs.items() if isinstance(obs, Mapping) else enumerate(obs):
-                yield from self._entries(entry, joined(key, name))
 
     def _flat(self, key: str, raw: object, array: Vector, batch: tuple[int, ...]) -> Vector:
         label, shape = entry_label(key), self._shapes[key]
@@ -135,8 +153,8 @@ class MaskPacker:
     def __call__(
         self, obs: PyTree, xp: ModuleType = np, mask: PyTree = None, *, strict: bool = True
     ) -> PyTree:
-        if mask is None and isinstance(obs, Mapping):
-            mask = obs.get(MASK)
+        if mask is None:
+            mask = (members(obs) or {}).get(MASK)
         if mask is None:
             raise ValueError(f"The {MASK} is missing. In this environment, every observation comes with one.")
         x = self._pack(obs, xp, strict=strict) if self._pack else xp.asarray(obs)

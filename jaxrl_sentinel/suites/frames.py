@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest import mock
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.aliases import PyTree
@@ -26,17 +29,68 @@ if TYPE_CHECKING:
 
 
 POSE_SUFFIXES = (".html", *video.SUFFIXES)
+_PIXELS = 400
 
 
-def on_device(env: Env, policy: Policy, seed: int, steps: int) -> Iterator[np.ndarray]:
+def on_device(
+    env: Env, policy: Policy, seed: int, steps: int, draw: Callable[[PyTree], np.ndarray] | None = None
+) -> Iterator[np.ndarray]:
     checked = CheckedEnv.of(env)
-    if not hasattr(checked.unwrapped, "render"):
+    draw = draw or getattr(checked.unwrapped, "render", None)
+    if draw is None:
         name = type(checked.unwrapped).__name__
         raise UsageError(f"To be drawn, {name} needs a method render(state) that gives an image.")
     for taken, (state, step) in enumerate(itertools.islice(_played(checked, policy, seed), steps)):
         if taken and (step.terminated or not np.isfinite(step.obs).all()):
             return
-        yield checked.unwrapped.render(state)
+        yield draw(state)
+
+
+def of_board(board: ArrayLike) -> np.ndarray:
+    """Each cell of a `[height, width, channels]` board in the colour of its last channel that is not zero."""
+    from matplotlib import colormaps
+
+    filled = np.atleast_3d(np.asarray(board)) != 0
+    cells = (filled * np.arange(1, filled.shape[2] + 1)).max(2)
+    colours = colormaps["tab10" if filled.shape[2] <= 10 else "tab20"]
+    picture = colours((cells - 1) % colours.N, bytes=True)[..., :3] * (cells[..., None] > 0)
+    zoom = max(_PIXELS // max(cells.shape), 1)
+    return picture.repeat(zoom, 0).repeat(zoom, 1)
+
+
+def plotted(draw: Callable[[], object]) -> np.ndarray:
+    """The picture that `draw` returns, or else the figure that it makes with pyplot. No window opens.
+
+    `pyplot.switch_backend` cannot be undone where no backend had been chosen yet, so this lends pyplot Agg.
+    """
+    from matplotlib import pyplot
+    from matplotlib.backends import backend_agg
+
+    theirs = set(pyplot.get_fignums())
+    with (
+        pyplot.ioff(),
+        mock.patch.object(pyplot, "_backend_mod", backend_agg),
+        pyplot.rc_context(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
+        try:
+            picture = draw()
+            if getattr(picture, "ndim", 0) == 3:
+                return np.array(picture)[..., :3]
+            if not set(pyplot.get_fignums()) - theirs:
+                raise UsageError(
+                    "The environment's render gave no image, and made no new figure. If it has a window "
+                    "open, close that."
+                )
+            figure = pyplot.gcf()
+            figure.set_dpi(_PIXELS / max(figure.get_size_inches()))
+            canvas = backend_agg.FigureCanvasAgg(figure)
+            canvas.draw()
+            return np.array(canvas.buffer_rgba())[..., :3]
+        finally:
+            for number in set(pyplot.get_fignums()) - theirs:
+                pyplot.close(number)
 
 
 def on_host(task: Task, policy: Policy, seed: int, steps: int) -> Iterator[np.ndarray]:

@@ -16,6 +16,7 @@ SUITES = {
     "playground": "jaxrl_sentinel.suites.playground:Playground",
     "envpool": "jaxrl_sentinel.suites.envpool:EnvPool",
     "gymnasium": "jaxrl_sentinel.suites.gymnasium.suite:Gymnasium",
+    "gymnax": "jaxrl_sentinel.suites.gymnax:Gymnax",
     "jax": "jaxrl_sentinel.suites.jax:PureJax",
 }
 DEFAULT = "brax"

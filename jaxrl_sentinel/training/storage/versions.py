@@ -6,7 +6,17 @@ import importlib.metadata
 import platform
 
 _CORE = ("jaxrl-sentinel", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_SIMULATORS = ("brax", "mujoco", "mujoco-mjx", "playground", "envpool", "gymnasium")
+_SIMULATORS = (
+    "brax",
+    "mujoco",
+    "mujoco-mjx",
+    "playground",
+    "envpool",
+    "gymnasium",
+    "gymnax",
+    "jumanji",
+    "pgx",
+)
 
 
 @functools.cache

@@ -45,7 +45,8 @@ class NoLegalAction(Exception):
         who = f"Environment {environment}{' of the evaluation' if evaluating else ''}"
         super().__init__(
             f"{who} has no legal action {origin}: its action_mask rules out every choice, and the episode "
-            "goes on. End the episode there, or add an action that passes. --no-action-masks ignores masks."
+            "goes on. End the episode there, or add an action that passes. If any action will do there, set "
+            "empty_masks=True in its js.Spec, or on a Jumanji environment. --no-action-masks ignores masks."
         )
 
 

@@ -108,8 +108,8 @@ class NatureCNN(nn.Module):
     activation: Activation = "auto"
 
     @nn.compact
-    def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
-        activate = function_of(self.activation, auto="relu")
+    def __call__(self, images: Float[Array, "N *image"]) -> Float[Array, "N features"]:
+        x, activate = channels_last(images), function_of(self.activation, auto="relu")
         for channels, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             conv = _conv(channels, (size, size), stride, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)
             x = activate(conv(x))
@@ -122,8 +122,8 @@ class ImpalaResNet(nn.Module):
     activation: Activation = "auto"
 
     @nn.compact
-    def __call__(self, x: Float[Array, "N H W C"]) -> Float[Array, "N features"]:
-        activate = function_of(self.activation, auto="relu")
+    def __call__(self, images: Float[Array, "N *image"]) -> Float[Array, "N features"]:
+        x, activate = channels_last(images), function_of(self.activation, auto="relu")
         for channels in (16, 32, 32):
             conv = functools.partial(_conv, channels, (3, 3), dtype=x.dtype)
             x = nn.max_pool(conv()(x), (3, 3), (2, 2), "SAME")
@@ -132,7 +132,29 @@ class ImpalaResNet(nn.Module):
         return activate(nn.Dense(256, dtype=x.dtype)(activate(x).reshape(len(x), -1)))
 
 
-TORSOS = {"nature": NatureCNN, "impala": ImpalaResNet}
+class BoardCNN(nn.Module):
+    """A small network, for a board or for a dictionary that has some.
+
+    Each board has a convolution, and the other entries join them at the dense layer. A running normaliser
+    would treat each cell differently, so large values are compressed in its place.
+    """
+
+    activation: Activation = "auto"
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> Float[Array, "N features"]:
+        activate, features = function_of(self.activation, auto="relu"), []
+        for x in jax.tree.leaves(obs):
+            x = jnp.sign(x) * jnp.log1p(jnp.abs(x))
+            if is_board(x.shape[1:]):
+                strides = [-(-side // 16) for side in x.shape[1:3]]  # a large board is no more work
+                window = [2 + stride for stride in strides]
+                x = activate(_conv(16, window, strides, "VALID", dtype=x.dtype, kernel_init=_RELU_INIT)(x))
+            features.append(x.reshape(len(x), -1))
+        return activate(nn.Dense(128, dtype=x.dtype, kernel_init=_RELU_INIT)(jnp.hstack(features)))
+
+
+TORSOS = {"nature": NatureCNN, "impala": ImpalaResNet, "board": BoardCNN}
 
 
 class SharedTorso(nn.Module):
@@ -145,7 +167,7 @@ class SharedTorso(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Float[Array, "N *image"]) -> tuple[Float[Array, "N A"], Float[Array, "N"]]:
-        features = self.torso(self.activation, name="torso")(channels_last(obs))
+        features = self.torso(self.activation, name="torso")(obs)
         policy = MLP((), self.policy_outputs, 0.01, constant_scale=self.constant_scale, name="policy")
         return policy(features), MLP((), 1, name="value")(features)[:, 0]
 
@@ -205,7 +227,7 @@ class Recurrent(nn.Module):
         return (zeros, zeros) if self.kind == "lstm" else zeros
 
     def encode(self, obs: PyTree) -> Features:
-        return inputs(self.torso(channels_last(obs)) if self.torso else obs, self.obs_keys)
+        return inputs(self.torso(obs) if self.torso else obs, self.obs_keys)
 
     def remember(self, carry: PyTree, features: Features) -> tuple[PyTree, Float[Array, "N size"]]:
         return self.cell(carry, features[0])

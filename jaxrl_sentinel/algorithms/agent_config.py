@@ -23,8 +23,10 @@ from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.networks import Activation, ActorCritic
 from jaxrl_sentinel.schema import part, setting
 
-_MEMORIES = (f"{torso}{cell}" for torso in ("", "mlp-", "nature-", "impala-") for cell in networks.CELLS)
-NETWORKS = ("auto", "mlp", "nature", "impala", *_MEMORIES)
+_MEMORIES = (
+    f"{torso}{cell}" for torso in ("", "mlp-", "nature-", "impala-", "board-") for cell in networks.CELLS
+)
+NETWORKS = ("auto", "mlp", "nature", "impala", "board", *_MEMORIES)
 
 
 @dataclasses.dataclass(frozen=True)

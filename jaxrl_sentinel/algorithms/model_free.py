@@ -26,6 +26,7 @@ from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Env, Spec
+from jaxrl_sentinel.envs.packing import is_privileged
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks import (
     CELLS,
@@ -95,6 +96,7 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
         else:
             torso, network = "own", own_network(self.network, spec)
         normalize = self.normalize_observations and (torso == "mlp" or spec.observation_dtype != "uint8")
+        normalize = normalize and torso != "board"
         kind = RecurrentAgent if is_recurrent(network) else Agent
         squash, clip = self.distribution != "normal", self.observation_clip
         return kind(spec, network, normalize, bfloat16=self.bfloat16, squash=squash, observation_clip=clip)
@@ -121,6 +123,11 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
     def _torso_for(self, spec: Spec) -> str:
         torso, shape = self._torso_and_cell[0], spec.observation_shape
         side = shortest_side(shape)
+        if torso == "board" or (torso == "auto" and spec.boards):
+            if not (any(self.obs_keys(spec)) or any(map(is_privileged, spec.parts or ()))):
+                return "board"
+            if torso == "board":
+                raise UsageError("In the board network, the policy and the value must read the same entries.")
         if torso == "auto":
             image = side >= _SMALLEST_IMAGE and (len(shape) == 3 or spec.observation_dtype == "uint8")
             return "mlp" if not image else "nature" if side >= NatureCNN.SMALLEST_SIDE else "impala"

@@ -9,6 +9,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
@@ -204,8 +205,12 @@ class Joint(MultiDiscrete):
         return Categorical(outputs)
 
     def scaled(self, action: Array) -> Array:
-        combinations = np.indices(self.sizes, np.int32).reshape(len(self.sizes), -1).T
-        return super().scaled(jnp.asarray(combinations)[action])
+        # With `lax.div` alone, which the ONNX export has.
+        parts, rest = [], jnp.asarray(action, jnp.int32)
+        for size in reversed(self.sizes):
+            whole, rest = rest, lax.div(rest, jnp.int32(size))
+            parts.append(whole - rest * size)
+        return super().scaled(jnp.stack(parts[::-1], -1))
 
     def idle(self, batch: tuple[int, ...] = (), dtype: str = "float32") -> Array:
         return self.scaled(jnp.zeros(batch, jnp.int32))

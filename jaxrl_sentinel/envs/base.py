@@ -39,6 +39,8 @@ class Spec(NamedTuple):
         masked: whether the environment gives an `action_mask`. The trainer finds that out.
         joint: whether several discrete choices are drawn as one. The mask then has the shape `action_size`,
             with an entry for each combination.
+        empty_masks: whether a part may have no legal choice in an episode that goes on, as at a dead end.
+            The environment then gets any choice for it. Otherwise that is a fault.
         boards: whether the `[height, width, channels]` arrays in the observation are small boards, as in a
             game. The default network is then `board`.
 
@@ -60,6 +62,7 @@ class Spec(NamedTuple):
     choices: Choices | None = None
     masked: bool = False
     joint: bool = False
+    empty_masks: bool = False
     boards: bool = False
 
     @property
@@ -95,9 +98,9 @@ class Spec(NamedTuple):
         return obs[..., :size].reshape(obs.shape[:-1] + self.observation_shape), obs[..., size:] != 0
 
     def has_no_choice(self, obs: PyTree) -> PyTree:
-        """For packed observations with masks, whether a part of the action has no legal choice."""
+        """For packed observations with masks, whether a part lacks a legal choice that it needs."""
         parts = np.repeat(np.arange(len(self.counts)), self.counts) == np.arange(len(self.counts))[:, None]
-        return ~(parts & (obs[..., None, -parts.shape[1] :] != 0)).any(-1).all(-1)
+        return ~(parts & (obs[..., None, -parts.shape[1] :] != 0)).any(-1).all(-1) & (not self.empty_masks)
 
     def made_legal(self, actions: np.ndarray, obs: PyTree) -> np.ndarray:
         """For a batch of packed observations, each action with the nearest legal choice in each part."""

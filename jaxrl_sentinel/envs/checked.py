@@ -23,9 +23,6 @@ from jaxrl_sentinel.sentinel import logic
 Step = Callable[[PyTree, Array], tuple[PyTree, TimeStep]]
 
 
-_NOT_PLAYED = "It has an action mask, which random play would not keep to, so no episode was played."
-
-
 class Rules(NamedTuple):
     """How the trainer steps and restarts an environment, beyond what its `reset` and `step` say.
 
@@ -151,7 +148,8 @@ class CheckedEnv:
 
     def check_logic(self, plays: bool) -> logic.LogicReport:
         """Unless it `plays` the start of some episodes, it compiles nothing."""
-        shape, (_, action) = self.spec.actions.sample_shape, self.step_arguments
+        _, action = self.step_arguments
+        shape = (action.size,) if action.shape else ()
         traces = logic.Traces(
             self.traced_reset,
             self.traced_step,
@@ -159,17 +157,13 @@ class CheckedEnv:
             self.unwrapped,
             logic.OwnCode(self._classes()),
             self.stored_obs,
+            lambda action, obs: self.spec.made_legal(np.asarray(action)[None], np.asarray(obs)[None])[0],
         )
 
         def actions(numbers: np.ndarray) -> np.ndarray:
             leading = numbers.shape[: numbers.ndim - len(action.shape)]
             return self.spec.actions.spanning(numbers.reshape(*leading, *shape)).astype(action.dtype)
 
-        if plays and self.spec.masked:
-            report = logic.check_traces(traces, self.changed_by_tracing)
-            return logic.LogicReport.of(
-                report.findings, ["ends_at_once", *report.unchecked], report.note or _NOT_PLAYED
-            )
         return logic.check_traces(traces, self.changed_by_tracing, actions if plays else None)
 
     def _classes(self) -> list[object]:
@@ -252,7 +246,7 @@ def normal_form(spec: object, name: str, reads_masks: bool = True) -> Spec:
         low, high = spec.actions.plain_bounds(name)
         dtype = np.dtype(spec.observation_dtype).name
         size = _shape(sizes) if has_parts else int(spec.action_size)
-        flags = map(bool, (masked, has_parts and spec.joint, spec.boards))
+        flags = map(bool, (masked, has_parts and spec.joint, spec.empty_masks, spec.boards))
         return Spec(_shape(shape), size, bool(spec.discrete), dtype, low, high, parts, spec.choices, *flags)
 
 

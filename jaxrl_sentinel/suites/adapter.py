@@ -4,6 +4,7 @@ Each library ends its own episodes, so the adapter keeps apart a real end and a 
 """
 
 import abc
+import math
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,6 +67,9 @@ class Adapter(CheckedEnv, abc.ABC):
     def timed_out(self, state: State) -> Bool[Array, ""]:
         return state.timed_out
 
+    def _classes(self) -> list[object]:
+        return [kind for env in layers(self.unwrapped) for kind in type(env).__mro__]
+
     def _as_env(self) -> Env:
         start = jax.jit(self.start)
 
@@ -86,14 +90,20 @@ class Adapter(CheckedEnv, abc.ABC):
 
 
 def spec_for(obs: PyTree, ranges: Ranges, **actions: Any) -> Spec:
-    """For observations with the shapes of `obs`. An entry with a range gains a last, one-hot axis."""
+    """For observations with the shapes of `obs`. An entry with a range is one-hot, along its channels."""
     shapes, choices = {key: jnp.shape(x) for key, x in entries(obs)}, {}
     for key in sorted(shapes.keys() & ranges.keys()):
         low, high, shape = int(np.min(ranges[key][0])), int(np.max(ranges[key][1])), shapes[key]
         choices[key] = {"low": np.full(shape, low).tolist(), "high": np.full(shape, high).tolist()}
-        shapes[key] = (*shape, high - low + 1) if key != WHOLE else (int(np.prod(shape)) * (high - low + 1),)
+        kept = () if key == WHOLE else shape[:2]
+        shapes[key] = (*kept, math.prod(shape[len(kept) :]) * (high - low + 1))
     boards = any(is_board(shape) for key, shape in shapes.items() if not is_mask(key))
     return Spec(shapes.get(WHOLE, shapes), choices=choices or None, boards=boards, **actions)
+
+
+def layers(env: UserObject) -> list[UserObject]:
+    """The wrappers, outermost first, and then what they wrap."""
+    return [env, *layers(env._env)] if "_env" in getattr(env, "__dict__", ()) else [env]
 
 
 def rewrapped(wrappers: list[UserObject], inner: UserObject) -> UserObject:
@@ -125,6 +135,8 @@ _PPO: Preset = {
     "policy_hidden_sizes": (64, 64),
     "value_hidden_sizes": (64, 64),
 }
+_FOR_A_GAME: Preset = {"steps": 1_000_000, "num_updates_per_batch": 2}
+_FOR_A_GAME_ON_ACCELERATOR: Preset = {"steps": 20_000_000, "num_envs": 1024, "batch_size": 128}
 
 
 class AdaptedSuite(Suite):
@@ -136,9 +148,18 @@ class AdaptedSuite(Suite):
     def make(self, env: UserObject, request: Request) -> Loaded:
         """With an `Adapter` as its `env`."""
 
+    def is_game(self, env: str) -> bool:
+        """Whether the task needs more steps than one of classic control."""
+        return True
+
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
         self._require_known(env)
-        return {"episode_length": None, "num_eval_envs": 64} | (_PPO if algo == "ppo" else {})
+        preset: Preset = {"episode_length": None, "num_eval_envs": 64}
+        if algo == "ppo":
+            preset |= _PPO
+        if algo == "ppo" and self.is_game(env):
+            preset |= _FOR_A_GAME | (_FOR_A_GAME_ON_ACCELERATOR if accelerator else {})
+        return preset
 
     def load(self, env: UserObject, request: Request) -> Loaded:
         self._require_known(env)

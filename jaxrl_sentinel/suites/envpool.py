@@ -134,7 +134,10 @@ def _read_spaces(name: str, described: "EnvSpec", reads_masks: bool) -> tuple[Sp
     observations = described.observation_space
     if hasattr(described, "decode_mission"):  # MiniGrid's text, which EnvPool declares as a Box of bytes
         observations["mission"] = gymnasium.spaces.Text(observations["mission"].shape[0])
-    return spaces.read(name, observations, described.action_space, reads_masks)
+    spec, notes = spaces.read(name, observations, described.action_space, reads_masks)
+    # Jumanji's tasks have dead ends. In EnvPool's Maze-v0, some episodes start in one.
+    is_of_jumanji = f"Jumanji/{name.removeprefix('Jumanji/')}" in library().list_all_envs()
+    return spec._replace(empty_masks=is_of_jumanji), notes
 
 
 class EnvPoolTask:

@@ -12,13 +12,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_sentinel import tables, user_code
-from jaxrl_sentinel.algorithms.config import Preset
 from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.packing import WHOLE, joined
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.suites import construction, frames, import_extra
-from jaxrl_sentinel.suites.adapter import AdaptedSuite, Adapter, copied, rewrapped, spec_for
+from jaxrl_sentinel.suites.adapter import AdaptedSuite, Adapter, copied, layers, rewrapped, spec_for
 from jaxrl_sentinel.suites.base import Loaded, Request, inherits, is_factory, is_name
 from jaxrl_sentinel.tables import Table
 
@@ -48,9 +47,8 @@ class Gymnax(AdaptedSuite):
     def names(self) -> Sequence[str]:
         return list(library().registered_envs)
 
-    def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        longer = {"steps": 2_000_000} if algo == "ppo" and env.endswith("-MinAtar") else {}
-        return super().preset(env, algo, accelerator) | longer
+    def is_game(self, env: str) -> bool:
+        return env.endswith("-MinAtar") or env in ("Pong-misc", "Snake-misc")
 
     def make(self, env: UserObject, request: Request) -> Loaded:
         found = library().registration._registry[env] if is_name(env) else user_code.obtain("env", env)
@@ -61,7 +59,7 @@ class Gymnax(AdaptedSuite):
         made, params = _pair(loaded.env, user_code.label(env))
         params, values = _changed(params, changes, own)
         adapted = GymnaxEnv(made, params, request)
-        return Loaded(adapted, values | (loaded.config or {}), code=(made, adapted.innermost))
+        return Loaded(adapted, values | (loaded.config or {}), code=tuple(layers(made)))
 
 
 def library() -> ModuleType:
@@ -75,17 +73,12 @@ def _is_bare(kind: type) -> bool:
 def _pair(made: UserObject, label: str) -> tuple[UserObject, PyTree]:
     """The environment and its parameters."""
     env, params = made if type(made) is tuple and len(made) == 2 else (made, None)
-    if not _is_bare(type(_layers(env)[-1])):
+    if not _is_bare(type(layers(env)[-1])):
         raise UsageError(
             f"{label} gives a {type(env).__name__}, not a gymnax Environment, a wrapper that has one as "
             "`_env`, or a pair (env, params)."
         )
     return env, env.default_params if params is None else params
-
-
-def _layers(env: UserObject) -> list[UserObject]:
-    """The wrappers, outermost first, and then what they wrap."""
-    return [env, *_layers(env._env)] if "_env" in getattr(env, "__dict__", ()) else [env]
 
 
 def _changed(
@@ -121,7 +114,7 @@ def _without_resets(kind: type) -> type:
 
 class GymnaxEnv(Adapter):
     def __init__(self, env: UserObject, params: PyTree, request: Request) -> None:
-        *wrappers, inner = _layers(env)
+        *wrappers, inner = layers(env)
         base, kind = library().environments.environment.Environment, type(inner)
         if request.differentiable and inner.supports_transition_gradients:
             inner = inner.with_transition_gradients()
@@ -196,9 +189,6 @@ class GymnaxEnv(Adapter):
         if len(shape) not in (2, 3) or min(shape[:2]) < 2:
             raise UsageError(f"gymnax cannot draw {env.name}: it has no render(state, params), and no board.")
         return frames.of_board(env.observe(jax.random.key(0), state, None, self.params))
-
-    def _classes(self) -> list[object]:
-        return [kind for env in _layers(self.unwrapped) for kind in type(env).__mro__]
 
 
 def _ranges(space: UserObject, key: str) -> Iterator[tuple[str, tuple[int, int]]]:

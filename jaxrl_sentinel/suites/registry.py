@@ -17,6 +17,8 @@ SUITES = {
     "envpool": "jaxrl_sentinel.suites.envpool:EnvPool",
     "gymnasium": "jaxrl_sentinel.suites.gymnasium.suite:Gymnasium",
     "gymnax": "jaxrl_sentinel.suites.gymnax:Gymnax",
+    "jumanji": "jaxrl_sentinel.suites.jumanji:Jumanji",
+    "pgx": "jaxrl_sentinel.suites.pgx:Pgx",
     "jax": "jaxrl_sentinel.suites.jax:PureJax",
 }
 DEFAULT = "brax"

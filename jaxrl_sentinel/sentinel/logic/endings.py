@@ -81,22 +81,24 @@ def early_endings(
 ) -> Iterator[Finding]:
     types, tried = flow.traces.step.out_info[0], actions(plans(flow.action.shape))
 
-    def play(state: PyTree, plan: np.ndarray) -> list[tuple[PyTree, np.ndarray]]:
+    def play(state: PyTree, obs: PyTree, plan: np.ndarray) -> list[tuple[PyTree, np.ndarray]]:
         """The arguments of each step, up to the end of the episode. Empty for one that goes on."""
         played = []
-        for action in plan:
+        for wanted in plan:
+            action = flow.traces.made_legal(wanted, obs)
             played.append((state, action))
-            state, (_, _, terminated, *_) = step(state, action)
+            state, (obs, _, terminated, *_) = step(state, action)
             if terminated:
                 return played
         return []
 
     doomed = []
     for seed in range(STARTS):
-        start = jax.tree.map(_as, reset(jax.random.key(seed))[0], types)
+        state, (obs, *_) = reset(jax.random.key(seed))
+        start = jax.tree.map(_as, state, types)
         episodes = []
         for plan in tried:
-            episodes.append(play(start, plan))
+            episodes.append(play(start, obs, plan))
             if not episodes[-1]:
                 break
         if episodes[-1] and is_hopeless(list(map(len, episodes))):

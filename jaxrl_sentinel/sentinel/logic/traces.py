@@ -28,6 +28,8 @@ class Traces:
     own: OwnCode
     stored_obs: str | None = None
     """The path of the observation, such as ".obs", if the state holds a copy by convention."""
+    made_legal: Callable[[PyTree, PyTree], PyTree] = lambda action, obs: action
+    """The nearest action that is allowed after an observation."""
 
     @property
     def innermost(self) -> object:

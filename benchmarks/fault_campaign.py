@@ -21,6 +21,7 @@ import tyro
 import jaxrl_sentinel as js
 import messy_machine
 from jaxrl_sentinel.training import launch
+from jaxrl_sentinel.training.attempts import Attempt
 from jaxrl_sentinel.training.faults import detection
 from jaxrl_sentinel.training.processes.group import Processes
 from jaxrl_sentinel.training.resolving import resolve
@@ -68,7 +69,7 @@ def bit_flips(count: int, rng: np.random.Generator) -> Counter[str]:
             )
             leaves[chosen] = flipped(leaves[chosen], replica, rng.integers(8 * leaves[chosen].nbytes))
             damaged = jax.tree.unflatten(structure, leaves)._replace(local=state.local)
-            attempt = detection.Attempt(damaged, None, *job.step(damaged, None))
+            attempt = Attempt(damaged, None, *job.step(damaged, None))
             found = [
                 (fault.kind, leaf.path, leaf.devices)
                 for fault in detection.judge(attempt, 1, None, job)

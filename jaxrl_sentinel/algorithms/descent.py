@@ -17,6 +17,7 @@ from jaxrl_sentinel.algorithms.axis import AXIS, as_varying, average
 from jaxrl_sentinel.algorithms.rollout import split_each
 from jaxrl_sentinel.algorithms.state import Diagnostics
 from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.rl.gradients import clip_by_global_norm
 from jaxrl_sentinel.sentinel.audit import fingerprint, nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
@@ -135,11 +136,8 @@ def _nonfinite_sum_given(norm: Array, tree: PyTree) -> PyTree:
     """
     if jax.default_backend() != "cpu":
         return nonfinite_sum(tree)
-
-    def zeros(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32, shape=()), tree)
-
-    return lax.cond(jnp.isfinite(norm), zeros, nonfinite_sum, tree)
+    zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32, shape=()), tree)
+    return rarely(~jnp.isfinite(norm), lambda: nonfinite_sum(tree), zeros)
 
 
 def _first_fault(stages: OrderedDict[str, PyTree]) -> OrderedDict[str, PyTree]:

@@ -27,6 +27,7 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.packing import is_privileged
+from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.networks import (
     CELLS,
@@ -298,10 +299,7 @@ def _next_values(
         return shifted(values, value_of(*tail))
     follows = shifted(batch.obs, batch.next_obs_tail[-1:]) == batch.next_obs_tail
     cut = (batch.truncated | ~follows.all(range(2, follows.ndim))) & ~batch.terminated
-
-    def with_one_cut_each() -> Array:
-        first, envs = cut.argmax(0), jnp.arange(values.shape[1])
-        at_cut, last = value_of(*jax.tree.map(lambda x: jnp.stack([x[first, envs], x[-1]]), tail))
-        return jnp.where(cut, at_cut, shifted(lax.stop_gradient(values), last[None]))
-
-    return lax.cond(cut.sum(0).max() <= 1, with_one_cut_each, lambda: value_of(*tail))
+    first, envs = cut.argmax(0), jnp.arange(values.shape[1])
+    at_cut, last = value_of(*jax.tree.map(lambda x: jnp.stack([x[first, envs], x[-1]]), tail))
+    with_one_cut_each = jnp.where(cut, at_cut, shifted(lax.stop_gradient(values), last[None]))
+    return rarely(cut.sum(0).max() > 1, lambda: value_of(*tail), with_one_cut_each)

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.rollout import Batch, Experience
+from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.envs.rows import keep_rows, select_rows
 from jaxrl_sentinel.rl.spikes import ABSURD, Range, usual_range
 
@@ -38,11 +39,8 @@ def apply(experience: Experience, horizon: Array | float, recent_rate: Float[Arr
     batch, broken = experience.batch, experience.broken
     blows_up = (experience.tally.quarantined > 0) | (recent_rate > _RECENT)
     never = jnp.zeros_like(broken)
-    lost, charged, cost = lax.cond(
-        blows_up,
-        lambda: _judge(batch, broken, horizon),
-        lambda: _Verdict(never, never, jnp.zeros((), batch.reward.dtype)),
-    )
+    unharmed = _Verdict(never, never, jnp.zeros((), batch.reward.dtype))
+    lost, charged, cost = rarely(blows_up, lambda: _judge(batch, broken, horizon), unharmed)
     valid = batch.valid & (charged | ~lost)
     if len(batch.next_obs_tail) == len(valid):
         obs, tail = keep_rows(valid, (batch.obs, select_rows(charged, batch.obs, batch.next_obs_tail)))

@@ -1,6 +1,7 @@
 """What each command does and prints. Each returns False if it ended in a fault."""
 
 import contextlib
+import functools
 import json as jsonlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,10 @@ def train(env: str, json: bool, dry_run: bool, **given: Any) -> bool:
         several = None
     elif several is not None:
         settings.pop("seed", None)
+    if several is None and given["seeds_at_once"] is not None:
+        raise UsageError("--seeds-at-once needs --seeds.")
+    if several is None or dry_run:
+        settings.pop("seeds_at_once", None)
     if dry_run:
         resolved = runs.dry_run(env, settings, Display())
         if several is not None:
@@ -47,11 +52,13 @@ def train(env: str, json: bool, dry_run: bool, **given: Any) -> bool:
         _print(tables.as_json(resolved) if json else tomli_w.dumps(resolved).rstrip())
         return True
     if several is not None:
-        return _follow_seeds(env, several, settings, json)
+        return _follow_seeds(functools.partial(seeds.start, env, several, settings), json)
     return _follow(lambda display: runs.start(env, settings, Broadcast(display)), json)
 
 
 def resume(run_dir: str, env: str | None, json: bool, **changes: Any) -> bool:
+    if RunFolder(run_dir).is_sweep:
+        return _follow_seeds(functools.partial(seeds.resume, run_dir, env, changes), json)
     return _follow(lambda display: runs.resume(run_dir, env, changes, Broadcast(display)), json)
 
 
@@ -197,32 +204,32 @@ def _follow(training: Callable[[Display], runs.Result], json: bool) -> bool:
             display.say(f"\n{fault.diagnosis}")
             outcome = fault
     if joining.current().is_first and json:
-        _print(_summary(display))
+        _print(_summary(display.run_dirs[0]))
     elif joining.current().is_first and isinstance(outcome, runs.Result):
-        summary = _summary(display)
+        summary = _summary(outcome.run_dir)
         _print(f"Finished {_describe(outcome, summary)}.\nThe run is in {outcome.run_dir}")
         if "bottleneck" in summary:
             _print(summary["bottleneck"])
     return isinstance(outcome, runs.Result)
 
 
-def _follow_seeds(env: str, several: Any, settings: dict[str, Any], json: bool) -> bool:
+def _follow_seeds(sweep: Callable[[Broadcast, seeds.OnEnd], None], json: bool) -> bool:
     summaries: list[dict[str, Any]] = []
     lines: list[str] = []
     finished: list[bool] = []
 
-    def note(seed: int, outcome: seeds.Outcome) -> None:
-        summary = {"seed": seed} | _summary(display)
+    def note(seed: int, run_dir: Path, outcome: seeds.Outcome) -> None:
+        summary = {"seed": seed} | _summary(run_dir)
         summaries.append(summary)
         finished.append(isinstance(outcome, runs.Result))
         if isinstance(outcome, runs.Result):
             lines.append(f"Seed {seed} finished {_describe(outcome, summary)}.")
         else:
-            display.say(f"\n{getattr(outcome, 'diagnosis', outcome)}\n")
+            display.say(f"\nSeed {seed}:\n{getattr(outcome, 'diagnosis', outcome)}\n")
             lines.append(f"Seed {seed} did not finish: {str(outcome).splitlines()[0]}")
 
-    with _displayed("To train the seeds after it, name them with --seeds and the same --out.") as display:
-        seeds.start(env, several, settings, Broadcast(display), note)
+    with _displayed(is_sweep=True) as display:
+        sweep(Broadcast(display), note)
     if joining.current().is_first:
         parent = Path(summaries[0]["run_dir"]).parent
         lines.append(f"To compare them, run: jaxrl-sentinel report {parent}")
@@ -231,23 +238,19 @@ def _follow_seeds(env: str, several: Any, settings: dict[str, Any], json: bool) 
 
 
 @contextlib.contextmanager
-def _displayed(*advice: str) -> Iterator[Display]:
+def _displayed(is_sweep: bool = False) -> Iterator[Display]:
     with Display() as display:
         try:
             yield display
         except KeyboardInterrupt:
-            if display.run_dir is not None:
-                display.say(
-                    "\n".join(
-                        [f"Stopped. To continue, run: jaxrl-sentinel resume {display.run_dir}", *advice]
-                    )
-                )
+            for run_dir in display.run_dirs[:1]:
+                whole = run_dir.parent if is_sweep else run_dir
+                display.say(f"Stopped. To continue, run: jaxrl-sentinel resume {whole}")
             raise
 
 
-def _summary(display: Display) -> dict[str, Any]:
-    assert display.run_dir is not None
-    return RunFolder(display.run_dir).read_summary() | {"run_dir": str(display.run_dir)}
+def _summary(run_dir: Path) -> dict[str, Any]:
+    return RunFolder(run_dir).read_summary() | {"run_dir": str(run_dir)}
 
 
 def _describe(result: runs.Result, summary: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from jaxrl_sentinel.algorithms import registry as algorithms
 from jaxrl_sentinel.schema import Setting, settings_of
 from jaxrl_sentinel.suites import registry as suites
 from jaxrl_sentinel.tables import Table
-from jaxrl_sentinel.training import devices, resolving
+from jaxrl_sentinel.training import devices, resolving, seeds
 from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig, every_setting
 
@@ -44,6 +44,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         *(_option(name, "FILE:NAME", f"The run's own {name}, likewise.") for name in code),
     ]
     libraries, as_json = _choices(*suites.references(), "FILE:NAME"), _switch("json", "Print JSON.")
+    at_once = _flag(settings_of(seeds.Options)["seeds_at_once"])
     commands: dict[str, Any] = {
         "train": _command(
             "Train a policy. A setting that is not given comes from --config, or else from the preset.",
@@ -52,6 +53,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             _option("out", "DIR", "The run folder. By default a new one under runs/."),
             _option("config", "FILE", "A TOML file of settings, such as a run's config.toml."),
             _option("seeds", "0-4", "Train each of these seeds, as in 0-4 or 0,2,7, into DIR/seed-N."),
+            at_once,
             _switch("dry_run", "Print the settings as TOML, and train nothing."),
             _option(
                 "algo",
@@ -69,8 +71,9 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             as_json,
         ),
         "resume": _command(
-            "Continue a run from its checkpoint.",
-            folder,
+            "Continue a run from its checkpoint, or finish a sweep of seeds.",
+            _positional("run_dir", "DIR", "A run folder, or a folder of seeds."),
+            at_once,
             *own_code,
             *flags([*RESUMABLE, *settings_of(Membership)]),
             as_json,

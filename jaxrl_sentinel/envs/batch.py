@@ -12,6 +12,7 @@ from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.kept_steps import Keeper, KeptSteps
+from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.envs.rows import finite_rows, keep_rows, select_rows
 from jaxrl_sentinel.envs.starts import Spare, Start, reset_rows
 from jaxrl_sentinel.sentinel.probe import probe
@@ -115,7 +116,7 @@ class EnvBatch:
             earlier_reward=episodes.total_reward,
             metric_sums=after.metric_sums,
         )
-        after = lax.cond(outcome.ended.any(), lambda: self._restart(after, outcome, keys), lambda: after)
+        after = rarely(outcome.ended.any(), lambda: self._restart(after, outcome, keys), after)
         if self.keeper and episodes.kept_steps:
             kept = self.keeper.updated(episodes.kept_steps, episodes, actions, state, broken)
             after = after._replace(kept_steps=kept)

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.envs.rows import select_rows
 
 Resets = Literal["fresh", "ahead", "cached"]
@@ -60,9 +61,7 @@ class Spare(NamedTuple):
         return self._replace(stale=self.stale | mask, keys=select_rows(mask, keys, self.keys))
 
     def _replaced_if(self, condition: Bool[Array, ""], draw: Callable[[], Start]) -> "Spare":
-        return lax.cond(
-            condition, lambda: self._replace(start=draw(), stale=self.stale & False), lambda: self
-        )
+        return rarely(condition, lambda: self._replace(start=draw(), stale=self.stale & False), self)
 
 
 def reset_rows(reset: Reset, mask: Bool[Array, "B"], keys: PRNGKeyArray, others: Start) -> Start:

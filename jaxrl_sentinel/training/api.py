@@ -3,16 +3,17 @@
 `python docs/generate.py` writes the keywords of `train` from the config classes, with their descriptions.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.suites.base import Suite
-from jaxrl_sentinel.training import runs
+from jaxrl_sentinel.training import runs, seeds
 from jaxrl_sentinel.training.runs import Result
 from jaxrl_sentinel.training.sinks.base import Caller, ProgressFn
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
-from jaxrl_sentinel.training.storage.run_folder import PathLike
+from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
 
 def train(
@@ -272,13 +273,13 @@ def resume(
     process_id: int | None = None,
     detect_cluster: bool | None = None,
     **own_settings: object,
-) -> Result:
+) -> Result | dict[int, Result]:
     """Continues a run from its newest intact checkpoint, exactly as if it had never stopped.
 
     A setting that is None keeps the value that the run had. Settings that are not listed cannot change.
 
     Args:
-        run_dir: the run folder.
+        run_dir: the run folder. Given the folder of a sweep, it finishes all the seeds.
         env: the run's environment, if it was a Python object or its file has moved.
         progress_fn: as for `js.train`.
         sinks: as for `js.train`. They get the rows from the checkpoint on.
@@ -300,10 +301,11 @@ def resume(
         num_processes: How many processes take part.
         process_id: This process's number, from 0.
         detect_cluster: Ask SLURM or a TPU pod for the coordinator, the count and the id.
-        **own_settings: any other setting that held code of your own, such as `network`, likewise.
+        **own_settings: any other setting that held code of your own, such as `network`, likewise; and for a
+            sweep, `seeds_at_once`.
 
     Returns:
-        A result, as from `js.train`.
+        A result, as from `js.train`. For a sweep, the results by seed, as from `js.train_seeds`.
 
     Raises:
         ValueError: the input is bad, or another process is training in the folder.
@@ -317,6 +319,8 @@ def resume(
         4096
     """
     settings = _given(locals())
+    if RunFolder(run_dir).is_sweep:
+        return seeds.results_of(functools.partial(seeds.resume, run_dir, env, settings), progress_fn, sinks)
     return runs.resume(run_dir, env, settings, Broadcast(Caller(progress_fn), sinks))
 
 

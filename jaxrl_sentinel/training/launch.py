@@ -50,7 +50,7 @@ def create(settings: Settings, processes: Processes, sink: Sink) -> Iterator[Job
             with memory.explained(job):
                 yield job
         finally:
-            job.programs.release()
+            job.programs.close()
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
-"""The one training loop. It knows steps and states, and nothing of any algorithm or environment."""
+"""The one training loop. It knows steps and states, and nothing of any algorithm or environment.
+
+It advances one run, or several seeds that share a program. A fault ends only the run that had it.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-import jax
-import numpy as np
-
-from jaxrl_sentinel.algorithms.state import State, Update
+from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.errors import NoLegalAction, TrainingStalled, UsageError
+from jaxrl_sentinel.training import attempts
+from jaxrl_sentinel.training.attempts import Attempt
 from jaxrl_sentinel.training.faults import detection
-from jaxrl_sentinel.training.faults.detection import Attempt
-from jaxrl_sentinel.training.faults.incidents import Incident, TrainingFault
+from jaxrl_sentinel.training.faults.incidents import Incident
 from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted, Recovery
 from jaxrl_sentinel.training.health.monitor import Monitor
 from jaxrl_sentinel.training.jobs import buffers
@@ -28,111 +29,173 @@ class _Abandoned(Exception):
     pass
 
 
-def run(
-    job: Job, folder: RunFolder, state: State | None, diagnoses: Diagnoses, sink: Sink
-) -> tuple[State, Row]:
-    """Trains from `state`, or from the start. Returns the final state and the row of its evaluation."""
-    loop = _Loop(job, folder, state, diagnoses, sink)
-    with contextlib.closing(job), contextlib.closing(loop.health):
+def train(runs: Sequence["Run"]) -> None:
+    """Until each run has finished, or has a `fault`."""
+    loop = _Loop(runs)
+    with contextlib.ExitStack() as stack:
+        for run in runs:
+            stack.enter_context(contextlib.closing(run.job))
+            stack.enter_context(contextlib.closing(run.health))
         try:
-            with job.processes.watched():
+            with loop.job.processes.watched():
                 loop.train()
-        except NoLegalAction as error:  # there is nothing to replay, so it has no incident
-            loop.recorder.status("fault")
-            raise TrainingFault(str(error), diagnosis=str(error)) from None
         except TrainingStalled as stall:
-            loop.recorder.abandon(stall)
-            if not stall.abrupt:
-                loop.save("stalled")
-            elif job.processes.count == 1 and hasattr(loop, "state") and not buffers.is_in_use(loop.state):
-                with contextlib.suppress(TrainingStalled, buffers.Lost):  # saving may need the stuck devices
-                    watchdog.watched(lambda: loop.save("stalled"), watchdog.PATIENCE, "the learner", "saving")
+            loop.give_up(stall)
             raise
-        loop.health.finish()
-    return buffers.given_back(loop.state, buffers.of(job.template)), loop.history.latest("eval/episodes")
+        for run in loop.sound:
+            run.health.finish()
 
 
 class _Loop:
     """Every process takes the same path through it, because it decides only by what all of them know."""
 
-    def __init__(
-        self, job: Job, folder: RunFolder, state: State | None, diagnoses: Diagnoses, sink: Sink
-    ) -> None:
-        self.job, self.sink, self.resumed, self.diagnoses = job, sink, state, diagnoses
-        self.done = int(state.counters.updates) if state else 0
-        self.schedule = Schedule.of(job.settings)
-        self.history = History(folder.rows_up_to(int(state.counters.env_steps) if state else 0))
-        walltime = self.history.latest("training/walltime").get("training/walltime", 0.0)
-        self.meter = Meter(job.algorithm, walltime)
-        self.recorder = Recorder(job, folder, self.history, sink)
-        self.stopper = job.processes.stopper(job.mesh, job.watchdog)
-        self.attempts, self.recovery = (
-            Attempts(job, self.stopper),
-            Recovery(job, folder, self.recorder, diagnoses, sink),
-        )
-        self.previous: Attempt | None = None
-        self.health = Monitor(
-            job, sink, (each["topic"] for each in folder.read_summary().get("warnings", []))
-        )
+    def __init__(self, runs: Sequence["Run"]) -> None:
+        self.runs, self.job, self.stopper = runs, runs[0].job, runs[0].stopper
+
+    @property
+    def sound(self) -> list["Run"]:
+        return [run for run in self.runs if run.fault is None]
+
+    @property
+    def unfinished(self) -> list["Run"]:
+        return [run for run in self.sound if run.done < run.schedule.total]
 
     def train(self) -> None:
-        with self.stopper.holding_signals(self.warm_up):
+        with self.stopper.holding_signals(lambda: self.for_each(self.runs, Run.warm_up)):
             try:
                 self.train_until_stopped()
-            except (Halted, TrainingStalled):
-                raise
-            except NoLegalAction:
-                if self.stopper.saves_after_an_error:
-                    self.save("fault")
+            except TrainingStalled:
                 raise
             except BaseException:  # a failing `progress_fn`, say, need not cost the progress
                 if self.stopper.saves_after_an_error:
                     with contextlib.suppress(buffers.Lost):  # the last checkpoint is then the one to resume
-                        self.save("interrupted")
+                        self.for_each(self.sound, lambda run: run.save("interrupted"))
                 raise
             self.stopper.finish()
-            self.save("finished" if self.done >= self.schedule.total and self.evaluated else "interrupted")
-
-    @property
-    def evaluated(self) -> bool:
-        return self.history.latest("eval/episodes").get("updates") == self.done
-
-    def warm_up(self) -> None:
-        with self.job.processes.together():  # so that no process takes another's compiling for a stall
-            if self.resumed:
-                self.state: State = self.job.lend(self.resumed)
-            else:
-                with self.health.checking_logic():
-                    self.state = self.job.lend(self.job.begin())
-            self.resumed = None  # which frees its memory after the first update
-            if self.done < self.schedule.total:
-                self.job.prepare(self.state)
-        if not self.done:
-            self.health.check_simulator()
-        if self.schedule.evaluates(self.done) and not self.evaluated:
-            self.report()
-        elif not self.done:
-            self.offer_policy()
+            self.for_each(self.sound, lambda run: run.save("finished" if run.is_finished else "interrupted"))
 
     def train_until_stopped(self) -> None:
         """After a signal, an update that keeps the run waiting is given up. Resuming makes it again."""
-        self.job.watchdog.while_waiting = self.abandon_on_a_signal
+        self.job.watchdog.while_waiting = self.runs[0].abandon_on_a_signal
         try:
-            while self.done < self.schedule.total and not self.stopper.reason:
-                self.train_until(self.schedule.next_pause(self.done))
+            while self.unfinished and not self.stopper.reason:
+                self.train_until_a_pause(self.unfinished)
         except _Abandoned:
             pass
         finally:
             self.job.watchdog.while_waiting = lambda: None
 
-    def train_until(self, pause: int) -> None:
-        self.sink.phase("training")
-        self.meter.start_clock()
-        for attempt in self.attempts.starting_from(self.state, pause - self.done):
-            if not self.accept(attempt) or self.stopper.must_stop(attempt.polled):
+    def train_until_a_pause(self, runs: Sequence["Run"]) -> None:
+        """That is, until one of the runs is to be evaluated or saved, or cannot go on from its update."""
+        count = min(run.schedule.next_pause(run.done) - run.done for run in runs)
+        jobs, states = [run.job for run in runs], [run.state for run in runs]
+        for run in runs:
+            run.sink.phase("training")
+            run.meter.start_clock()
+        for each in attempts.in_step(jobs, states, count, self.stopper):
+            accepted = []
+            for run, attempt in zip(runs, each, strict=True):
+                with run.ending_at_a_fault():
+                    if run.accept(attempt):
+                        accepted.append(run)
+            self.for_each(accepted, Run.report)
+            if self.stopper.must_stop(each[0].polled):
                 return
-        if self.schedule.saves(self.done) and self.done < self.schedule.total:
-            self.save("interrupted")  # which is what the summary should say if the process dies
+            self.for_each(accepted, Run.save_if_due)
+            if len(accepted) < len(runs) or any(run.fault for run in runs):
+                return
+
+    def for_each(self, runs: Sequence["Run"], action: Callable[["Run"], None]) -> None:
+        for run in runs:
+            if run.fault is None:
+                with run.ending_at_a_fault():
+                    action(run)
+
+    def give_up(self, stall: TrainingStalled) -> None:
+        def save() -> None:
+            self.for_each([run for run in self.sound if run.can_be_saved], lambda run: run.save("stalled"))
+
+        for run in self.sound:
+            run.recorder.abandon(stall)
+        if not stall.abrupt:
+            self.for_each(self.sound, lambda run: run.save("stalled"))
+        elif self.job.processes.count == 1:
+            with contextlib.suppress(TrainingStalled, buffers.Lost):  # saving may need the stuck devices
+                watchdog.watched(save, watchdog.PATIENCE, "the learner", "saving")
+
+
+class Run:
+    """One run's progress, and what is done after each of its updates. It continues from `resumed`, if any."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        resumed: State | None,
+        diagnoses: Diagnoses,
+        sink: Sink,
+        stopper: Stopper,
+    ) -> None:
+        self.job, self.sink, self.diagnoses, self.stopper = job, sink, diagnoses, stopper
+        self.done = int(resumed.counters.updates) if resumed else 0
+        self.fault: Halted | NoLegalAction | None = None
+        self.schedule = Schedule.of(job.settings)
+        self.history = History(folder.rows_up_to(int(resumed.counters.env_steps) if resumed else 0))
+        walltime = self.history.latest("training/walltime").get("training/walltime", 0.0)
+        self.meter = Meter(job.algorithm, walltime)
+        self.recorder = Recorder(job, folder, self.history, sink)
+        self.recovery = Recovery(job, folder, self.recorder, diagnoses, sink)
+        warned = (each["topic"] for each in folder.read_summary().get("warnings", []))
+        self.health = Monitor(job, sink, warned)
+        self.previous: Attempt | None = None
+        self._start = resumed and job.lend(resumed)  # or the state to which the run was rolled back
+
+    @property
+    def state(self) -> State:
+        if self._start is not None:
+            return self._start
+        assert self.previous is not None
+        return self.previous.result
+
+    @property
+    def can_be_saved(self) -> bool:
+        """Without waiting for an update."""
+        return bool(self._start or self.previous) and not buffers.is_in_use(self.state)
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.history.latest("eval/episodes").get("updates") == self.done
+
+    @property
+    def is_finished(self) -> bool:
+        return self.done >= self.schedule.total and self.is_evaluated
+
+    @contextlib.contextmanager
+    def ending_at_a_fault(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except NoLegalAction as error:  # there is nothing to replay, so it has no incident
+                self.fault = error
+                if self.stopper.saves_after_an_error:
+                    self.save("fault")
+                self.recorder.status("fault")
+        except Halted as halted:
+            self.fault = halted
+
+    def warm_up(self) -> None:
+        with self.job.processes.together():  # so that no process takes another's compiling for a stall
+            if self._start is None:
+                with self.health.checking_logic():
+                    self._start = self.job.lend(self.job.begin())
+            if self.done < self.schedule.total:
+                self.job.prepare(self.state)
+        if not self.done:
+            self.health.check_simulator()
+        if self.schedule.evaluates(self.done) and not self.is_evaluated:
+            self.report()
+        elif not self.done:
+            self.offer_policy()
 
     def accept(self, attempt: Attempt) -> bool:
         """False if the run was rolled back, and the update has to be made again."""
@@ -147,18 +210,18 @@ class _Loop:
             self.recovery.note(incident)
         self.diagnoses.after_update(attempt)
         self.meter.add(attempt.update)
-        self.state, self.done, self.previous = attempt.result, self.done + 1, attempt
-        self.report()
+        self._start, self.done, self.previous = None, self.done + 1, attempt
         return True
 
     def roll_back_or_halt(self, incident: Incident) -> None:
         buffers.move_to_host(self.state)
-        self.state = self.job.lend(self.recovery.roll_back_or_halt(incident))
+        self._start = self.job.lend(self.recovery.roll_back_or_halt(incident))
 
     def report(self) -> None:
         if not self.schedule.logs(self.done):
             return
-        row: Row = counted(self.state.counters) | self.meter.take() | self.job.measurements()
+        counters = (self.previous or self.state).counters
+        row: Row = counted(counters) | self.meter.take() | self.job.measurements()
         if self.schedule.evaluates(self.done):
             self.offer_policy()
             try:
@@ -188,6 +251,10 @@ class _Loop:
         if self.stopper.abandons_work:
             raise _Abandoned
 
+    def save_if_due(self) -> None:
+        if self.schedule.saves(self.done) and self.done < self.schedule.total:
+            self.save("interrupted")  # which is what the summary should say if the process dies
+
     def save(self, status: Status) -> None:
         if buffers.is_in_use(self.state):  # by the next update, which may hang
             self.job.watchdog.watch(lambda: buffers.wait_for(self.state), "computing an update")
@@ -198,54 +265,3 @@ class _Loop:
         self.job.watchdog.with_others(
             lambda: self.recorder.checkpoint(status, buffers.whole(self.state)), "saving a checkpoint"
         )
-
-
-class Attempts:
-    def __init__(self, job: Job, stopper: Stopper) -> None:
-        self._job, self._stopper = job, stopper
-
-    def starting_from(self, state: State, count: int) -> Iterator[Attempt]:
-        """Each comes with its update on the host. The next is already running, if the job looks ahead."""
-        pending = self._start(state)
-        for _ in range(count - 1):
-            ahead = self._start(pending.result) if self._job.looks_ahead else None
-            yield self._finish(pending)
-            pending = ahead or self._start(pending.result)
-        yield self._finish(pending)
-
-    def _start(self, state: State) -> Attempt:
-        attempt = self._step(state)
-        # These travel as soon as they exist, so the host finds them there when it looks.
-        for leaf in jax.tree.leaves((_record(attempt.update), attempt.result.counters)):
-            leaf.copy_to_host_async()
-        return attempt
-
-    def _step(self, state: State) -> Attempt:
-        batch, polled = self._job.feed(state), self._stopper.poll()
-        if not self._job.settings.run.debug_nans:
-            return Attempt(state, batch, *self._job.step(state, batch), polled)
-        try:
-            with jax.debug_nans(True):
-                outputs = self._job.step(state, batch)
-        except TrainingStalled:
-            raise
-        except Exception:  # a compiled function trips with a private type; any other error will recur below
-            outputs = None
-        # Each process sees only its own shards.
-        share = self._job.processes.share
-        tripped = any(self._job.watchdog.with_others(lambda: share(outputs is None), "checking an update"))
-        if tripped or outputs is None:
-            outputs = self._job.step(state, batch)
-        return Attempt(state, batch, *outputs, polled, tripped)
-
-    def _finish(self, attempt: Attempt) -> Attempt:
-        update = attempt.update
-        if self._job.looks_ahead:
-            self._job.wait_for(update.nonfinite_sum, "computing an update")
-        on_host = jax.tree.map(np.asarray, _record(update))
-        return attempt._replace(update=on_host._replace(learner=update.learner))
-
-
-def _record(update: Update) -> Update:
-    """The part that the host reads. The learner stays on the devices."""
-    return update._replace(learner=None)

@@ -40,7 +40,7 @@ def resolve(given: Mapping[str, Any], sink: Sink | None = None) -> Settings:
         given: settings by name, of which those that are None are left open. `env` may be a Python object.
         sink: it is told if the environment is not from the library that was named.
     """
-    if "seeds" in given:
+    if given.keys() & {"seeds", "seeds_at_once"}:
         raise UsageError("To train several seeds from Python, call js.train_seeds(env, seeds, ...).")
     env = given.get("env", RunConfig.env)
     name = env if isinstance(env, str) else user_code.stand_in(env)

@@ -4,28 +4,29 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl_sentinel import tables, user_files
 from jaxrl_sentinel.algorithms import privileged
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.aliases import PyTree, UserObject
-from jaxrl_sentinel.errors import UsageError, require_extra
+from jaxrl_sentinel.errors import NoLegalAction, UsageError, require_extra
 from jaxrl_sentinel.schema import parts_of
 from jaxrl_sentinel.training import caller_state, launch, loop
 from jaxrl_sentinel.training.faults import explain
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
-from jaxrl_sentinel.training.faults.recovery import Diagnoses, Halted
-from jaxrl_sentinel.training.jobs import init_from, rendering
+from jaxrl_sentinel.training.faults.recovery import Diagnoses
+from jaxrl_sentinel.training.jobs import buffers, init_from, rendering
 from jaxrl_sentinel.training.jobs.base import Job, blaming
 from jaxrl_sentinel.training.processes import joining
+from jaxrl_sentinel.training.processes.group import Processes
 from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.resolving import over_their_file, resolve, restore
 from jaxrl_sentinel.training.settings import schedule
-from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig
+from jaxrl_sentinel.training.settings.config import FOR_EVALUATION, RESUMABLE, RunConfig, Settings
 from jaxrl_sentinel.training.sinks.base import RunInfo, Sink
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast
 from jaxrl_sentinel.training.storage import setups, sources, store, trust, versions
@@ -42,6 +43,18 @@ class Result:
     metrics: dict[str, Any]
     """The last row of `metrics.jsonl`, which holds the final evaluation."""
     run_dir: Path
+
+
+class Start(NamedTuple):
+    """A run that is ready to train, in a folder that it has claimed."""
+
+    folder: RunFolder
+    job: Job
+    state: State | None
+    """None for the beginning."""
+    sinks: Broadcast
+    facts: Mapping[str, Any] = {}
+    """To add to its summary."""
 
 
 @caller_state.borrowed()
@@ -86,9 +99,15 @@ def new_job(
 
 def train_new(folder: RunFolder, job: Job, sinks: Broadcast) -> Result:
     with contextlib.ExitStack() as stack:
-        job.processes.on_first(lambda: stack.enter_context(folder.claimed()))
-        job.processes.on_first(folder.require_empty)
+        claim(folder, job.processes, stack, is_new=True)
         return train_in(folder, job, None, sinks)
+
+
+def claim(folder: RunFolder, processes: Processes, stack: contextlib.ExitStack, is_new: bool) -> None:
+    """Keeps other runs out of the folder until `stack` closes."""
+    processes.on_first(lambda: stack.enter_context(folder.claimed()))
+    if is_new:
+        processes.on_first(folder.require_empty)
 
 
 @caller_state.borrowed()
@@ -102,8 +121,19 @@ def dry_run(env: UserObject, given: Mapping[str, Any], sink: Sink) -> dict[str, 
 
 @caller_state.borrowed()
 def resume(run_dir: PathLike, env: UserObject, given: Mapping[str, Any], sinks: Broadcast) -> Result:
+    folder = RunFolder.existing(run_dir)
+    settings = settings_to_resume(folder, env, given, sinks)
+    processes = joining.current()
+    with processes.watched(), contextlib.ExitStack() as stack:
+        claim(folder, processes, stack, is_new=False)
+        job = job_to_resume(settings, stack, sinks)
+        return train_in(folder, job, stored_state(folder, job, sinks), sinks)
+
+
+def settings_to_resume(folder: RunFolder, env: UserObject, given: Mapping[str, Any], sink: Sink) -> Settings:
+    """This joins the other processes, if there are any."""
     changes = dict(given)
-    membership, folder = Membership.take_from(changes), RunFolder.existing(run_dir)
+    membership = Membership.take_from(changes)
     values = folder.read_settings(changes, may_change=RESUMABLE)
     if (
         changes.get("steps") is not None
@@ -111,30 +141,39 @@ def resume(run_dir: PathLike, env: UserObject, given: Mapping[str, Any], sinks: 
         and schedule.is_default_interval(folder.stored_settings())
     ):
         values["checkpoint_every"] = schedule.default_interval(RunConfig.pick(values).steps)
-    with _joining(membership, values, sinks):
-        settings = restore(values, env)
+    with _joining(membership, values, sink):
+        return restore(values, env)
+
+
+def job_to_resume(settings: Settings, stack: contextlib.ExitStack, sink: Sink) -> Job:
     processes = joining.current()
-    with processes.watched(), contextlib.ExitStack() as stack:
-        processes.on_first(lambda: stack.enter_context(folder.claimed()))
-        with processes.together():
-            job = stack.enter_context(launch.create(settings, processes, sinks))
-            settings.algorithm.require_divisible(job.layout(job.mesh.size))
-            checkpoint = folder.checkpoints.newest(sinks)
-            if checkpoint is None and folder.read_summary().get("env_steps"):
-                raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
-            if checkpoint is None:
-                init_from.attach(job, sinks)
-            else:
-                _stored_learner(job, checkpoint, sinks)
-            sources.warn_of_changes(folder.path, job.sources, sinks)
-        loaded = {"the checkpoint": checkpoint and store.digest(checkpoint.leaves)}
-        processes.require_same(settings.to_dict() | versions.installed() | loaded)
-        state = None if checkpoint is None else store.rebuild(job.template, checkpoint.leaves)
-        if state is not None:
-            if int(state.counters.updates) > settings.total_updates:
-                raise UsageError(f"steps is {settings.run.steps:,}, but the run has already taken more.")
-            processes.on_first(lambda: folder.checkpoints.set_aside_after(int(state.counters.env_steps)))
-        return train_in(folder, job, state, sinks)
+    with processes.together():
+        job = stack.enter_context(launch.create(settings, processes, sink))
+        settings.algorithm.require_divisible(job.layout(job.mesh.size))
+    return job
+
+
+def stored_state(folder: RunFolder, job: Job, sink: Sink) -> State | None:
+    """Of the newest intact checkpoint in a claimed folder. With None, the run starts from the beginning."""
+    settings, processes = job.settings, job.processes
+    with processes.together():
+        checkpoint = folder.checkpoints.newest(sink)
+        if checkpoint is None and folder.read_summary().get("env_steps"):
+            raise UsageError(f"The run's checkpoints are missing from {folder.checkpoints.folder}.")
+        if checkpoint is not None:
+            _stored_learner(job, checkpoint, sink)
+        else:
+            init_from.attach(job, sink)
+        sources.warn_of_changes(folder.path, job.sources, sink)
+    loaded = {"the checkpoint": checkpoint and store.digest(checkpoint.leaves)}
+    processes.require_same(settings.to_dict() | versions.installed() | loaded)
+    if checkpoint is None:
+        return None
+    state = store.rebuild(job.template, checkpoint.leaves)
+    if int(state.counters.updates) > settings.total_updates:
+        raise UsageError(f"steps is {settings.run.steps:,}, but the run has already taken more.")
+    processes.on_first(lambda: folder.checkpoints.set_aside_after(int(state.counters.env_steps)))
+    return state
 
 
 @contextlib.contextmanager
@@ -160,12 +199,41 @@ def _stored_learner(job: Job, checkpoint: Checkpoint, sink: Sink) -> State:
 
 def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast) -> Result:
     """Trains in a claimed folder, from `state` or from the start, and explains a fault before raising it."""
-    settings, processes = job.settings, job.processes
-    facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes}
-    facts["env_config"] = tables.as_json(job.loaded.config or {})
-    facts["hardware"] = setups.hardware(job.mesh)
+    (outcome,) = train_together([Start(folder, job, state, sinks)])
+    if isinstance(outcome, TrainingFault):
+        raise outcome
+    return outcome
 
-    def begin() -> None:
+
+def train_together(starts: Sequence[Start]) -> list[Result | TrainingFault]:
+    """One run, or several seeds whose jobs share a program. Faults are explained once all have ended."""
+    first = starts[0].job
+    stopper = first.processes.stopper(first.mesh, first.watchdog)
+    with contextlib.ExitStack() as stack:
+        for start in reversed(starts):  # so that they close in order
+            stack.enter_context(contextlib.closing(start.sinks))
+        runs = []
+        for start in starts:
+            folder, job, state, sinks, _ = start
+            info = _begin(start)
+            diagnoses = stack.enter_context(contextlib.closing(Diagnoses(job, folder, sinks)))
+            with job.processes.together():
+                sinks.open(info, job.processes.is_first)
+            sinks.phase("compiling")
+            runs.append(loop.Run(job, folder, state, diagnoses, sinks, stopper))
+        loop.train(runs)
+        return [_outcome(run, start.folder) for run, start in zip(runs, starts, strict=True)]
+
+
+def _begin(start: Start) -> RunInfo:
+    """Writes what the run is about to train with."""
+    folder, job, state, _, more = start
+    settings, processes = job.settings, job.processes
+    facts = {"spec": job.algorithm.spec._asdict(), "lanes": job.uses_lanes, **more}
+    facts["env_config"] = tables.as_json(job.loaded.config or {})
+    facts["hardware"] = setups.hardware(job.mesh, job.seeds_at_once)
+
+    def write() -> None:
         earlier = folder.read_summary().get("code_digests", []) if state else []
         if not earlier or state is None or int(state.counters.updates) < settings.total_updates:
             facts["code_digests"] = list(dict.fromkeys([*earlier, job.code_digest]))
@@ -175,9 +243,9 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
         sources.record(folder.path, job.sources)
         trust.remember(folder.path, folder.stored_settings())
 
-    processes.on_first(folder.writing()(begin))
+    processes.on_first(folder.writing()(write))
     processes.connect(job.mesh)
-    run = RunInfo(
+    return RunInfo(
         description=job.describe(is_resumed=state is not None),
         run_dir=folder.path,
         settings=settings.to_dict(),
@@ -186,19 +254,18 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
         notes=(*job.loaded.notes, *processes.notes()),
         render=functools.partial(rendering.draw, job),
     )
-    with contextlib.closing(sinks), contextlib.closing(Diagnoses(job, folder, sinks)) as diagnoses:
-        with processes.together():
-            sinks.open(run, processes.is_first)
-        sinks.phase("compiling")
-        try:
-            state, metrics = loop.run(job, folder, state, diagnoses, sinks)
-        except Halted as halted:
-            diagnoses.finish()
-            incident = halted.incident
-            diagnosis = explain.in_training(job, incident, sinks)
-            raise TrainingFault(f"{incident.message}\n\n{diagnosis}", incident.path, diagnosis) from None
-        diagnoses.finish()
-    return Result(job.policy(state), state, metrics, folder.path)
+
+
+def _outcome(run: loop.Run, folder: RunFolder) -> Result | TrainingFault:
+    if isinstance(run.fault, NoLegalAction):
+        return TrainingFault(str(run.fault), diagnosis=str(run.fault))
+    run.diagnoses.finish()
+    if run.fault is not None:
+        incident = run.fault.incident
+        diagnosis = explain.in_training(run.job, incident, run.sink)
+        return TrainingFault(f"{incident.message}\n\n{diagnosis}", incident.path, diagnosis)
+    state = buffers.given_back(run.state, buffers.of(run.job.template))
+    return Result(run.job.policy(state), state, run.history.latest("eval/episodes"), folder.path)
 
 
 def _joining(

@@ -1,23 +1,46 @@
-"""Trains several seeds, one after another, with one compilation."""
+"""Trains and resumes a sweep of seeds: in one program where that is possible, and otherwise in turn."""
 
+import contextlib
+import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
+from jaxrl_sentinel.schema import Schema, setting
 from jaxrl_sentinel.training import caller_state, runs
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
+from jaxrl_sentinel.training.jobs import init_from, stacked
+from jaxrl_sentinel.training.jobs.base import Job
+from jaxrl_sentinel.training.processes import joining
+from jaxrl_sentinel.training.resolving import over_their_file
 from jaxrl_sentinel.training.runs import Result
 from jaxrl_sentinel.training.settings.config import RunConfig
 from jaxrl_sentinel.training.sinks.base import Caller, ProgressFn
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
-from jaxrl_sentinel.training.storage.run_folder import RunFolder
+from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
 Outcome = Result | TrainingFault | TrainingStalled
+OnEnd = Callable[[int, Path, Outcome], None]
 
 _MOST = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Schema):
+    seeds_at_once: int | None = setting(
+        None, "The most seeds to train in one program. By default as many as fit in memory."
+    )
+
+
+class _Sweep(NamedTuple):
+    """One launch of several seeds. Each of them keeps it, as `sweep` in its summary."""
+
+    seeds: list[int]
+    at_once: int
 
 
 def train_seeds(
@@ -27,19 +50,23 @@ def train_seeds(
     progress_fn: ProgressFn | None = None,
     *,
     sinks: Sinks | None = None,
+    seeds_at_once: int | None = None,
     **settings: Any,
 ) -> dict[int, Result]:
     """Trains each seed into a folder of its own, `out/seed-N`, and compiles only once.
 
-    Each run is the one that `js.train` makes with that seed. A fault in one gives a warning, and the rest go
-    on.
+    If the environment is in JAX, the seeds train at once, under `vmap`. A fault in one gives a warning, and
+    the rest go on. `js.resume(out)` finishes a sweep that was stopped.
 
     Args:
         env: as for `js.train`.
         seeds: numbers, or text such as "0-4" or "0,2,7".
         algo: as for `js.train`.
-        progress_fn: as for `js.train`. It hears of every run.
+        progress_fn: as for `js.train`. It hears of one run after another: of seeds that train at once, it
+            follows the first, and hears of the rest when they have ended.
         sinks: likewise. A `js.Sink` is started and closed for each.
+        seeds_at_once: the most seeds in one program. By default as many as fit in memory. With 1, each run
+            is bit for bit the one that `js.train` makes with that seed; otherwise it rounds differently.
         **settings: those of `js.train`, except `seed`.
 
     Returns:
@@ -55,14 +82,22 @@ def train_seeds(
         ...     results = js.train_seeds(env, range(3), out="runs/three")
         ...     return max(results.values(), key=lambda result: result.metrics["eval/episode_reward"])
     """
+    given = settings | {"algo": algo, "seeds_at_once": seeds_at_once}
+    return results_of(lambda *told: start(env, seeds, given, *told), progress_fn, sinks)
+
+
+def results_of(
+    sweep: Callable[[Broadcast, OnEnd], None], progress_fn: ProgressFn | None, sinks: Sinks | None
+) -> dict[int, Result]:
+    """Runs `start` or `resume` for a caller in Python."""
     caller, outcomes = Caller(progress_fn), dict[int, Outcome]()
 
-    def note(seed: int, outcome: Outcome) -> None:
+    def note(seed: int, run_dir: Path, outcome: Outcome) -> None:
         outcomes[seed] = outcome
         if isinstance(outcome, Exception):
             caller.warning("seed", f"Seed {seed} did not finish. {outcome}")
 
-    start(env, seeds, settings | {"algo": algo}, Broadcast(caller, sinks), note)
+    sweep(Broadcast(caller, sinks), note)
     results = {seed: outcome for seed, outcome in outcomes.items() if isinstance(outcome, Result)}
     _, last = outcomes.popitem()
     if not results and isinstance(last, Exception):
@@ -71,31 +106,104 @@ def train_seeds(
 
 
 @caller_state.borrowed()
-def start(
-    env: UserObject,
-    seeds: Any,
-    given: Mapping[str, Any],
-    sinks: Broadcast,
-    on_end: Callable[[int, Outcome], None],
-) -> None:
+def start(env: UserObject, seeds: Any, given: Mapping[str, Any], sinks: Broadcast, on_end: OnEnd) -> None:
     if given.get("seed") is not None:
         raise UsageError("Give either seed or seeds.")
-    seeds = parse(seeds)
+    seeds, values = parse(seeds), over_their_file(given)
+    sweep = _Sweep(seeds, _take_limit(values) or len(seeds))
 
     def unused(out: Any, name: str) -> list[RunFolder]:
         return RunFolder.unused_for_seeds(out, name, seeds)
 
-    with runs.new_job(env, {**given, "seed": seeds[0]}, sinks, unused) as (first, folders):
-        for seed, folder in zip(seeds, folders, strict=True):
-            try:
-                outcome: Outcome = runs.train_new(
-                    folder, first if seed == seeds[0] else first.with_seed(seed), sinks
-                )
-            except (TrainingFault, TrainingStalled) as fault:
-                if getattr(fault, "abrupt", False):  # the devices may be stuck
-                    raise
-                outcome = fault
-            on_end(seed, outcome)
+    with runs.new_job(env, values | {"seed": seeds[0]}, sinks, unused) as (job, folders):
+        _train(job, sweep, dict(zip(seeds, folders, strict=True)), set(), sinks, on_end)
+
+
+@caller_state.borrowed()
+def resume(
+    path: PathLike, env: UserObject, given: Mapping[str, Any], sinks: Broadcast, on_end: OnEnd
+) -> None:
+    """Continues every seed in the folder, and starts those of their sweeps that have no run yet."""
+    changes, parent = dict(given), RunFolder(path)
+    limit = _take_limit(changes)
+    for sweep, begun in list(_sweeps_in(parent, changes)):
+        settings = runs.settings_to_resume(next(iter(begun.values())), env, changes, sinks)
+        with joining.current().watched(), contextlib.ExitStack() as stack:
+            job = runs.job_to_resume(settings, stack, sinks)
+            folders = {seed: parent.of_seed(seed) for seed in sweep.seeds}
+            waiting = {seed: folder for seed, folder in folders.items() if not folder.config.exists()}
+            sweep = sweep._replace(at_once=limit or sweep.at_once)
+            _train(job, sweep, waiting | begun, set(begun), sinks, on_end)
+
+
+def _take_limit(values: dict[str, Any]) -> int | None:
+    given = values.pop("seeds_at_once", None)
+    return None if given is None else Options.pick({"seeds_at_once": given}).seeds_at_once
+
+
+def _sweeps_in(
+    parent: RunFolder, changes: Mapping[str, Any]
+) -> Iterator[tuple[_Sweep, dict[int, RunFolder]]]:
+    """Each with the folders of those of its seeds that have begun, and still have the same settings."""
+    found: dict[str, tuple[_Sweep | None, dict[int, RunFolder]]] = {}
+    for folder in map(RunFolder.existing, parent.seeds_within()):
+        settings = folder.stored_settings() | {name: x for name, x in changes.items() if x is not None}
+        seed, sweep = RunConfig.pick(settings).seed, _sweep_of(folder)
+        if sweep is not None and (seed not in sweep.seeds or folder.path != parent.of_seed(seed).path):
+            sweep = _Sweep([seed], 1)  # the folder was copied or renamed
+            settings["folder"] = folder.path
+        found.setdefault(repr((sweep, settings | {"seed": None})), (sweep, {}))[1][seed] = folder
+    return ((sweep or _Sweep(list(begun), 1), begun) for sweep, begun in found.values())
+
+
+def _sweep_of(folder: RunFolder) -> _Sweep | None:
+    """None for a run in format 1, or one with a damaged summary."""
+    try:
+        told = folder.read_summary()["sweep"]
+        return _Sweep(parse(told["seeds"]), max(int(told["at_once"]), 1))
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _train(
+    alone: Job,
+    sweep: _Sweep,
+    folders: Mapping[int, RunFolder],
+    begun: set[int],
+    sinks: Broadcast,
+    on_end: OnEnd,
+) -> None:
+    """A seed's place in the sweep gives its group and its row, so a resume makes the same program."""
+    with stacked.for_seeds(alone, len(sweep.seeds), sweep.at_once) as shared:
+        size = shared.seeds_at_once
+        facts = {"sweep": sweep._replace(at_once=size)._asdict()}
+        for first in range(0, len(sweep.seeds), size):
+            rows = {
+                seed: row for row, seed in enumerate(sweep.seeds[first : first + size]) if seed in folders
+            }
+            with contextlib.ExitStack() as stack:
+                starts: list[runs.Start] = []
+                for seed, row in rows.items():
+                    job, folder = shared.with_seed(seed, row), folders[seed]
+                    job.is_repeat = seed != sweep.seeds[0]
+                    own = sinks.for_seed(seed if size > 1 else None, waits=bool(starts))
+                    runs.claim(folder, job.processes, stack, is_new=seed not in begun)
+                    state = runs.stored_state(folder, job, own) if seed in begun else None
+                    if state is None:
+                        init_from.attach(job, own)
+                    starts.append(runs.Start(folder, job, state, own, facts))
+                outcomes = _outcomes(starts)
+            for seed, outcome in zip(rows, outcomes, strict=True):
+                on_end(seed, folders[seed].path, outcome)
+
+
+def _outcomes(starts: list[runs.Start]) -> list[Outcome]:
+    try:
+        return list(runs.train_together(starts)) if starts else []
+    except TrainingStalled as stall:
+        if stall.abrupt:  # the devices may be stuck
+            raise
+        return [stall] * len(starts)
 
 
 def parse(given: object) -> list[int]:

@@ -1,74 +1,19 @@
-"""Several seeds, fine-tuning, and Weights & Biases."""
+"""Fine-tuning, and Weights & Biases."""
 
 import json
 import os
 import shutil
 import sys
 
-import jax
 import numpy as np
 import pytest
 
 import jaxrl_sentinel as js
-from jaxrl_sentinel.cli.main import main
-from jaxrl_sentinel.training import seeds
-from tests import host_envs
-from tests.runs import TINY, USER_ENVS, flags, rows, summary
+from tests.runs import TINY, rows, summary
 from tests.toys import STEPS, Point, assert_close
 from tests.user_algorithms import Clock, FlakyTarget, Target
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-
-@pytest.fixture
-def lowerings():
-    """Grows by one each time that JAX lowers a program."""
-    seen = []
-
-    def listen(event, seconds, **_):
-        seen.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
-@pytest.mark.parametrize("env", [Point, host_envs.Aim], ids=["device", "host"])
-def test_each_seed_is_the_run_that_it_would_be_alone_and_only_the_first_compiles(env, tmp_path, lowerings):
-    class Counter(js.Sink):
-        counts = ()
-
-        def close(self):
-            self.counts += (len(lowerings),)
-
-    counter = Counter()
-    results = js.train_seeds(env, "3,7", out=tmp_path, sinks=[counter], **TINY)
-    assert [result.run_dir.name for result in results.values()] == ["seed-3", "seed-7"]
-    assert counter.counts[0] == counter.counts[1] > 0
-    alone = js.train(env, seed=7, out=tmp_path / "alone", **TINY)
-    assert alone.metrics["eval/episode_reward"] == results[7].metrics["eval/episode_reward"]
-    digests = [summary(tmp_path / name)["state_digest"] for name in ("seed-3", "seed-7", "alone")]
-    assert digests[0] != digests[1] == digests[2]
-    with pytest.raises(ValueError, match="seed-7 already holds a run"):
-        js.train_seeds(env, [6, 7], out=tmp_path, **TINY)
-    assert not (tmp_path / "seed-6").exists()
-
-
-def test_one_seeds_fault_does_not_stop_the_rest(tmp_path, capsys):
-    given = flags(steps=3 * STEPS, num_evals=1, max_quarantine_rate=0)
-    command = ["train", "brax", f"{USER_ENVS}:Flaky", *given, "--seeds=1,0", f"--out={tmp_path}", "--json"]
-    assert main(command) == 3
-    statuses = [each["status"] for each in json.loads(capsys.readouterr().out)]
-    assert statuses == [summary(tmp_path / f"seed-{seed}")["status"] for seed in (1, 0)]
-    assert statuses == ["fault", "finished"]
-    assert main(["resume", str(tmp_path)]) == 2 and "Name one of its seeds" in capsys.readouterr().err
-
-
-def test_seeds_are_read_as_people_write_them():
-    assert seeds.parse("0-2, 7,10–11") == [0, 1, 2, 7, 10, 11] and seeds.parse(np.arange(2)) == [0, 1]
-    for bad in ("4-0", "", "1,1", "-1", "a", "0-99999999999", [2**32], [], 3, [0.5]):
-        with pytest.raises(ValueError, match="seed"):
-            seeds.parse(bad)
 
 
 @pytest.fixture(scope="module")

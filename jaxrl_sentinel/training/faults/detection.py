@@ -4,31 +4,17 @@ Every process must make the same calls, since describing an incident takes all o
 """
 
 import dataclasses
-from typing import Any, NamedTuple
 
-from jaxrl_sentinel.algorithms.state import State, Update
-from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.sentinel import processes
 from jaxrl_sentinel.sentinel.audit import AuditReport, audit
 from jaxrl_sentinel.sentinel.report import plural
+from jaxrl_sentinel.training.attempts import Attempt
 from jaxrl_sentinel.training.faults import env_steps, replays
 from jaxrl_sentinel.training.faults.incidents import Evidence, Incident
 from jaxrl_sentinel.training.jobs import buffers
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import counted
-
-
-class Attempt(NamedTuple):
-    """One call of the step. Holding on to its input is what lets the host look late."""
-
-    state: State
-    batch: PyTree
-    result: State
-    update: Update
-    polled: Any = None
-    """What `Stopper.poll` gave as the update started."""
-    tripped: bool = False
-    """`jax.debug_nans` raised."""
 
 
 def judge(attempt: Attempt, number: int, previous: Attempt | None, job: Job) -> list[Incident]:
@@ -62,8 +48,8 @@ def corrupted(report: AuditReport, state: State, number: int, previous: Attempt 
 
 
 def _rejected(attempt: Attempt, number: int, job: Job) -> Incident | None:
-    run, counters = job.settings.run, attempt.result.counters
-    proposed = attempt.state._replace(learner=attempt.update.learner).replicated
+    run, counters = job.settings.run, attempt.counters
+    proposed = attempt.state._replace(learner=attempt.proposed).replicated
     report = _with_details(attempt.update.after.report(), proposed)
     if report.verdict == "diverged":
         headline = f"Replicas diverged in update {number}. It was not applied."
@@ -90,7 +76,7 @@ def _rejected(attempt: Attempt, number: int, job: Job) -> Incident | None:
 
 
 def _quarantined(attempt: Attempt, number: int, job: Job) -> Incident | None:
-    run, counters = job.settings.run, attempt.result.counters
+    run, counters = job.settings.run, attempt.counters
     count, rate = int(attempt.update.tally.quarantined), float(counters.quarantine_rate)
     headline = f"{count:,} {plural('episode', count)} went non-finite in update {number}."
     halts = run.debug_nans or rate > run.max_quarantine_rate
@@ -113,7 +99,7 @@ def _left_out(kind: str, attempt: Attempt, number: int, job: Job) -> Incident | 
     tolerance, halts = job.algorithm.tolerates[kind], job.settings.run.debug_nans
     headline = f"{tolerance.subject(count)} not finite in update {number}."
     if not halts:
-        if int(attempt.result.counters.left_out[kind]) > count:
+        if int(attempt.counters.left_out[kind]) > count:
             return None
         headline += f" {tolerance.handling}"
     return _incident(kind, number, headline, check.report(), attempt, job, halts=halts)
@@ -156,7 +142,7 @@ def _incident(
     if attempt is None:
         return incident
     steps = env_steps.first_break(attempt.state, attempt.result) if kind == "quarantine" else None
-    counts = counted(attempt.result.counters)
+    counts = counted(attempt.counters)
     return dataclasses.replace(
         incident,
         recorded=replays.record(job, buffers.whole(attempt.result), attempt.update, report, suspect),

@@ -20,8 +20,8 @@ from jaxrl_sentinel.algorithms.state import State
 from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.sentinel.locate import Frame
 from jaxrl_sentinel.sentinel.report import from_json
+from jaxrl_sentinel.training.attempts import Attempt
 from jaxrl_sentinel.training.faults import env_steps, explain
-from jaxrl_sentinel.training.faults.detection import Attempt
 from jaxrl_sentinel.training.faults.env_steps import Finding, StepReplay
 from jaxrl_sentinel.training.faults.incidents import Break, Incident, is_incident
 from jaxrl_sentinel.training.jobs.base import Job
@@ -146,7 +146,7 @@ class Diagnoses:
         is_wanted = self._wanted and attempt.update.tally.quarantined
         if is_wanted and self._job.processes.is_first and self._has_time:
             first, taken_up = self._first.get("quarantine"), None
-            if first and first.evidence and first.update == int(attempt.result.counters.updates):
+            if first and first.evidence and first.update == int(attempt.counters.updates):
                 taken_up = first.evidence.steps
             room = _MOST_WAITING - len(self._waiting)
             for broke in env_steps.local_breaks(attempt.state, attempt.result, room):

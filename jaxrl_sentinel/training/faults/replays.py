@@ -112,6 +112,7 @@ def _setup(job: Job) -> dict[str, object]:
     device = job.mesh.local_devices[0]
     return {
         "devices": job.mesh.size,
+        "seeds_at_once": job.seeds_at_once,
         "device_kind": device.device_kind,
         "deterministic": devices.is_deterministic(device),
         "lanes": job.uses_lanes,

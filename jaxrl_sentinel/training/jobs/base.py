@@ -55,7 +55,9 @@ class Job(abc.ABC):
     warm_starts: tuple[Callable[[PyTree], PyTree], ...] = ()
     """In turn, they make the learner that a new run begins with from a newly initialised one."""
     is_repeat = False
-    """Whether another seed has run before it."""
+    """Whether it is a later seed of a sweep."""
+    seeds_at_once, row = 1, 0
+    """How many seeds its step updates, and which of them is its own."""
 
     def __init__(
         self, settings: Settings, loaded: Loaded, algorithm: Algorithm, processes: Processes
@@ -65,6 +67,7 @@ class Job(abc.ABC):
         """The files of the user's own code, as they were loaded."""
         self.untraced: list[str] = []
         """Digests of the objects that the programs do not show."""
+        self._digests: list[str] = []  # one at most, which the jobs of other seeds share
         self.shown = loaded.env
         """What the suite is given to render."""
         self.witness = Witness(algorithm)
@@ -100,13 +103,15 @@ class Job(abc.ABC):
         text = f"{vars(kind).get('title', kind.__name__)} on {run.env.rpartition(':')[2]}"
         if variant:
             text += f" ({variant})"
-        platform = self.mesh.devices[0].platform.upper()
-        text += f", {self.mesh.size} {platform} {'device' if self.mesh.size == 1 else 'devices'}"
+        text += f", {self._describe_devices(self.mesh.size)}"
         if self.processes.count > 1:
             text += f" in {self.processes.count} processes"
         if (run.action_repeat or 1) > 1:
             text += f", each action held for {run.action_repeat} steps"
         return text
+
+    def _describe_devices(self, count: int) -> str:
+        return f"{count} {self.mesh.devices[0].platform.upper()} {'device' if count == 1 else 'devices'}"
 
     @abc.abstractmethod
     def footprint(self) -> Footprint: ...
@@ -143,10 +148,10 @@ class Job(abc.ABC):
         vars(job).pop("template", None)
         return job
 
-    def with_seed(self, seed: int) -> Self:
+    def with_seed(self, seed: int, row: int) -> Self:
         """The job of another run, which shares this one's environment and compiled programs."""
         job = copy.copy(self)
-        job.settings, job.is_repeat = self.settings.with_run(seed=seed), True
+        job.settings, job.row = self.settings.with_run(seed=seed), row
         return job
 
     def policy(self, state: State) -> Policy:
@@ -186,16 +191,25 @@ class Job(abc.ABC):
             return {"step": trace_overwriting_step, "init": trace_init, "undo": trace_undo}
         return {"step": trace_step, "init": trace_init}
 
-    @functools.cached_property
+    @property
     def code_digest(self) -> str:
+        if not self._digests:
+            self._digests.append(self._digest())
+        return self._digests[0]
+
+    def _digest(self) -> str:
         has_own_evaluation = self.settings.run.run_evals and self.settings.run.eval_env is not None
         names = ["step", "init", "play"] if has_own_evaluation else ["step", "init"]
         traced = [self.programs.traced(name).jaxpr for name in names]
         return code_digest.of(traced, [*(file.sha256 for file in self.sources.values()), *self.untraced])
 
-    def begin(self) -> State:
-        """The state of a new run. Whatever it needs before its first update is compiled together."""
+    def compile_to_begin(self) -> None:
+        """Whatever a new run needs before its first update, side by side."""
         self.programs.compile("step", "init")
+
+    def begin(self) -> State:
+        """The state of a new run."""
+        self.compile_to_begin()
         init, key = self.programs["init"], seeded_key(self.settings.run.seed, stream=0)
         leaves = self.watchdog.watch(lambda: jax.block_until_ready(init(key)), "starting", uneven=True)
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
@@ -376,7 +390,7 @@ class Programs:
             raise
         self._compiled |= {name: work.result() for name, work in started.items()}
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Each program holds hundreds of memory mappings, and Linux allows a process 65,530.
 
         A sweep would reach that limit if it waited for the garbage collector to find its earlier jobs.

@@ -20,7 +20,7 @@ _LEARNER, _OPTIMIZER = ".learner", "opt_state"
 def attach(job: Job, sink: Sink) -> None:
     """Has `job` begin from the weights that its settings name. Raises `UsageError` if they do not fit."""
     source = job.settings.run.init_from
-    if source is None:
+    if source is None or job.warm_starts:
         return
     folder = RunFolder.existing(source)
     leaves = folder.checkpoints.require_newest(sink).leaves

@@ -31,6 +31,11 @@ def require_room(job: Job) -> None:
         )
 
 
+def room_for_seeds(mesh: jax.sharding.Mesh) -> float:
+    """Bytes. Some are left for evaluating, for replaying a fault, and for the process itself."""
+    return 0.75 * _room(mesh, needs_host=False)
+
+
 @contextlib.contextmanager
 def explained(job: Job, evaluating: bool = False) -> Iterator[None]:
     """XLA says only how much it asked for, and not what to lower."""
@@ -46,6 +51,8 @@ def explained(job: Job, evaluating: bool = False) -> Iterator[None]:
         largest = max(needs, key=needs.__getitem__)
         if evaluating:
             advice = f"It was needed for {_EVALUATION}. Most of the rest is for {largest}."
+        elif job.seeds_at_once > 1:
+            advice = f"They held {job.seeds_at_once} seeds: lower seeds_at_once."
         else:
             advice = f"Most of what can be counted is for {largest}. Scratch memory falls with num_envs."
         raise UsageError(f"The devices ran out of memory. {advice}\n{said[0]}") from error

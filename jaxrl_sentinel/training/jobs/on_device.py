@@ -111,12 +111,12 @@ class DeviceJob(Job):
         self._expect_endless_loops()
         super().compile()
 
-    def begin(self) -> State:
+    def compile_to_begin(self) -> None:
         self._expect_endless_loops()
         run = self.settings.run
         if run.run_evals and run.num_evals > 1:  # the first is of the untrained policy
             self.programs.compile("step", "play", "init")
-        return super().begin()
+        super().compile_to_begin()
 
     def evaluate(self, state: State, meanwhile: Callable[[], object] | None = None) -> dict[str, float]:
         self._expect_endless_loops()

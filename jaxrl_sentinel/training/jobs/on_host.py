@@ -110,8 +110,8 @@ class HostJob(Job):
     def footprint(self) -> Footprint:
         return Footprint(_SMALLEST_ENVIRONMENT, self._config.unroll_length, needs_host=True)
 
-    def with_seed(self, seed: int) -> Self:
-        job = super().with_seed(seed)
+    def with_seed(self, seed: int, row: int) -> Self:
+        job = super().with_seed(seed, row)
         job._timing, job._actor = Timing(), None
         return job
 

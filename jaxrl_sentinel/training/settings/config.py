@@ -97,7 +97,17 @@ RESUMABLE = (
 )
 """The settings that may change when a run is resumed."""
 
-LAUNCH = ("out", "seeds", "config", "dry_run", "json", "sinks", "progress_fn", *settings_of(Membership))
+LAUNCH = (
+    "out",
+    "seeds",
+    "seeds_at_once",
+    "config",
+    "dry_run",
+    "json",
+    "sinks",
+    "progress_fn",
+    *settings_of(Membership),
+)
 """Arguments that belong to one launch, and are not kept with the run's settings."""
 
 FOR_EVALUATION = ("num_eval_envs", "episode_length", "seed", "devices", "deterministic_eval")

@@ -105,15 +105,31 @@ class Sink:
 ProgressFn = Callable[[int, Row], object]
 
 
-class Caller(Sink):
+class Console(Sink):
+    """The sink that speaks to the user."""
+
+    waits_its_turn = False
+    """Whether it must get all of one seed's rows before the next one's."""
+
+    def for_seed(self, seed: int) -> "Console":
+        """For one of several seeds that train at once."""
+        return self
+
+
+class Caller(Console):
     """As in Brax, `progress_fn` hears only of evaluations, and an error in it ends the run."""
+
+    waits_its_turn = True
 
     def __init__(self, progress_fn: ProgressFn | None = None) -> None:
         self._progress_fn = progress_fn
+        self._noted: set[str] = set()
 
     def start(self, run: RunInfo) -> None:
         for note in run.notes:
-            print(f"jaxrl-sentinel: {note}", file=sys.stderr)
+            if note not in self._noted:
+                print(f"jaxrl-sentinel: {note}", file=sys.stderr)
+        self._noted.update(run.notes)
 
     def write(self, env_steps: int, row: Row) -> None:
         if self._progress_fn is not None and "eval/episodes" in row:
@@ -122,7 +138,7 @@ class Caller(Sink):
     def warning(self, topic: str, message: str) -> None:
         """It points at the caller's own line, which is the first frame outside the package."""
         ours = (
-            frame.f_globals.get("__name__", "").startswith("jaxrl_sentinel.")
+            frame.f_globals.get("__name__", "").startswith(("jaxrl_sentinel.", "contextlib"))
             for frame, _ in walk_stack(sys._getframe())
         )
         warnings.warn(message, stacklevel=1 + sum(itertools.takewhile(bool, ours)))

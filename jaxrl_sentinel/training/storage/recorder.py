@@ -48,14 +48,17 @@ class Recorder:
         """Asks nothing of the devices or of the other processes."""
         processes = self._job.processes
         path = self._folder.path / ("stacks.txt" if processes.is_first else f"stacks-{processes.index}.txt")
+        whole = self._folder.path.parent if self._job.seeds_at_once > 1 else self._folder.path
+        advice = f"To continue from the last checkpoint, run: jaxrl-sentinel resume {whole}"
+        is_told = advice in getattr(stall, "__notes__", ())  # by another seed
         with contextlib.suppress(OSError):  # the stall is what must be reported
             path.write_text(stall.stacks, encoding="utf-8")
-            stall.add_note(f"Every thread's stack is in {path}")
+            if not is_told:
+                stall.add_note(f"Every thread's stack is in {path}")
             if processes.is_first:
                 self._folder.update_summary("stalled", {})
-        stall.add_note(
-            f"To continue from the last checkpoint, run: jaxrl-sentinel resume {self._folder.path}"
-        )
+        if not is_told:
+            stall.add_note(advice)
 
     def _write(self, action: Callable[[], Result]) -> Result:
         return self._job.processes.on_first(self._folder.writing()(action))

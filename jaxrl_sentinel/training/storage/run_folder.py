@@ -86,7 +86,14 @@ class RunFolder:
         parent = cls(path or _new_path(env))
         if parent.config.exists():
             parent.require_empty()
-        return [cls.unused(parent.path / f"{_SEED}{seed}", env) for seed in seeds]
+        return [cls.unused(parent.of_seed(seed).path, env) for seed in seeds]
+
+    def of_seed(self, seed: int) -> Self:
+        return type(self)(self.path / f"{_SEED}{seed}")
+
+    @property
+    def is_sweep(self) -> bool:
+        return not self.config.exists() and bool(self.seeds_within())
 
     @property
     def is_one_seed(self) -> bool:
@@ -115,7 +122,7 @@ class RunFolder:
         if self.config.exists():
             raise UsageError(
                 f"{self.path} already holds a run. Choose another folder, or continue it with: "
-                f"jaxrl-sentinel resume {self.path}"
+                f"jaxrl-sentinel resume {self.path.parent if self.is_one_seed else self.path}"
             )
         if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - {self._lock}):
             raise UsageError(f"{self.path} exists and is not an empty folder. Choose another.")

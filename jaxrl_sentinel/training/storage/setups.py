@@ -30,12 +30,13 @@ class Setup(NamedTuple):
     sources: list[sources.Source] | None
 
 
-def hardware(mesh: Mesh) -> dict[str, object]:
+def hardware(mesh: Mesh, seeds_at_once: int) -> dict[str, object]:
     """What can change a result's last bits, apart from the packages."""
     device = mesh.local_devices[0]
     return {
         "device_kind": device.device_kind,
         "devices": mesh.size,
+        "seeds_at_once": seeds_at_once,
         "processes": len({each.process_index for each in mesh.devices.flat}),
         "runtime": device.client.platform_version,
         "processor": _processor(),

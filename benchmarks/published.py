@@ -56,7 +56,7 @@ TASKS = {
     ),
     "Hopper-v4": Task("Hopper-v4", {"library": "envpool"}, measure="training_episodes", target=2383),
     "Walker2d-v4": Task("Walker2d-v4", {"library": "envpool"}, measure="training_episodes", target=2288),
-    "sac": Task("HalfCheetah-v4", {"library": "envpool", "algo": "sac"}, (0,), "training_episodes", 5000),
+    "sac": Task("HalfCheetah-v4", {"library": "envpool", "algo": "sac"}, target=7700),
     "cartpole-gru": Task(HIDDEN_VELOCITY, {"network": "gru", "steps": "200k"}, target=475),
     "cartpole-lstm": Task(HIDDEN_VELOCITY, {"network": "lstm", "steps": "200k"}, target=475),
     "cartpole-mlp": Task(HIDDEN_VELOCITY, {"steps": "200k"}),

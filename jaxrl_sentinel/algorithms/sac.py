@@ -1,7 +1,8 @@
-"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature.
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature and normalised critics.
 
 An update stores its batch, and then takes many steps of the optimiser on draws from the replay buffer. The
-settings have the names and meanings of Brax's.
+critics have batch normalisation, as in CrossQ, and weights of a fixed length, as in SimbaV2 and FlashSAC.
+Where Brax has the same setting, it has the same name and meaning.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Collection
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import flax.linen as nn
 import jax
@@ -32,8 +33,9 @@ from jaxrl_sentinel.envs.actions import Continuous
 from jaxrl_sentinel.envs.base import Env, Spec
 from jaxrl_sentinel.envs.rows import keep_rows
 from jaxrl_sentinel.errors import UsageError
-from jaxrl_sentinel.networks import MLP, Activation, ObsKeys, inputs
+from jaxrl_sentinel.networks import MLP, Activation, ObsKeys, dot_general, function_of, inputs
 from jaxrl_sentinel.rl.spikes import tempered
+from jaxrl_sentinel.rl.statistics import moments
 from jaxrl_sentinel.schema import setting
 from jaxrl_sentinel.sentinel.audit import nonfinite_sum
 from jaxrl_sentinel.sentinel.probe import probe
@@ -43,7 +45,7 @@ from jaxrl_sentinel.sentinel.probe import probe
 class Config(RolloutConfig, AgentConfig):
     """An update takes `unroll_length` steps in each environment, and then learns from the replay buffer."""
 
-    network_settings = (*AgentConfig.network_settings, "q_network_layer_norm")
+    network_settings = (*AgentConfig.network_settings, "q_network_batch_norm", "q_network_layer_norm")
 
     num_envs: int = 16
     max_grad_norm: float = math.inf
@@ -52,8 +54,11 @@ class Config(RolloutConfig, AgentConfig):
     grad_updates_per_step: int = setting(4, "Steps of the optimiser each time that all environments step.")
     min_replay_size: int = setting(2048, "Steps to collect before learning begins.", zero=True)
     max_replay_size: int = setting(1_000_000, "Transitions that the replay buffer holds.")
-    tau: float = setting(0.005, "How far the target critics move in a step of the optimiser.", high=1)
-    q_network_layer_norm: bool = setting(True, "Normalise the critics' hidden layers.")
+    tau: float = setting(0.02, "How far the target critics move in a step of the optimiser.", high=1)
+    q_network_batch_norm: bool = setting(
+        True, "Normalise the critics' hidden units over the minibatch, and fix the length of their weights."
+    )
+    q_network_layer_norm: bool = setting(False, "Give the critics layer normalisation instead, as Brax does.")
     entropy_per_action: float = setting(
         -1.0, "The entropy to aim at, for each entry of the action.", high=math.log(2), low=-100
     )
@@ -61,6 +66,10 @@ class Config(RolloutConfig, AgentConfig):
     @property
     def descents_per_update(self) -> int:
         return self.unroll_length * self.grad_updates_per_step
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return self.q_network_batch_norm and not self.q_network_layer_norm
 
     @property
     def replay_length(self) -> int:
@@ -89,6 +98,8 @@ class Config(RolloutConfig, AgentConfig):
             raise UsageError(
                 f"min_replay_size ({self.min_replay_size}) is above max_replay_size ({self.max_replay_size})."
             )
+        if self.batch_size == 1 and self.has_batch_norm:
+            raise UsageError("With q_network_batch_norm, batch_size must be above 1.")
         if self.batch_size % self.num_envs:
             raise UsageError(
                 f"batch_size ({self.batch_size}) must be divisible by num_envs ({self.num_envs}), since each "
@@ -120,20 +131,77 @@ _ON_ACCELERATOR: Preset = _BUFFER | {
 }
 
 
+_VARIANCE_FLOOR = 1e-5
+
+
+class NormalizedCritic(nn.Module):
+    """A perceptron with batch normalisation, which keeps no running averages.
+
+    Given `valid`, it standardises each hidden unit over those rows on all devices, and writes the means and
+    variances to the collection "moments". Otherwise it reads them, and no row depends on another.
+    """
+
+    hidden_sizes: tuple[int, ...]
+    activation: Activation
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "N features"], valid: Bool[Array, "N"] | None) -> Float[Array, "N 1"]:
+        init = nn.initializers.lecun_uniform()
+        dense = functools.partial(nn.Dense, kernel_init=init, dot_general=dot_general)
+        for layer, size in enumerate(self.hidden_sizes):
+            x = dense(size, use_bias=False, name=f"hidden_{layer}")(x)
+            mean, variance = self._moments(f"layer_{layer}", x, valid)
+            scale = self.param(f"scale_{layer}", nn.initializers.ones, (size,), jnp.float32)
+            offset = self.param(f"offset_{layer}", nn.initializers.zeros, (size,), jnp.float32)
+            x = (x - mean) * (scale * lax.rsqrt(variance + _VARIANCE_FLOOR)) + offset
+            x = function_of(self.activation, auto="swish")(x)
+        return dense(1, name="head")(x)
+
+    def _moments(self, name: str, x: Array, valid: Array | None) -> tuple[Array, Array]:
+        if self.is_initializing():
+            return jnp.zeros(()), jnp.ones(())
+        if valid is not None:
+            self.put_variable("moments", name, moments(x, valid, AXIS)[1:])
+        if not self.has_variable("moments", name):
+            raise UsageError(
+                "SAC's critics are normalised over a minibatch. In your loss, get their values from "
+                "self.q_values, or else set q_network_layer_norm."
+            )
+        return self.get_variable("moments", name)
+
+
+def with_unit_weights(critics: PyTree) -> PyTree:
+    """The parameters of `NormalizedCritic`s, with each hidden unit's weights scaled to a length of 1.
+
+    The values stay the same. Left alone the weights would grow, and each step would turn them less.
+    """
+
+    def scaled(path: jax.tree_util.KeyPath, x: Array) -> Array:
+        is_hidden = "hidden_" in jax.tree_util.keystr(path)
+        return x * lax.rsqrt(jnp.square(x).sum(0) + 1e-12) if is_hidden else x
+
+    return jax.tree.map_with_path(scaled, critics)
+
+
 class TwinQ(nn.Module):
     hidden_sizes: tuple[int, ...]
     obs_keys: ObsKeys
     activation: Activation
+    batch_norm: bool
     layer_norm: bool
 
     @nn.compact
-    def __call__(self, obs: PyTree, action: Float[Array, "N A"]) -> Float[Array, "2 N"]:
-        x = jnp.hstack([inputs(obs, self.obs_keys)[1], action])
-        critics = (
-            MLP(self.hidden_sizes, 1, activation=self.activation, layer_norm=self.layer_norm, name=name)
-            for name in ("first", "second")
-        )
-        return jnp.stack([critic(x)[:, 0] for critic in critics])
+    def __call__(
+        self, obs: PyTree, action: Float[Array, "N A"], valid: Bool[Array, "N"] | None = None
+    ) -> Float[Array, "2 N"]:
+        x, sizes = jnp.hstack([inputs(obs, self.obs_keys)[1], action]), self.hidden_sizes
+
+        def critic(name: str) -> Float[Array, "N 1"]:
+            if self.batch_norm:
+                return NormalizedCritic(sizes, self.activation, name=name)(x, valid)
+            return MLP(sizes, 1, activation=self.activation, layer_norm=self.layer_norm, name=name)(x)
+
+        return jnp.stack([critic(name)[:, 0] for name in ("first", "second")])
 
 
 class Transitions(NamedTuple):
@@ -208,7 +276,7 @@ class SAC(Algorithm):
 
     Its learner's `params` hold the policy's network, the two critics as "q", and the "log_temperature". The
     replay buffer is in the per-device state, so checkpoints hold it too. To change the objective, override
-    `loss`.
+    `loss`, which reads the critics through `q_values`.
 
     Args:
         env: a `js.Env`, or only a `js.Spec` if the environments run on the host.
@@ -234,6 +302,7 @@ class SAC(Algorithm):
             config.value_hidden_sizes,
             config.obs_keys(self.spec),
             config.activation,
+            config.has_batch_norm,
             config.q_network_layer_norm,
         )
         self.optimizer = config.make_optimizer(config.descents_per_update, self.steps_per_update)
@@ -250,6 +319,8 @@ class SAC(Algorithm):
         (params, normalizer), spec = self.agent.init(policy_key), self.spec
         obs, action = spec.unpacked(jnp.zeros((1, *spec.observation_shape))), jnp.zeros((1, spec.action_size))
         q = self.critics.init(q_key, obs, action)["params"]
+        if self.config.has_batch_norm:
+            q = with_unit_weights(q)
         params = params | {"q": q, "log_temperature": jnp.float32(math.log(_FIRST_TEMPERATURE))}
         return LearnerWithTarget(params, self.optimizer.init(params), normalizer, target=q)
 
@@ -265,6 +336,33 @@ class SAC(Algorithm):
     def policy_state(self, learner: LearnerWithTarget) -> LearnerWithTarget:
         params = {name: x for name, x in learner.params.items() if name not in _CRITIC_AND_TEMPERATURE}
         return LearnerWithTarget(params, None, learner.normalizer, None)
+
+    def q_values(
+        self, critics: PyTree, learner: LearnerWithTarget, steps: Transitions, obs: Array, action: Array
+    ) -> Float[Array, "2 N"]:
+        """What the two critics expect of each action, for use in `loss`.
+
+        Args:
+            critics: their parameters: `params["q"]` or `learner.target`.
+            learner: for its `normalizer`.
+            steps: the minibatch. Its valid observations and actions, on all devices, set the means and
+                variances of the critics' hidden units.
+            obs: `N` raw observations.
+            action: an action in [-1, 1] for each.
+
+        Returns:
+            The values, of shape `[2, N]`.
+        """
+        seen, asked = (self.agent.inputs(learner.normalizer, x)[1] for x in (steps.obs, obs))
+        variables = {"params": critics}
+        if self.config.has_batch_norm:
+            # Only actions that were taken set the moments. Were the policy's own included, moving them all
+            # the same way would change no value.
+            values, found = self.critics.apply(variables, seen, steps.action, steps.valid, mutable="moments")
+            if obs is steps.obs and action is steps.action:
+                return values
+            variables |= found
+        return cast(Array, self.critics.apply(variables, asked, action))
 
     def loss(
         self, params: PyTree, learner: LearnerWithTarget, steps: Transitions, noise: Float[Array, "2 N A"]
@@ -288,10 +386,8 @@ class SAC(Algorithm):
         def mean(x: Array) -> Array:
             return (weight * x).mean()
 
-        def q(params: PyTree, obs: Array, action: Array) -> Any:
-            return self.critics.apply(
-                {"params": params}, self.agent.inputs(learner.normalizer, obs)[1], action
-            )
+        def q(critics: PyTree, obs: Array, action: Array) -> Array:
+            return self.q_values(critics, learner, steps, obs, action)
 
         def act(params: PyTree, obs: Array, noise: Array) -> tuple[Array, Array]:
             distribution: Any = self.agent.apply(params, learner.normalizer, obs)[0]
@@ -349,6 +445,8 @@ class SAC(Algorithm):
         (params, opt_state), found = descent.descend_once(
             objective, self.optimizer, config.max_grad_norm, start, steps
         )
+        if config.has_batch_norm:
+            params = params | {"q": with_unit_weights(params["q"])}
         target = optax.incremental_update(params["q"], learner.target, config.tau)
         stages = nonfinite_sum(OrderedDict(replay=steps)) | found.stages
         return LearnerWithTarget(params, opt_state, learner.normalizer, target), found._replace(stages=stages)

@@ -112,6 +112,7 @@ def train(
     min_replay_size: int | None = None,
     max_replay_size: int | None = None,
     tau: float | None = None,
+    q_network_batch_norm: bool | None = None,
     q_network_layer_norm: bool | None = None,
     entropy_per_action: float | None = None,
     **own_settings: object,
@@ -226,7 +227,9 @@ def train(
         min_replay_size: (sac) Steps to collect before learning begins.
         max_replay_size: (sac) Transitions that the replay buffer holds.
         tau: (sac) How far the target critics move in a step of the optimiser.
-        q_network_layer_norm: (sac) Normalise the critics' hidden layers.
+        q_network_batch_norm: (sac) Normalise the critics' hidden units over the minibatch, and fix the length
+            of their weights.
+        q_network_layer_norm: (sac) Give the critics layer normalisation instead, as Brax does.
         entropy_per_action: (sac) The entropy to aim at, for each entry of the action.
         **own_settings: the fields of your own algorithm's or suite's `Config`.
 

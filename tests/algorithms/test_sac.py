@@ -12,6 +12,7 @@ import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms.axis import call_mapped
 from jaxrl_sentinel.algorithms.sac import Replay, Transitions
 from jaxrl_sentinel.envs.rows import repeat_rows
+from jaxrl_sentinel.rl.statistics import Normalizer
 from jaxrl_sentinel.training import launch, runs
 from jaxrl_sentinel.training.faults import replays
 from jaxrl_sentinel.training.faults.incidents import Incident
@@ -35,7 +36,8 @@ RUN = SMALL | {"algo": "sac", "learning_rate": 0.01, "num_evals": 1, "checkpoint
 
 
 def test_the_loss_is_the_papers_and_each_term_moves_only_its_own_part():
-    sac, rng = js.SAC(Point.spec, js.SAC.Config(**SMALL, reward_scaling=2)), np.random.default_rng(0)
+    config = js.SAC.Config(**SMALL, reward_scaling=2, q_network_layer_norm=True)
+    sac, rng = js.SAC(Point.spec, config), np.random.default_rng(0)
     learner = sac.init_learner(jax.random.key(0))
     learner = learner._replace(target=sac.init_learner(jax.random.key(1)).target)
     obs, next_obs, noise = rng.normal(size=(9, 2)), rng.normal(size=(9, 2)), rng.normal(size=(2, 9, 1))
@@ -69,6 +71,65 @@ def test_the_loss_is_the_papers_and_each_term_moves_only_its_own_part():
     assert_close(gradient(learner.params, learner, steps, noise), expected, 1e-4)
 
 
+def naive_values(critics, seen, asked):
+    """In float64. The rows of `seen` give each hidden unit its mean and variance."""
+    values = []
+    for critic in (critics["first"], critics["second"]):
+        x = np.vstack([seen, asked])
+        for layer in range(2):
+            x = x @ critic[f"hidden_{layer}"]["kernel"]
+            x = (x - x[: len(seen)].mean(0)) / np.sqrt(x[: len(seen)].var(0) + 1e-5)
+            x = np.maximum(x * critic[f"scale_{layer}"] + critic[f"offset_{layer}"], 0)
+        values.append((x @ critic["head"]["kernel"] + critic["head"]["bias"])[len(seen) :, 0])
+    return np.stack(values)
+
+
+def test_with_batch_norm_the_gradient_is_the_slope_of_a_naive_loss_of_all_devices_valid_rows():
+    config = js.SAC.Config(**SMALL | {"policy_hidden_sizes": (), "value_hidden_sizes": (3, 3)})
+    sac, rng = js.SAC(Point.spec, config), np.random.default_rng(0)
+    shapes = jax.eval_shape(sac.init_learner, jax.random.key(0))
+    params, target = jax.tree.map(lambda x: rng.normal(0.3, 0.6, x.shape), (shapes.params, shapes.target))
+    learner = shapes._replace(params=None, opt_state=None, normalizer=Normalizer.create((2,)), target=target)
+    obs, next_obs = rng.uniform(-2, 2, (2, 12, 2))
+    action, reward, noise = rng.uniform(-1, 1, (12, 1)), rng.normal(size=12), rng.normal(size=(2, 12, 1))
+    ended, valid = rng.random(12) < 0.3, np.bool_([1, 1, 1, 1, 1, 0, 1, 1, 0, 0, 0, 0])  # 4 for each device
+    seen, temperature = np.hstack([obs, action])[valid], np.exp(params["log_temperature"])
+
+    def soft_value(policy, critics, obs, noise):
+        loc, raw = np.split(obs @ policy["head"]["kernel"] + policy["head"]["bias"], 2, 1)
+        scale = np.logaddexp(raw, 0) + 1e-3
+        drawn = np.tanh(loc + scale * noise)
+        log_prob = (stats.norm.logpdf(noise) - np.log(scale * (1 - drawn**2)))[:, 0]
+        return (naive_values(critics, seen, np.hstack([obs, drawn])).min(0) - temperature * log_prob)[valid]
+
+    goal = reward[valid] + 0.99 * ~ended[valid] * soft_value(params["policy"], target, next_obs, noise[1])
+    losses = {
+        "q": lambda q: 0.5 * np.square(naive_values(q, seen, seen) - goal).sum(0).mean(),
+        "policy": lambda policy: -soft_value(policy, params["q"], obs, noise[0]).mean(),
+    }
+
+    def on_one_device(steps, noise):
+        gradient = jax.grad(lambda params: sac.loss(params, learner, steps, noise)[0])(params)
+        return jax.lax.pmean(gradient, js.AXIS)
+
+    steps = Transitions(obs, action, reward, next_obs, ended, valid)
+    shares = jax.tree.map(lambda x: x.reshape(3, 4, *x.shape[1:]), steps), noise.reshape(2, 3, 4, 1)
+    found = jax.jit(jax.vmap(on_one_device, (0, 1), None, axis_name=js.AXIS))(*shares)
+    for part, loss in losses.items():
+        for x, gradient in zip(jax.tree.leaves(params[part]), jax.tree.leaves(found[part]), strict=True):
+            slope = np.zeros(x.shape)
+            for entry in np.ndindex(x.shape):
+                for sign in (1, -1):
+                    x[entry] += sign * 1e-6
+                    slope[entry] += sign * loss(params[part]) / 2e-6
+                    x[entry] -= sign * 1e-6
+            assert slope.any()
+            np.testing.assert_allclose(gradient, slope, rtol=1e-3, atol=1e-3)
+
+    with pytest.raises(ValueError, match=r"get their values from self\.q_values"):
+        jax.eval_shape(sac.critics.apply, {"params": target}, obs, action)
+
+
 def test_the_buffer_holds_the_newest_steps_less_those_that_are_not_valid():
     rng, length, steps = np.random.default_rng(0), 12, 3
     replay, add = repeat_rows(Replay.empty(js.Spec((1,), 1), length), 8), jax.jit(Replay.add)
@@ -93,6 +154,9 @@ def test_four_devices_equal_one_and_learning_waits_for_the_buffer():
     one, four = (train_steps(sac, 3, count) for count in (1, 4))
     assert_close(four, one, 1e-4)
     assert one.learner.opt_state[0].count == 2 * sac.config.descents_per_update
+    for critic in one.learner.params["q"].values():
+        np.testing.assert_allclose(np.linalg.norm(critic["hidden_0"]["kernel"], axis=0), 1, rtol=1e-5)
+        assert np.linalg.norm(critic["head"]["kernel"]) != pytest.approx(1, rel=1e-3)
 
 
 def test_it_learns_on_the_device_and_resumes_exactly_with_its_buffer(tmp_path):
@@ -264,5 +328,7 @@ def test_the_sizes_are_fitted_or_refused():
     assert (config.num_envs, config.max_replay_size) == (4, 100_000)
     with pytest.raises(ValueError, match=r"batch_size \(100\) must be divisible by num_envs \(16\)"):
         resolve({"env": "fast", "algo": "sac", "batch_size": 100, "num_envs": 16})
+    with pytest.raises(ValueError, match="batch_size must be above 1"):
+        resolve({"env": "fast", "algo": "sac", "batch_size": 1, "devices": 1})
     with pytest.raises(ValueError, match="SAC needs continuous actions"):
         js.SAC(js.Spec((2,), 3, discrete=True))

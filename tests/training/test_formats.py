@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,13 @@ def test_an_earlier_atari_run_keeps_its_clipped_rewards():
     assert migrated(stored, frames)["env_config"] == {"reward_clip": True, "frame_skip": 2}
     assert migrated(stored | {"env": "Ant-v5"}, vectors)["env_config"] == {"frame_skip": 2}
     assert migrated(stored, frames | {"format_version": 2}) == stored
+
+
+def test_an_earlier_sac_run_with_plain_critics_keeps_them(of_0dae0ad):
+    stored = tomllib.loads((of_0dae0ad / "sac" / "config.toml").read_text()) | {"q_network_layer_norm": False}
+    for algo in ("sac", "mine.py:Subclass"):
+        assert not js.SAC.Config.pick(migrated(stored | {"algo": algo}, {})).has_batch_norm
+    assert "q_network_batch_norm" not in migrated({"algo": "ppo"}, {})
 
 
 def test_a_run_whose_summary_is_lost_still_tells_its_format():

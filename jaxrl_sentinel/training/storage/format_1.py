@@ -7,6 +7,7 @@ REMOVED = "clip_spikes"
 
 _OURS = ("ppo", "apg", "vtrace", "sac")
 _OF_A_SUBCLASS = {"normalize_observations", "value_hidden_sizes", "network", "optimizer", "activation"}
+_OF_SAC = {"q_network_layer_norm", "entropy_per_action", "grad_updates_per_step", "max_replay_size", "tau"}
 
 
 def migrated(stored: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,6 +22,8 @@ def migrated(stored: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str,
     }
     if stored.get("algo") in _OURS or stored.keys() >= _OF_A_SUBCLASS:
         settings["observation_clip"] = 10.0
+    if stored.keys() >= _OF_SAC:
+        settings["q_network_batch_norm"] = False
     if (
         stored.get("library") == "envpool" and is_of_frames and str(stored.get("env")).endswith("-v5")
     ):  # Atari

@@ -12,7 +12,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -59,7 +59,8 @@ def conflicts(found: Mapping[str, str]) -> Iterator[str]:
         yield "This EnvPool is older than the adapter supports. Run: pip install --upgrade envpool"
 
 
-_LIBRARIES = ("gymnasium", "envpool", "brax")
+_ADAPTED = {"gymnax": "CartPole-v1", "jumanji": "Snake-v1", "pgx": "minatar-breakout"}
+_LIBRARIES = ("gymnasium", "envpool", "brax", *_ADAPTED)
 _SECONDS = 55.0
 
 
@@ -86,20 +87,24 @@ def simulators_started() -> Iterator[Iterator[Finding]]:
 
 
 def step(library: str) -> None:
-    obs = _step_brax() if library == "brax" else _step_pool(library)
+    obs = _step_pool(library) if library in ("gymnasium", "envpool") else _step_in_jax(library)
     if not np.isfinite(obs).all():
         raise FloatingPointError(f"The observation is {obs}.")
 
 
-def _step_brax() -> np.ndarray:
+def _step_in_jax(library: str) -> np.ndarray:
     import jax
 
     from jaxrl_sentinel.envs import brax
+    from jaxrl_sentinel.suites import base, registry
     from jaxrl_sentinel.suites.brax.setup import has_own_physics
 
-    env = brax.load("inverted_pendulum", "spring" if has_own_physics() else "mjx")
+    if library == "brax":
+        env = brax.load("inverted_pendulum", "spring" if has_own_physics() else "mjx")
+    else:
+        env = cast(base.Loaded, registry.find(library)().load(_ADAPTED[library], base.Request())).env
     state, _ = env.reset(jax.random.key(0))
-    return np.asarray(env.step(state, jax.numpy.ones(1))[1].obs)
+    return np.asarray(env.step(state, env.spec.actions.idle() + 1)[1].obs)
 
 
 def _step_pool(library: str) -> np.ndarray:
@@ -122,7 +127,7 @@ def _finding(library: str, process: subprocess.Popen[str] | None, deadline: floa
         _, errors = process.communicate(timeout=max(deadline - time.monotonic(), 1))
     except subprocess.TimeoutExpired:
         remedy = "Run this again on an idle machine. If it still hangs, reinstall the library."
-        slow_to_compile = library == "brax"
+        slow_to_compile = library in ("brax", *_ADAPTED)
         return Finding(library, "warn" if slow_to_compile else "fail", f"no step in {_SECONDS:.0f} s", remedy)
     if process.returncode == 0 and library == "brax" and not has_own_physics():
         return Finding(library, "ok", "resets and steps on MJX; its other backends need MuJoCo 3")

@@ -38,6 +38,8 @@ def names_code(value: object) -> bool:
 
 def label(thing: object) -> str:
     """What to call an environment, a class or a function in a message."""
+    if type(thing) is tuple and thing:  # an environment and its parameters
+        return label(thing[0])
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
 
 

@@ -20,10 +20,19 @@ def examine(capsys):
 
 def test_a_sound_machine_passes(capsys, monkeypatch):
     monkeypatch.setattr(installation, "_SECONDS", 600)
+    monkeypatch.setattr(installation, "_LIBRARIES", ("gymnasium", "envpool", "brax"))  # the rest are `long`
     status, checks = examine(capsys)
     assert status == 0, checks
     passed = ("matmul", "scatter", "collectives", "envpool", "gymnasium")
     assert {checks[name]["status"] for name in passed} == {"ok"}
+
+
+@pytest.mark.long
+def test_gymnax_jumanji_and_pgx_take_a_step(monkeypatch):
+    monkeypatch.setattr(installation, "_SECONDS", 600)
+    monkeypatch.setattr(installation, "_LIBRARIES", ("gymnax", "jumanji", "pgx"))
+    with installation.simulators_started() as findings:
+        assert [finding.detail for finding in findings] == ["resets and steps"] * 3
 
 
 def test_a_broken_install_is_reported_without_a_traceback(tmp_path):

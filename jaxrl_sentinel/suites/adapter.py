@@ -153,7 +153,7 @@ class AdaptedSuite(Suite):
         return True
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        self._require_known(env)
+        self.require_known(env)
         preset: Preset = {"episode_length": None, "num_eval_envs": 64}
         if algo == "ppo":
             preset |= _PPO
@@ -162,7 +162,7 @@ class AdaptedSuite(Suite):
         return preset
 
     def load(self, env: UserObject, request: Request) -> Loaded:
-        self._require_known(env)
+        self.require_known(env)
         loaded = self.make(env, request)
         limit, asked = loaded.env.time_limit, request.episode_length
         if limit and asked and asked > limit:
@@ -174,8 +174,8 @@ class AdaptedSuite(Suite):
         return loaded._replace(settings={"episode_length": limit or NO_LIMIT}, source=None)
 
     def render(self, env: Adapter, policy: Policy, path: Path, seed: int, steps: int) -> None:
-        video.save(frames.on_device(env, policy, seed, steps, lambda state: env.frame(state.own)), path, 12.5)
+        video.save(frames.on_device(env, policy, seed, steps, lambda state: env.frame(state.own)), path)
 
-    def _require_known(self, env: UserObject) -> None:
+    def require_known(self, env: UserObject) -> None:
         if is_name(env) and env not in self.names():
             raise unknown(f"{self.title} environment", env, self.names())

@@ -156,12 +156,14 @@ class GymnaxEnv(Adapter):
         space = self.unwrapped.action_space(self.params)
         given = tuple(action) if hasattr(space, "spaces") else action.reshape(space.shape)
         result = self.unwrapped.step(key, state, given, self.params)
-        if len(result) != 6:
+        obs, state, reward, *ends, info = result
+        if len(ends) == 1 and "truncated" in info:  # the five values of gymnax 0.x
+            ends = [ends[0] & (info["terminated"] | ~info["truncated"]), ends[0]]
+        if len(ends) != 2:
             raise UsageError(
                 f"{type(self.unwrapped).__name__}.step gives {len(result)} values, so a time limit cannot be "
-                "told from a real end. It must give gymnax's six, or else pass the environment without it."
+                "told from a real end. It must give obs, state, reward, terminated, truncated and info."
             )
-        obs, state, reward, terminated, truncated, info = result
         if self._has_own_step and _NOT_RESET not in info:
             if "final_observation" not in info:
                 raise UsageError(
@@ -169,7 +171,7 @@ class GymnaxEnv(Adapter):
                     "info['final_observation']. Add that, or define step_env in its place."
                 )
             obs = info["final_observation"]
-        reward, terminated, truncated = map(jnp.squeeze, (reward, terminated, truncated))
+        reward, terminated, truncated = map(jnp.squeeze, (reward, *ends))
         if self._has_horizon:
             terminated = jnp.logical_or(terminated, truncated)
         return state, TimeStep(obs, reward, terminated), truncated

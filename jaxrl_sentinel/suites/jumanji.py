@@ -25,7 +25,7 @@ from jaxrl_sentinel.suites.base import Loaded, Request, inherits, is_name
 _MOST_VALUES = 40
 """An integer with more values than this is read as a quantity, and is not one-hot."""
 
-_WITH_A_REWARD_EACH = ("Connector-v3", "LevelBasedForaging-v0", "SearchAndRescue-v0")
+_WITH_A_REWARD_EACH = {"Connector-v3", "LevelBasedForaging-v0", "SearchAndRescue-v0"}
 
 
 class Jumanji(AdaptedSuite):
@@ -36,10 +36,12 @@ class Jumanji(AdaptedSuite):
         return inherits(kind, "jumanji.env", "Environment")
 
     def names(self) -> Sequence[str]:
-        return sorted(library().registered_environments())
+        return sorted(library().registered_environments() - _WITH_A_REWARD_EACH)
 
-    def details(self, name: str) -> dict[str, object]:
-        return {"supported": name not in _WITH_A_REWARD_EACH}
+    def require_known(self, env: UserObject) -> None:
+        if is_name(env) and env in _WITH_A_REWARD_EACH:
+            raise self._refusal(env)
+        super().require_known(env)
 
     def make(self, env: UserObject, request: Request) -> Loaded:
         label, jumanji = user_code.label(env), library()
@@ -55,13 +57,15 @@ class Jumanji(AdaptedSuite):
         if not self.recognizes(type(made)):
             raise UsageError(f"{label} gives a {type(made).__name__}, not a jumanji.Environment.")
         if made.reward_spec.shape:
-            others = [name for name in self.names() if name not in _WITH_A_REWARD_EACH]
-            raise UsageError(
-                f"{label} gives a reward to each of several agents, and training needs one reward. To train "
-                "one policy on their sum, pass it inside jumanji.wrappers.MultiToSingleWrapper. These "
-                f"train as they are: {', '.join(others)}."
-            )
+            raise self._refusal(label)
         return loaded._replace(env=JumanjiEnv(made, request.dtype), code=tuple(layers(made)))
+
+    def _refusal(self, label: str) -> UsageError:
+        return UsageError(
+            f"{label} gives a reward to each of several agents, and training needs one reward. To train one "
+            "policy on their sum, pass it inside jumanji.wrappers.MultiToSingleWrapper. These train as they "
+            f"are: {', '.join(self.names())}."
+        )
 
 
 def library() -> ModuleType:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +27,20 @@ class Pgx(AdaptedSuite):
         return inherits(kind, "pgx.core", "Env")
 
     def names(self) -> Sequence[str]:
-        return [*library().available_envs(), "bridge_bidding"]
+        return [name for name in library().available_envs() if name == "2048" or name.startswith("minatar-")]
 
-    def details(self, name: str) -> dict[str, object]:
-        return {"supported": _is_for_one(name)}
+    def require_known(self, env: UserObject) -> None:
+        if is_name(env) and env not in self.names() and env in get_args(library().EnvId):
+            raise self._refusal(env)
+        super().require_known(env)
 
     def preset(self, env: str, algo: str, accelerator: bool) -> Preset:
-        general = super().preset(env, algo, accelerator)
-        if is_name(env) and not _is_for_one(env):
-            raise self._refusal(env)
         # MinAtar has no time limit, and a player who stays at the surface in Seaquest never loses.
-        return general | ({"episode_length": 10_000} if env.startswith("minatar-") else {})
+        limit = {"episode_length": 10_000} if env.startswith("minatar-") else {}
+        return super().preset(env, algo, accelerator) | limit
 
     def make(self, env: UserObject, request: Request) -> Loaded:
         label = user_code.label(env)
-        if is_name(env) and not _is_for_one(env):
-            raise self._refusal(env)
         loaded = construction.construct(
             type(library().make(env)) if is_name(env) else env, self.config.env_config
         )
@@ -54,16 +53,12 @@ class Pgx(AdaptedSuite):
     def _refusal(self, label: str) -> UsageError:
         return UsageError(
             f"{label} is a game for two players or more, which needs self-play or an opponent. Only games "
-            f"for one player are supported: {', '.join(filter(_is_for_one, self.names()))}."
+            f"for one player are supported: {', '.join(self.names())}."
         )
 
 
 def library() -> ModuleType:
     return import_extra("pgx", "pgx")
-
-
-def _is_for_one(name: str) -> bool:
-    return name == "2048" or name.startswith("minatar-")
 
 
 class PgxEnv(Adapter):

@@ -173,9 +173,64 @@ def test_a_mistake_is_named(first, later, spec, message):
         CheckedEnv(Mistaken())
 
 
-def test_a_check_does_not_play_illegal_actions():
-    report = js.check_env(Doors())
-    assert "ends_at_once" in report.unchecked and "mask" in report.note
+class Trapdoors(js.Env):
+    """One combination of twelve is legal, and any other is fatal. With `is_doomed`, so is that one."""
+
+    spec = js.Spec((1,), (3, 4), True, joint=True)
+
+    def __init__(self, is_doomed=False):
+        self.floor = 1.0 if is_doomed else -1.0
+
+    def reset(self, key, height=0.0):
+        key, door_key = jax.random.split(key)
+        mask = (jnp.arange(12) == jax.random.randint(door_key, (), 0, 12)).reshape(3, 4)
+        return (key, mask, height), js.TimeStep(jnp.full(1, height), action_mask=mask)
+
+    def step(self, state, action):
+        key, mask, height = state
+        height += jnp.where(mask[action[0], action[1]], 0.1, -5.0)
+        state, step = self.reset(key, height)
+        return state, step._replace(terminated=height < self.floor)
+
+
+def test_a_check_plays_legal_actions():
+    report = js.check_env(Trapdoors())
+    assert not report.findings and not report.unchecked
+    assert [finding.kind for finding in js.check_env(Trapdoors(is_doomed=True)).findings] == ["ends_at_once"]
+
+
+def test_a_joint_choice_is_numbered_as_numpy_does():
+    actions = js.Spec((1,), (3, 1, 4), True, low=[0, 5, -1], joint=True).actions
+    expected = np.transpose(np.unravel_index(np.arange(12), (3, 1, 4))) + np.array([0, 5, -1])
+    np.testing.assert_array_equal(actions.scaled(jnp.arange(12)), expected)
+
+
+def test_a_tuple_of_masks_in_a_dictionary_can_be_ignored():
+    class Paired(js.Env):
+        spec = js.Spec({"x": (1,), "action_mask": ((2,), (3,))}, (2, 3), True)
+
+        def reset(self, key):
+            mask = jnp.array([True, False]), jnp.array([False, True, True])
+            return 0, js.TimeStep({"x": jnp.full(1, 7.0), "action_mask": mask})
+
+        def step(self, state, action):
+            return self.reset(None)
+
+    env, key = CheckedEnv(Paired()), jax.random.key(0)
+    assert env.spec.masked and env.reset(key)[1].obs.tolist() == [7, 1, 0, 0, 1, 1]
+    env = env.without_masks()
+    assert not env.spec.masked and env.reset(key)[1].obs.tolist() == [1, 0, 0, 1, 1, 7]
+
+
+@pytest.mark.long
+def test_a_mask_that_is_empty_at_reset_is_a_fault_unless_it_is_meant(tmp_path):
+    env = Doors(stuck_at=0)
+    with pytest.raises(js.TrainingFault, match="no legal action after its reset"):
+        js.train(env, out=tmp_path / "fault", **TINY)
+    env.spec = env.spec._replace(empty_masks=True)
+    js.train(env, out=tmp_path / "meant", **TINY)
+    js.train("Maze-v0", library="envpool", steps=4096, num_evals=2, num_eval_envs=64, out=tmp_path / "maze")
+    assert summary(tmp_path / "meant")["status"] == summary(tmp_path / "maze")["status"] == "finished"
 
 
 class HostDoors(gymnasium.Env):

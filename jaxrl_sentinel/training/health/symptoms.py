@@ -176,7 +176,8 @@ def observations(window: Window, stuck: bool) -> str | None:
             f"The observations {window.name_observations(offset)} vary only in their last digits. Subtract "
             "their offset in the environment, before they are rounded."
         )
-    if stuck and not varies.all():
+    spec = window.algorithm.spec
+    if stuck and not varies.all() and not (spec.boards or spec.choices):  # where some cells are always empty
         return (
             f"The observations {window.name_observations(~varies)} do not change. If the policy needs them, "
             "check that the environment's step updates them."

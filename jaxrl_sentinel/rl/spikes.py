@@ -53,12 +53,18 @@ def usual_range(
 
     def peel(before: tuple[Range, Array]) -> tuple[Range, Array]:
         """Spikes of very different sizes come off one size at a time."""
-        (low, high), near = before[0], rows
+        low, high = before[0]
         held = jnp.clip(x, low, high)
-        for share in (2, 10, _TIMES_THE_REST):  # the first middles are pulled towards the spikes
+
+        def narrow(so_far: tuple[Array, Array], share: Array) -> tuple[tuple[Array, Array], None]:
+            near = so_far[0]
             middle = lax.psum((held / jnp.maximum(count(near), 1)).sum(0, where=near), axis_name)
             reach = jnp.maximum(high - middle, middle - low)
-            near = rows & (jnp.abs(held - middle) <= reach / share)
+            return (rows & (jnp.abs(held - middle) <= reach / share), reach), None
+
+        # The first middles are pulled towards the spikes. A Python loop would compile this three times.
+        shares = jnp.array([2, 10, _TIMES_THE_REST], x.dtype)
+        (near, reach), _ = lax.scan(narrow, (rows | jnp.zeros_like(held, bool), high - low), shares)
         rest, total = extremes(held, near), count(rows)
         far, needed = total - count(near), jnp.where(rest.high > rest.low, least, ABSURD)
         found = (far > 0) & (far <= _LARGEST_SHARE * total) & (reach >= needed)

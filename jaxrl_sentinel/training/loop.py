@@ -4,6 +4,7 @@ It advances one run, or several seeds that share a program. A fault ends only th
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxrl_sentinel.algorithms.state import State
@@ -19,10 +20,12 @@ from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
 from jaxrl_sentinel.training.processes import watchdog
 from jaxrl_sentinel.training.processes.stopping import Stopper
-from jaxrl_sentinel.training.settings.schedule import Schedule
+from jaxrl_sentinel.training.settings.schedule import Schedule, is_default_interval
 from jaxrl_sentinel.training.sinks.base import Row, Sink
 from jaxrl_sentinel.training.storage.recorder import Recorder
 from jaxrl_sentinel.training.storage.run_folder import RunFolder, Status
+
+_MOST_TIME_SAVING = 0.1
 
 
 class _Abandoned(Exception):
@@ -51,6 +54,8 @@ class _Loop:
 
     def __init__(self, runs: Sequence["Run"]) -> None:
         self.runs, self.job, self.stopper = runs, runs[0].job, runs[0].stopper
+        self.rations_saving = self.job.seeds_at_once > 1 and is_default_interval(self.job.settings.to_dict())
+        self.no_saving_until = 0.0
 
     @property
     def sound(self) -> list["Run"]:
@@ -101,9 +106,18 @@ class _Loop:
             self.for_each(accepted, Run.report)
             if self.stopper.must_stop(each[0].polled):
                 return
-            self.for_each(accepted, Run.save_if_due)
+            self.save_if_due(accepted)
             if len(accepted) < len(runs) or any(run.fault for run in runs):
                 return
+
+    def save_if_due(self, runs: Sequence["Run"]) -> None:
+        """Many seeds of a small task can take longer to save than to train, so by default it is rationed."""
+        due = [run for run in runs if run.schedule.saves(run.done) and run.done < run.schedule.total]
+        began = time.monotonic()
+        if due and not (self.rations_saving and began < self.no_saving_until):
+            # "interrupted" is what the summary should say if the process dies.
+            self.for_each(due, lambda run: run.save("interrupted"))
+            self.no_saving_until = began + (time.monotonic() - began) / _MOST_TIME_SAVING
 
     def for_each(self, runs: Sequence["Run"], action: Callable[["Run"], None]) -> None:
         for run in runs:
@@ -250,10 +264,6 @@ class Run:
     def abandon_on_a_signal(self) -> None:
         if self.stopper.abandons_work:
             raise _Abandoned
-
-    def save_if_due(self) -> None:
-        if self.schedule.saves(self.done) and self.done < self.schedule.total:
-            self.save("interrupted")  # which is what the summary should say if the process dies
 
     def save(self, status: Status) -> None:
         if buffers.is_in_use(self.state):  # by the next update, which may hang

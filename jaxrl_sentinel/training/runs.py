@@ -72,9 +72,16 @@ def start(
 
 @contextlib.contextmanager
 def new_job(
-    env: UserObject, given: Mapping[str, Any], sink: Sink, unused: Callable[[Any, str], list[RunFolder]]
+    env: UserObject,
+    given: Mapping[str, Any],
+    sink: Sink,
+    unused: Callable[[Any, str], list[RunFolder]],
+    traces: bool = True,
 ) -> Iterator[tuple[Job, list[RunFolder]]]:
-    """The traced job, and the folders that `unused(out, env)` finds for it. Nothing has been written."""
+    """The job, and the folders that `unused(out, env)` finds for it. Nothing has been written.
+
+    Tracing finds bad input, so unless this `traces`, the caller must before it writes.
+    """
     values = over_their_file(given)
     out, membership = values.pop("out", None), Membership.take_from(values)
     if not isinstance(out, str | os.PathLike | None) or out == "":
@@ -91,7 +98,8 @@ def new_job(
             job = stack.enter_context(launch.create(settings, processes, sink))
             init_from.attach(job, sink)
             sink.phase("compiling")
-            job.trace()
+            if traces:
+                job.trace()
             with blaming(type(job.algorithm)):
                 privileged.require_unread(job.algorithm)
         yield job, list(map(RunFolder, paths))

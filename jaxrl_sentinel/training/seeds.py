@@ -115,7 +115,7 @@ def start(env: UserObject, seeds: Any, given: Mapping[str, Any], sinks: Broadcas
     def unused(out: Any, name: str) -> list[RunFolder]:
         return RunFolder.unused_for_seeds(out, name, seeds)
 
-    with runs.new_job(env, values | {"seed": seeds[0]}, sinks, unused) as (job, folders):
+    with runs.new_job(env, values | {"seed": seeds[0]}, sinks, unused, traces=False) as (job, folders):
         _train(job, sweep, dict(zip(seeds, folders, strict=True)), set(), sinks, on_end)
 
 

@@ -11,7 +11,7 @@ import pytest
 import jaxrl_sentinel as js
 from jaxrl_sentinel.cli.main import main
 from jaxrl_sentinel.envs.rarely import SEEDS, rarely
-from jaxrl_sentinel.training import seeds
+from jaxrl_sentinel.training import loop, seeds
 from jaxrl_sentinel.training.jobs import memory
 from jaxrl_sentinel.training.jobs.stacked import StackedJob
 from jaxrl_sentinel.training.storage import store
@@ -215,11 +215,36 @@ def test_an_error_in_progress_fn_saves_every_seed(whole, tmp_path):
     assert kept == [1, 1, 1]
 
 
+def test_by_default_a_checkpoint_is_left_out_if_saving_would_take_too_long(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_MOST_TIME_SAVING", 1e-9)
+    js.train_seeds(Point, range(3), out=tmp_path, **FIVE | {"checkpoint_every": None})
+    assert {int(path.name) for path in tmp_path.glob("seed-*/checkpoints/*")} == {STEPS, 4 * STEPS}
+
+
 def test_seeds_that_do_not_fit_in_memory_train_in_turn(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(memory, "room_for_seeds", lambda mesh: 1000)
     js.train_seeds(Point, range(3), out=tmp_path, **QUICK)
     assert summary(tmp_path / "seed-2")["sweep"]["at_once"] == 1
     assert capsys.readouterr().err.count("because two would not fit in memory") == 1
+
+
+class Unbatchable(Averager):
+    def learn(self, mean, batch, keys):
+        return jax.pure_callback(np.negative, mean, mean), {}
+
+
+class Wrong(Averager):
+    def learn(self, mean, batch, keys):
+        return mean[0], {}
+
+
+def test_an_update_that_vmap_refuses_trains_in_turn_and_a_wrong_one_writes_nothing(tmp_path, capsys):
+    settings = QUICK | {"out": tmp_path, "steps": 1, "devices": 1, "run_evals": False}
+    with pytest.raises(ValueError, match="must keep the learner's structure"):
+        js.train_seeds(Point, range(2), **settings | {"algo": Wrong})
+    assert not list(tmp_path.iterdir())
+    assert len(js.train_seeds(Point, range(2), **settings | {"algo": Unbatchable})) == 2
+    assert "one after another, because vmap fails on the update" in capsys.readouterr().err
 
 
 @pytest.mark.long

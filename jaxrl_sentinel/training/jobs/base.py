@@ -74,7 +74,7 @@ class Job(abc.ABC):
         self.mesh = devices.mesh_of(devices.choose(settings.run.devices))
         self.watchdog = processes.watchdog(settings.run.stall_timeout, self.mesh)
         blamed = {name: blaming(type(algorithm))(trace) for name, trace in self._tracers().items()}
-        self.programs = Programs(blamed, run_once=("init",))
+        self.programs = Programs(blamed, self._compiler_options)
 
     @classmethod
     @abc.abstractmethod
@@ -157,6 +157,10 @@ class Job(abc.ABC):
     def policy(self, state: State) -> Policy:
         """With its weights on the host."""
         return self.algorithm.policy(jax.device_get(state.learner))
+
+    def _compiler_options(self, program: str) -> Mapping[str, str | int | bool]:
+        """What runs only once is optimised less, so that it compiles sooner."""
+        return quick_options() if program == "init" else {}
 
     def _tracers(self) -> dict[str, Callable[[], jax.stages.Traced]]:
         def trace_init() -> jax.stages.Traced:
@@ -350,17 +354,17 @@ def seeded_key(seed: int, stream: int) -> jax.Array:
 
 
 class Programs:
-    """Each is traced and compiled once, by name. `tracers` give what `jax.jit(f).trace` does.
-
-    On a CPU, those that `run_once` are optimised less, so that they compile sooner.
-    """
+    """Each is traced and compiled once, by name. `tracers` give what `jax.jit(f).trace` does."""
 
     def __init__(
-        self, tracers: Mapping[str, Callable[[], jax.stages.Traced]], run_once: tuple[str, ...]
+        self,
+        tracers: Mapping[str, Callable[[], jax.stages.Traced]],
+        options: Callable[[str], Mapping[str, str | int | bool]],
     ) -> None:
-        self._tracers, self._run_once = tracers, run_once
+        self._tracers, self._options = tracers, options
         self._traced: dict[str, jax.stages.Traced] = {}
         self._compiled: dict[str, jax.stages.Compiled] = {}
+        self._under_way: dict[str, Background[jax.stages.Compiled]] = {}
 
     def __getitem__(self, name: str) -> jax.stages.Compiled:
         self.compile(name)
@@ -380,7 +384,8 @@ class Programs:
         if not missing:
             return
         try:
-            started = {name: self._start(name) for name in missing}
+            self.start(*missing)
+            started = {name: self._under_way.pop(name) for name in missing}
             for work in started.values():
                 for _ in work.waiting():
                     if meanwhile is not None:
@@ -397,7 +402,12 @@ class Programs:
         """
         self._traced.clear()
         self._compiled.clear()
+        self._under_way.clear()
 
-    def _start(self, name: str) -> Background[jax.stages.Compiled]:
-        options = (quick_options() or None) if name in self._run_once else None
-        return Background("the compiler", functools.partial(self.traced(name).lower().compile, options))
+    def start(self, *names: str) -> None:
+        """Begins to compile these, and does not wait."""
+        for name in names:
+            if name not in self._compiled and name not in self._under_way:
+                options = dict(self._options(name)) or None
+                work = functools.partial(self.traced(name).lower().compile, options)
+                self._under_way[name] = Background("the compiler", work)

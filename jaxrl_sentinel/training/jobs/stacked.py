@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.algorithms.state import AXIS, State, Update
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.host.trajectories import Trajectories
@@ -22,10 +23,13 @@ from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.jobs import memory
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.jobs.on_device import DeviceJob
+from jaxrl_sentinel.upstream import quick_options
 
 MOST_SEEDS = 64
 """Each holds files open, and perhaps a run in W&B."""
 
+_SMALL_STEP = 1000
+"""Equations of an environment beside which the networks take most of the time."""
 _OWNERS = "owners"
 """The mesh's axis along which devices hold different seeds."""
 _STATE: Any = State(jax.P(_OWNERS), jax.P(_OWNERS), jax.P(_OWNERS, AXIS))  # type: ignore[arg-type]
@@ -52,7 +56,9 @@ class StackedJob(DeviceJob):
 
     def share_that_fits(self) -> float:
         """Of its seeds, in memory. This compiles the step."""
-        self.check_logic()  # which can go on meanwhile
+        self.programs.start("step")
+        self.check_logic()  # these two go on meanwhile
+        self._alone.trace()
         self.compile_to_begin()
         use = self.programs["step"].memory_analysis()
         if use is None:  # the backend does not say
@@ -69,7 +75,8 @@ class StackedJob(DeviceJob):
         record = jax.tree.map(
             lambda x: jax.device_put(np.asarray(x)[self.row]), update._replace(learner=None)
         )
-        return self.own(result), record._replace(learner=self.own_learner(update.learner))
+        proposed = self.own(update.learner, self.template.learner)
+        return self.own(result, self.template), record._replace(learner=proposed)
 
     def step_all(self, stack: State, batch: Trajectories | None) -> tuple[State, Update]:
         return super().step(stack, batch)
@@ -79,24 +86,18 @@ class StackedJob(DeviceJob):
         filler, owners = next(iter(states.values())), self._whole_mesh.shape[_OWNERS]
         rows = [states.get(row, filler) for row in range(self.seeds_at_once)]
 
-        def stack(like: jax.ShapeDtypeStruct, *leaves: jax.Array) -> jax.Array:
+        def pieces(*leaves: jax.Array) -> list[np.ndarray]:
             shards = np.array([_shards(leaf, self.mesh.devices) for leaf in leaves]).swapaxes(0, 1)
-            pieces = [each for owned in np.split(shards, owners, axis=1) for each in owned]
-            return _assembled(pieces, like, leaves[0])
+            return [each for owned in np.split(shards, owners, axis=1) for each in owned]
 
-        return jax.tree.map(stack, self._stack_template, *rows)
+        return _assembled(self._stack_template, list(map(pieces, *map(jax.tree.leaves, rows))), filler)
 
-    def own(self, stack: State) -> State:
-        """This seed's state. Replicas that have diverged stay so."""
-        return jax.tree.map(self._own_leaf, self.template, stack)
-
-    def own_learner(self, stack: PyTree) -> PyTree:
-        return jax.tree.map(self._own_leaf, self.template.learner, stack)
-
-    def _own_leaf(self, like: jax.ShapeDtypeStruct, stack: jax.Array) -> jax.Array:
+    def own(self, stack: PyTree, like: PyTree) -> PyTree:
+        """This seed's row of a state or its learner, `like` the template. Diverged replicas stay so."""
         owner, row = divmod(self.row, self.seeds_at_once // self._whole_mesh.shape[_OWNERS])
-        pieces = [shard[row].copy() for shard in _shards(stack, self._whole_mesh.devices[owner])]
-        return _assembled(pieces, like, stack)
+        places = self._whole_mesh.devices[owner]
+        pieces = [[x[row, ...].copy() for x in _shards(leaf, places)] for leaf in jax.tree.leaves(stack)]
+        return _assembled(like, pieces, stack)
 
     @functools.cached_property
     def _stack_template(self) -> State:
@@ -106,6 +107,14 @@ class StackedJob(DeviceJob):
         return jax.tree.map(
             stacked, self.template, devices.shardings(self.template, self._whole_mesh, _STATE)
         )
+
+    def _compiler_options(self, program: str) -> Mapping[str, str | int | bool]:
+        """On a CPU, LLVM's last level adds a third to the compilation, and helps only a large simulator."""
+        usual, env = super()._compiler_options(program), self.algorithm.envs.env
+        size = sum(1 for _ in jaxprs.equations(jaxprs.split(env.traced_step.jaxpr)[0]))
+        if usual or size > _SMALL_STEP or not quick_options():
+            return usual
+        return {"xla_backend_optimization_level": 2}
 
     def _tracers(self) -> dict[str, Callable[[], jax.stages.Traced]]:
         def trace_step() -> jax.stages.Traced:
@@ -118,39 +127,39 @@ class StackedJob(DeviceJob):
 
 @contextlib.contextmanager
 def for_seeds(job: Job, count: int, most: int) -> Iterator[Job]:
-    """A job that trains up to `most` of `count` seeds at once, or else `job` itself, for one at a time."""
-    if not isinstance(job, DeviceJob) or min(count, most) == 1:
-        yield job
-        return
-    most, reason = min(most, MOST_SEEDS), _obstacle(job)
-    while reason is None:
+    """A traced job for up to `most` of `count` seeds at once. For one at a time, it is `job` itself."""
+    most, reason = min(count, most, MOST_SEEDS), None
+    while most > 1 and isinstance(job, DeviceJob):
         stacked = StackedJob(job, _evenly(count, most))
         with contextlib.closing(stacked.programs):
-            try:
-                stacked.trace()
-            except Exception as error:  # though the step traces without `vmap`
-                reason = f"vmap fails on the update ({str(error.__cause__ or error).splitlines()[0]})"
-                break
-            share = stacked.share_that_fits()
+            reason = _obstacle(stacked)
+            share = 0 if reason else stacked.share_that_fits()
             if share >= 1:
                 with memory.explained(stacked):
                     yield stacked
                 return
-        most = int(stacked.seeds_at_once * share)
-        reason = "two would not fit in memory" if most < 2 else None
-    note = f"The seeds train one after another, because {reason}."
-    job.loaded = job.loaded._replace(notes=(*job.loaded.notes, note))
+        most, reason = int(stacked.seeds_at_once * share), reason or "two would not fit in memory"
+    with job.processes.together():
+        job.trace()
+    if reason:
+        note = f"The seeds train one after another, because {reason}."
+        job.loaded = job.loaded._replace(notes=(*job.loaded.notes, note))
     yield job
 
 
-def _obstacle(job: Job) -> str | None:
+def _obstacle(job: StackedJob) -> str | None:
     if job.processes.count > 1:
         return "there are several processes"
     if job.settings.run.debug_nans:
         return "debug_nans could not tell whose NaN it found"
-    if job.trace().jaxpr.effects:
-        return "the update has a side effect, such as jax.debug.print"
-    return None
+    try:
+        # They compile on a core that tracing leaves idle.
+        job.programs.start("init", *(["play"] if job.settings.run.run_evals else []))
+        step = job.trace()
+    except Exception as error:  # if the step fails without `vmap` too, that error is the one to be raised
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        return f"vmap fails on the update ({cause})"
+    return "the update has a side effect, such as jax.debug.print" if step.jaxpr.effects else None
 
 
 def _evenly(count: int, most: int) -> int:
@@ -164,9 +173,15 @@ def _shards(array: jax.Array, places: Iterable[jax.Device]) -> list[np.ndarray]:
     return [np.asarray(held[device]) for device in places]
 
 
-def _assembled(pieces: Sequence[np.ndarray], like: jax.ShapeDtypeStruct, source: jax.Array) -> jax.Array:
-    """From a piece for each device of `like`. If they are of keys, `source` says of what kind."""
-    shape = (*like.shape, *pieces[0].shape[like.ndim :])
-    placed = jax.device_put(list(pieces), list(like.sharding.mesh.devices.flat))
-    raw = jax.make_array_from_single_device_arrays(shape, like.sharding, placed)
-    return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(source)) if is_key(source) else raw
+def _assembled(template: PyTree, pieces: Sequence[Sequence[np.ndarray]], source: PyTree) -> PyTree:
+    """Each leaf from a piece for each of its devices. `source` says of what kind any keys are."""
+    likes, structure = jax.tree.flatten(template)
+    places = list(likes[0].sharding.mesh.devices.flat)
+    placed = jax.device_put([list(each) for each in pieces], [places] * len(pieces))
+
+    def whole(like: jax.ShapeDtypeStruct, shards: list[jax.Array], original: jax.Array) -> jax.Array:
+        shape = (*like.shape, *shards[0].shape[like.ndim :])
+        raw = jax.make_array_from_single_device_arrays(shape, like.sharding, shards)
+        return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(original)) if is_key(original) else raw
+
+    return jax.tree.unflatten(structure, map(whole, likes, placed, jax.tree.leaves(source)))

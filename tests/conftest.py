@@ -15,8 +15,9 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir(
 os.environ["XDG_CACHE_HOME"] = str(Path(tempfile.gettempdir()) / "jaxrl-sentinel-tests-home")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 if importlib.metadata.version("jaxlib").startswith("0.10."):
-    # XLA's older code generator compiles in a third of the time. Later versions have only the new one.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    # XLA's older code generator, at a lower level, compiles far sooner. Later versions keep their defaults.
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 
 @pytest.fixture(scope="module")

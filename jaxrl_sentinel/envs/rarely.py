@@ -7,8 +7,8 @@ from jaxtyping import Array, Bool
 
 from jaxrl_sentinel.envs.rows import Tree
 
-SEEDS = "seeds"
-"""The name of the `vmap` over seeds."""
+SEEDS = "stacked seeds"
+"""The name of the trainer's `vmap` over seeds. No user's own axis should have it."""
 
 
 def rarely(condition: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:
@@ -18,7 +18,7 @@ def rarely(condition: Bool[Array, ""], compute: Callable[[], Tree], otherwise: T
         return lax.cond(condition, compute, lambda: otherwise)
 
     try:
-        in_any_seed = lax.psum(condition, SEEDS) > 0
+        lax.axis_size(SEEDS)
     except NameError:
         return choose()
-    return lax.cond(in_any_seed, choose, lambda: otherwise)
+    return lax.cond(lax.psum(condition, SEEDS) > 0, choose, lambda: otherwise)

@@ -135,8 +135,7 @@ class ImpalaResNet(nn.Module):
 class BoardCNN(nn.Module):
     """A small network, for a board or for a dictionary that has some.
 
-    Each board has a convolution, and the other entries join them at the dense layer. A running normaliser
-    would treat each cell differently, so large values are compressed in its place.
+    Each board has a convolution, and the other entries join them at the dense layer.
     """
 
     activation: Activation = "auto"
@@ -145,7 +144,6 @@ class BoardCNN(nn.Module):
     def __call__(self, obs: PyTree) -> Float[Array, "N features"]:
         activate, features = function_of(self.activation, auto="relu"), []
         for x in jax.tree.leaves(obs):
-            x = jnp.sign(x) * jnp.log1p(jnp.abs(x))
             if is_board(x.shape[1:]):
                 strides = [-(-side // 16) for side in x.shape[1:3]]  # a large board is no more work
                 window = [2 + stride for stride in strides]

@@ -97,7 +97,6 @@ class ModelFreeConfig(RolloutConfig, AgentConfig):
         else:
             torso, network = "own", own_network(self.network, spec)
         normalize = self.normalize_observations and (torso == "mlp" or spec.observation_dtype != "uint8")
-        normalize = normalize and torso != "board"
         kind = RecurrentAgent if is_recurrent(network) else Agent
         squash, clip = self.distribution != "normal", self.observation_clip
         return kind(spec, network, normalize, bfloat16=self.bfloat16, squash=squash, observation_clip=clip)

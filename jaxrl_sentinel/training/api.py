@@ -129,8 +129,9 @@ def train(
             "file.py:Name" for one.
         progress_fn: called as `progress_fn(env_steps, metrics)` after each evaluation, as in Brax.
         sinks: each is a `js.Sink`, or a function that gets every row as `fn(env_steps, row)`.
-        library: where a named environment comes from: "brax", which is the default, "playground", "envpool"
-            or "gymnasium"; or a subclass of `js.Suite`. For an environment of your own, leave it out.
+        library: where a named environment comes from: "brax", which is the default, "playground", "gymnax",
+            "jumanji", "pgx", "envpool" or "gymnasium"; or a subclass of `js.Suite`. For an environment of
+            your own, leave it out.
         out: the run folder. By default a new one under `runs/`.
         config: a TOML file of settings, such as another run's `config.toml`.
         preset: Whose defaults to use. By default the hardware's.

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -186,7 +188,8 @@ class GymnaxEnv(Adapter):
             return frames.plotted(lambda: env.render(state, self.params))
         if env.name in vis_gym.SUPPORTED_GYM_ENVS:
             require_extra("gymnax", "pygame")
-            return vis_gym.render_gym_frame(env.name, state, self.params)
+            with mock.patch.dict(os.environ, SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy"):
+                return vis_gym.render_gym_frame(env.name, state, self.params)
         shape = env.observation_space(self.params).shape
         if len(shape) not in (2, 3) or min(shape[:2]) < 2:
             raise UsageError(f"gymnax cannot draw {env.name}: it has no render(state, params), and no board.")

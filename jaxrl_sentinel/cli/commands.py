@@ -41,18 +41,19 @@ def train(env: str, json: bool, dry_run: bool, **given: Any) -> bool:
         settings.pop("seed", None)
     if several is None and given["seeds_at_once"] is not None:
         raise UsageError("--seeds-at-once needs --seeds.")
-    if several is None or dry_run:
-        settings.pop("seeds_at_once", None)
+    limit = seeds.take_limit(settings)
+    at_once = {"seeds_at_once": limit} if limit else {}
     if dry_run:
         resolved = runs.dry_run(env, settings, Display())
         if several is not None:
             resolved = {name: x for name, x in resolved.items() if name != "seed"} | {
-                "seeds": seeds.parse(several)
+                "seeds": seeds.parse(several),
+                **at_once,
             }
         _print(tables.as_json(resolved) if json else tomli_w.dumps(resolved).rstrip())
         return True
     if several is not None:
-        return _follow_seeds(functools.partial(seeds.start, env, several, settings), json)
+        return _follow_seeds(functools.partial(seeds.start, env, several, settings | at_once), json)
     return _follow(lambda display: runs.start(env, settings, Broadcast(display)), json)
 
 
@@ -216,12 +217,12 @@ def _follow(training: Callable[[Display], runs.Result], json: bool) -> bool:
 def _follow_seeds(sweep: Callable[[Broadcast, seeds.OnEnd], None], json: bool) -> bool:
     summaries: list[dict[str, Any]] = []
     lines: list[str] = []
-    finished: list[bool] = []
+    outcomes: list[seeds.Outcome] = []
 
     def note(seed: int, run_dir: Path, outcome: seeds.Outcome) -> None:
         summary = {"seed": seed} | _summary(run_dir)
         summaries.append(summary)
-        finished.append(isinstance(outcome, runs.Result))
+        outcomes.append(outcome)
         if isinstance(outcome, runs.Result):
             lines.append(f"Seed {seed} finished {_describe(outcome, summary)}.")
         else:
@@ -234,7 +235,10 @@ def _follow_seeds(sweep: Callable[[Broadcast, seeds.OnEnd], None], json: bool) -
         parent = Path(summaries[0]["run_dir"]).parent
         lines.append(f"To compare them, run: jaxrl-sentinel report {parent}")
         _print(summaries if json else "\n".join(lines))
-    return all(finished)
+    for outcome in outcomes:
+        if isinstance(outcome, UsageError):
+            raise outcome
+    return all(isinstance(outcome, runs.Result) for outcome in outcomes)
 
 
 @contextlib.contextmanager

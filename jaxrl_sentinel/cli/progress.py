@@ -72,7 +72,7 @@ class Display(Console):
     def phase(self, name: str) -> None:
         if name == "training" and self._began is None:
             self._began = time.monotonic(), self._figures["env_steps"]
-        self._bar.update(self._task, description=self._label + name)
+        self._bar.update(self._task, description=self._label + name, visible=True)
         if self._bar.disable:
             self._say_once(f"{name}...")
 

@@ -54,15 +54,15 @@ class _OfOneSeed(Attempt):
 
     @functools.cached_property
     def state(self) -> State:  # type: ignore[override]
-        return self._job.own(self._whole.state, self._job.template)
+        return self._job.own(self._whole.state)
 
     @functools.cached_property
     def result(self) -> State:  # type: ignore[override]
-        return self._job.own(self._whole.result, self._job.template)
+        return self._job.own(self._whole.result)
 
     @property
     def proposed(self) -> PyTree:
-        return self._job.own(self._whole.proposed, self._job.template.learner)
+        return self._job.own_learner(self._whole.proposed)
 
 
 def in_step(

@@ -20,7 +20,7 @@ from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.metrics import History, Meter, counted
 from jaxrl_sentinel.training.processes import watchdog
 from jaxrl_sentinel.training.processes.stopping import Stopper
-from jaxrl_sentinel.training.settings.schedule import Schedule, is_default_interval
+from jaxrl_sentinel.training.settings.schedule import Schedule
 from jaxrl_sentinel.training.sinks.base import Row, Sink
 from jaxrl_sentinel.training.storage.recorder import Recorder
 from jaxrl_sentinel.training.storage.run_folder import RunFolder, Status
@@ -32,9 +32,9 @@ class _Abandoned(Exception):
     pass
 
 
-def train(runs: Sequence["Run"]) -> None:
+def train(runs: Sequence["Run"], rations_saving: bool) -> None:
     """Until each run has finished, or has a `fault`."""
-    loop = _Loop(runs)
+    loop = _Loop(runs, rations_saving)
     with contextlib.ExitStack() as stack:
         for run in runs:
             stack.enter_context(contextlib.closing(run.job))
@@ -52,10 +52,9 @@ def train(runs: Sequence["Run"]) -> None:
 class _Loop:
     """Every process takes the same path through it, because it decides only by what all of them know."""
 
-    def __init__(self, runs: Sequence["Run"]) -> None:
+    def __init__(self, runs: Sequence["Run"], rations_saving: bool) -> None:
         self.runs, self.job, self.stopper = runs, runs[0].job, runs[0].stopper
-        self.rations_saving = self.job.seeds_at_once > 1 and is_default_interval(self.job.settings.to_dict())
-        self.no_saving_until = 0.0
+        self.rations_saving, self.no_saving_until = rations_saving, 0.0
 
     @property
     def sound(self) -> list["Run"]:
@@ -111,7 +110,7 @@ class _Loop:
                 return
 
     def save_if_due(self, runs: Sequence["Run"]) -> None:
-        """Many seeds of a small task can take longer to save than to train, so by default it is rationed."""
+        """Many seeds of a small task can take longer to save than to train, so it may be rationed."""
         due = [run for run in runs if run.schedule.saves(run.done) and run.done < run.schedule.total]
         began = time.monotonic()
         if due and not (self.rations_saving and began < self.no_saving_until):

@@ -130,7 +130,9 @@ def dry_run(env: UserObject, given: Mapping[str, Any], sink: Sink) -> dict[str, 
 @caller_state.borrowed()
 def resume(run_dir: PathLike, env: UserObject, given: Mapping[str, Any], sinks: Broadcast) -> Result:
     folder = RunFolder.existing(run_dir)
-    settings = settings_to_resume(folder, env, given, sinks)
+    changes = dict(given)
+    membership = Membership.take_from(changes)
+    settings = settings_to_resume(values_to_resume(folder, changes), env, membership, sinks)
     processes = joining.current()
     with processes.watched(), contextlib.ExitStack() as stack:
         claim(folder, processes, stack, is_new=False)
@@ -138,10 +140,9 @@ def resume(run_dir: PathLike, env: UserObject, given: Mapping[str, Any], sinks: 
         return train_in(folder, job, stored_state(folder, job, sinks), sinks)
 
 
-def settings_to_resume(folder: RunFolder, env: UserObject, given: Mapping[str, Any], sink: Sink) -> Settings:
-    """This joins the other processes, if there are any."""
-    changes = dict(given)
-    membership = Membership.take_from(changes)
+def values_to_resume(folder: RunFolder, changes: Mapping[str, Any]) -> dict[str, Any]:
+    if changes.get("seeds_at_once") is not None:
+        raise UsageError(f"seeds_at_once is for a folder of seeds, and {folder.path} is one run.")
     values = folder.read_settings(changes, may_change=RESUMABLE)
     if (
         changes.get("steps") is not None
@@ -149,6 +150,12 @@ def settings_to_resume(folder: RunFolder, env: UserObject, given: Mapping[str, A
         and schedule.is_default_interval(folder.stored_settings())
     ):
         values["checkpoint_every"] = schedule.default_interval(RunConfig.pick(values).steps)
+    return values
+
+
+def settings_to_resume(
+    values: Mapping[str, Any], env: UserObject, membership: Membership, sink: Sink
+) -> Settings:
     with _joining(membership, values, sink):
         return restore(values, env)
 
@@ -213,7 +220,7 @@ def train_in(folder: RunFolder, job: Job, state: State | None, sinks: Broadcast)
     return outcome
 
 
-def train_together(starts: Sequence[Start]) -> list[Result | TrainingFault]:
+def train_together(starts: Sequence[Start], rations_saving: bool = False) -> list[Result | TrainingFault]:
     """One run, or several seeds whose jobs share a program. Faults are explained once all have ended."""
     first = starts[0].job
     stopper = first.processes.stopper(first.mesh, first.watchdog)
@@ -229,7 +236,7 @@ def train_together(starts: Sequence[Start]) -> list[Result | TrainingFault]:
                 sinks.open(info, job.processes.is_first)
             sinks.phase("compiling")
             runs.append(loop.Run(job, folder, state, diagnoses, sinks, stopper))
-        loop.train(runs)
+        loop.train(runs, rations_saving)
         return [_outcome(run, start.folder) for run, start in zip(runs, starts, strict=True)]
 
 

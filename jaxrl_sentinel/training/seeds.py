@@ -3,27 +3,28 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.aliases import UserObject
 from jaxrl_sentinel.errors import TrainingStalled, UsageError
-from jaxrl_sentinel.schema import Schema, setting
+from jaxrl_sentinel.schema import Schema, setting, settings_of
 from jaxrl_sentinel.training import caller_state, runs
 from jaxrl_sentinel.training.faults.incidents import TrainingFault
 from jaxrl_sentinel.training.jobs import init_from, stacked
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.processes import joining
+from jaxrl_sentinel.training.processes.joining import Membership
 from jaxrl_sentinel.training.resolving import over_their_file
 from jaxrl_sentinel.training.runs import Result
-from jaxrl_sentinel.training.settings.config import RunConfig
+from jaxrl_sentinel.training.settings.config import RESUMABLE, RunConfig
 from jaxrl_sentinel.training.sinks.base import Caller, ProgressFn
 from jaxrl_sentinel.training.sinks.broadcast import Broadcast, Sinks
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
-Outcome = Result | TrainingFault | TrainingStalled
+Outcome = Result | TrainingFault | TrainingStalled | UsageError
 OnEnd = Callable[[int, Path, Outcome], None]
 
 _MOST = 10_000
@@ -36,11 +37,33 @@ class Options(Schema):
     )
 
 
-class _Sweep(NamedTuple):
-    """One launch of several seeds. Each of them keeps it, as `sweep` in its summary."""
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    """The seeds that were launched together. Each of them keeps this, as `sweep` in its summary."""
 
     seeds: list[int]
     at_once: int
+    rations_saving: bool = False
+    resumes: int = 0
+    changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings that those resumes were given. They hold too for a seed that a resume did not reach."""
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self | None:
+        """None for a run in format 1, one with a damaged summary, or one that was copied or renamed."""
+        try:
+            told, seed = folder.read_summary()["sweep"], folder.stored_settings()["seed"]
+            seeds, changes = parse(told["seeds"]), _resumable(told["changes"])
+            sweep = cls(
+                seeds, max(int(told["at_once"]), 1), told["rations_saving"], int(told["resumes"]), changes
+            )
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None
+        return (
+            sweep
+            if seed in seeds and RunFolder(folder.path.parent).of_seed(seed).path == folder.path
+            else None
+        )
 
 
 def train_seeds(
@@ -110,7 +133,7 @@ def start(env: UserObject, seeds: Any, given: Mapping[str, Any], sinks: Broadcas
     if given.get("seed") is not None:
         raise UsageError("Give either seed or seeds.")
     seeds, values = parse(seeds), over_their_file(given)
-    sweep = _Sweep(seeds, _take_limit(values) or len(seeds))
+    sweep = _Sweep(seeds, take_limit(values) or len(seeds), rations_saving="checkpoint_every" not in values)
 
     def unused(out: Any, name: str) -> list[RunFolder]:
         return RunFolder.unused_for_seeds(out, name, seeds)
@@ -124,45 +147,61 @@ def resume(
     path: PathLike, env: UserObject, given: Mapping[str, Any], sinks: Broadcast, on_end: OnEnd
 ) -> None:
     """Continues every seed in the folder, and starts those of their sweeps that have no run yet."""
-    changes, parent = dict(given), RunFolder(path)
-    limit = _take_limit(changes)
-    for sweep, begun in list(_sweeps_in(parent, changes)):
-        settings = runs.settings_to_resume(next(iter(begun.values())), env, changes, sinks)
+    changes, parent = {name: x for name, x in given.items() if x is not None}, RunFolder(path)
+    limit, membership = take_limit(changes), Membership.take_from(changes)
+    for sweep, values, begun in _alike_in(parent, changes):
+        settings = runs.settings_to_resume(values, env, membership, sinks)
+        folders = {seed: parent.of_seed(seed) for seed in sweep.seeds}
+        waiting = {seed: folder for seed, folder in folders.items() if not folder.config.exists()}
+        sweep = _Sweep(
+            seeds=sweep.seeds,
+            at_once=limit or sweep.at_once,
+            rations_saving=sweep.rations_saving and "checkpoint_every" not in changes,
+            resumes=sweep.resumes + 1,
+            changes=sweep.changes | {name: getattr(settings.run, name) for name in _resumable(changes)},
+        )
         with joining.current().watched(), contextlib.ExitStack() as stack:
-            job = runs.job_to_resume(settings, stack, sinks)
-            folders = {seed: parent.of_seed(seed) for seed in sweep.seeds}
-            waiting = {seed: folder for seed, folder in folders.items() if not folder.config.exists()}
-            sweep = sweep._replace(at_once=limit or sweep.at_once)
-            _train(job, sweep, waiting | begun, set(begun), sinks, on_end)
+            _train(
+                runs.job_to_resume(settings, stack, sinks), sweep, waiting | begun, set(begun), sinks, on_end
+            )
 
 
-def _take_limit(values: dict[str, Any]) -> int | None:
+def take_limit(values: dict[str, Any]) -> int | None:
+    """Removes `seeds_at_once`."""
     given = values.pop("seeds_at_once", None)
     return None if given is None else Options.pick({"seeds_at_once": given}).seeds_at_once
 
 
-def _sweeps_in(
-    parent: RunFolder, changes: Mapping[str, Any]
-) -> Iterator[tuple[_Sweep, dict[int, RunFolder]]]:
-    """Each with the folders of those of its seeds that have begun, and still have the same settings."""
-    found: dict[str, tuple[_Sweep | None, dict[int, RunFolder]]] = {}
-    for folder in map(RunFolder.existing, parent.seeds_within()):
-        settings = folder.stored_settings() | {name: x for name, x in changes.items() if x is not None}
-        seed, sweep = RunConfig.pick(settings).seed, _sweep_of(folder)
-        if sweep is not None and (seed not in sweep.seeds or folder.path != parent.of_seed(seed).path):
-            sweep = _Sweep([seed], 1)  # the folder was copied or renamed
-            settings["folder"] = folder.path
-        found.setdefault(repr((sweep, settings | {"seed": None})), (sweep, {}))[1][seed] = folder
-    return ((sweep or _Sweep(list(begun), 1), begun) for sweep, begun in found.values())
+def _resumable(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in values.items() if name in RESUMABLE}
 
 
-def _sweep_of(folder: RunFolder) -> _Sweep | None:
-    """None for a run in format 1, or one with a damaged summary."""
-    try:
-        told = folder.read_summary()["sweep"]
-        return _Sweep(parse(told["seeds"]), max(int(told["at_once"]), 1))
-    except (KeyError, TypeError, ValueError):
-        return None
+class _Alike(NamedTuple):
+    """Seeds of one sweep that will go on with the same settings."""
+
+    sweep: _Sweep
+    values: dict[str, Any]
+    folders: dict[int, RunFolder]
+
+
+def _alike_in(parent: RunFolder, changes: Mapping[str, Any]) -> list[_Alike]:
+    sweeps = {folder: _Sweep.of(folder) for folder in map(RunFolder.existing, parent.seeds_within())}
+    by_age = sorted(filter(None, sweeps.values()), key=lambda sweep: sweep.resumes)
+    newest, found = {tuple(sweep.seeds): sweep for sweep in by_age}, dict[str, _Alike]()
+    for folder, own in sweeps.items():
+        sweep = own and newest[tuple(own.seeds)]
+        missed = sweep.changes if sweep and own and own.resumes < sweep.resumes else {}
+        values = runs.values_to_resume(folder, {**missed, **changes})
+        run = RunConfig.pick(values)
+        others = {name: x for name, x in values.items() if name not in settings_of(RunConfig)}
+        key = repr((sweep, dataclasses.replace(run, seed=0), others))
+        if key in found and run.seed in found[key].folders:  # a copy of a folder
+            key += str(folder.path)
+        alike = found.setdefault(key, _Alike(sweep or _Sweep([], 1), values, {}))
+        alike.folders[run.seed] = folder
+        if sweep is None:
+            alike.sweep.seeds.append(run.seed)
+    return list(found.values())
 
 
 def _train(
@@ -176,30 +215,36 @@ def _train(
     """A seed's place in the sweep gives its group and its row, so a resume makes the same program."""
     with stacked.for_seeds(alone, len(sweep.seeds), sweep.at_once) as shared:
         size = shared.seeds_at_once
-        facts = {"sweep": sweep._replace(at_once=size)._asdict()}
+        facts = {"sweep": dataclasses.asdict(sweep) | {"at_once": size}}
         for first in range(0, len(sweep.seeds), size):
             rows = {
                 seed: row for row, seed in enumerate(sweep.seeds[first : first + size]) if seed in folders
             }
             with contextlib.ExitStack() as stack:
-                starts: list[runs.Start] = []
+                starts: dict[int, runs.Start] = {}
                 for seed, row in rows.items():
                     job, folder = shared.with_seed(seed, row), folders[seed]
                     job.is_repeat = seed != sweep.seeds[0]
                     own = sinks.for_seed(seed if size > 1 else None, waits=bool(starts))
-                    runs.claim(folder, job.processes, stack, is_new=seed not in begun)
-                    state = runs.stored_state(folder, job, own) if seed in begun else None
+                    try:
+                        runs.claim(folder, job.processes, stack, is_new=seed not in begun)
+                        state = runs.stored_state(folder, job, own) if seed in begun else None
+                    except UsageError as error:
+                        if not sweep.resumes:
+                            raise
+                        on_end(seed, folder.path, error)  # which need not keep the others from finishing
+                        continue
                     if state is None:
                         init_from.attach(job, own)
-                    starts.append(runs.Start(folder, job, state, own, facts))
-                outcomes = _outcomes(starts)
-            for seed, outcome in zip(rows, outcomes, strict=True):
+                    starts[seed] = runs.Start(folder, job, state, own, facts)
+                outcomes = _outcomes(list(starts.values()), sweep.rations_saving and size > 1)
+            for seed, outcome in zip(starts, outcomes, strict=True):
                 on_end(seed, folders[seed].path, outcome)
 
 
-def _outcomes(starts: list[runs.Start]) -> list[Outcome]:
+def _outcomes(starts: list[runs.Start], rations_saving: bool) -> list[Outcome]:
     try:
-        return list(runs.train_together(starts)) if starts else []
+        return list(runs.train_together(starts, rations_saving)) if starts else []
     except TrainingStalled as stall:
         if stall.abrupt:  # the devices may be stuck
             raise

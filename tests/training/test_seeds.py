@@ -83,7 +83,7 @@ def test_seeds_at_once_learn_what_each_would_alone_and_sinks_hear_of_one_after_a
     assert not np.allclose(results[3].policy(np.ones(2)), alone.policy(np.ones(2)), atol=1e-3)
 
     ours, its = summary(tmp_path / "seed-7"), summary(alone.run_dir)
-    assert ours["sweep"] == {"seeds": [3, 7], "at_once": 2} and ours["code_digests"] == its["code_digests"]
+    assert ours["sweep"]["at_once"] == 2 and ours["code_digests"] == its["code_digests"]
     assert (tmp_path / "seed-7/config.toml").read_text() == (alone.run_dir / "config.toml").read_text()
     with pytest.raises(ValueError, match="seed-7 already holds a run"):
         js.train_seeds(Point, [6, 7], out=tmp_path, **SHORT)
@@ -183,6 +183,50 @@ def test_resume_finishes_a_killed_sweep_bit_for_bit(whole, tmp_path):
     assert digests(killed) == digests(whole) and len(set(digests(whole).values())) == 5
     for seed in digests(whole):
         assert untimed(killed / seed) == untimed(whole / seed)
+
+
+def test_a_new_length_reaches_seeds_that_its_resume_did_not_and_a_damaged_one_stops_no_other(whole, tmp_path):
+    def stop(env_steps, row):
+        raise KeyboardInterrupt
+
+    sweep = shutil.copytree(whole, tmp_path / "sweep")
+    with pytest.raises(KeyboardInterrupt):
+        js.resume(sweep, Point, stop, algo=Averager, steps=5 * STEPS)
+    assert summary(sweep / "seed-4")["updates"] == 4
+    shutil.rmtree(sweep / "seed-0/checkpoints")
+    with pytest.warns(UserWarning, match="Seed 0 did not finish. The run's checkpoints are missing"):
+        results = js.resume(sweep, Point, algo=Averager)
+    assert {seed: x.metrics["updates"] for seed, x in results.items()} == dict.fromkeys([1, 2, 3, 4], 5)
+
+
+class Hoarder(Averager):
+    """It keeps each update's mean reward in a ring, which the trainer lends it to overwrite."""
+
+    def init_buffer(self):
+        return {"ring": jnp.zeros(8), "at": jnp.int32(0)}
+
+    def rows_to_overwrite(self, buffer):
+        return buffer["at"][:, None]
+
+    def store(self, buffer, batch):
+        ring = jax.vmap(lambda ring, at, x: ring.at[at].set(x))(buffer["ring"], buffer["at"], batch.reward[0])
+        return {"ring": ring, "at": buffer["at"] + 1}
+
+
+def test_a_lent_buffer_is_saved_as_it_was_though_the_next_update_has_overwritten_it(tmp_path):
+    class Stop(js.Sink):
+        def write(self, env_steps, row):
+            if row["updates"] == 1:
+                raise KeyboardInterrupt
+
+    settings = QUICK | {"algo": Hoarder, "run_evals": False, "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        js.train_seeds(Point, range(3), sinks=[Stop()], **settings | {"checkpoint_every": "1M"})
+    early = store.load(tmp_path / f"seed-2/checkpoints/{STEPS}")
+    ring = early[".local.buffer['ring']"]
+    assert early[".local.buffer['at']"].tolist() == [1] * 16 and ring[:, 0].all() and not ring[:, 1:].any()
+    late = js.resume(tmp_path, Point, algo=Hoarder)[2].state.local.buffer["ring"]
+    assert np.array_equal(late[:, 0], ring[:, 0]) and late[:, :4].all() and not late[:, 4:].any()
 
 
 def test_a_flipped_bit_rolls_back_only_the_seed_that_had_it(whole, tmp_path, monkeypatch):

@@ -132,7 +132,7 @@ def _incident(
         kind=kind,
         update=number,
         halted=halts,
-        devices=tuple(processes.name(device) for device in job.mesh.devices),
+        devices=tuple(processes.name(device) for device in job.replica_devices),
         headline=headline,
         details=details,
         audit=report,

@@ -113,6 +113,11 @@ class Job(abc.ABC):
     def _describe_devices(self, count: int) -> str:
         return f"{count} {self.mesh.devices[0].platform.upper()} {'device' if count == 1 else 'devices'}"
 
+    @property
+    def replica_devices(self) -> Sequence[jax.Device]:
+        """Those on which this run's updates are computed."""
+        return list(self.mesh.devices)
+
     @abc.abstractmethod
     def footprint(self) -> Footprint: ...
 
@@ -162,6 +167,16 @@ class Job(abc.ABC):
         """What runs only once is optimised less, so that it compiles sooner."""
         return quick_options() if program == "init" else {}
 
+    @property
+    def _stepped(self) -> State:
+        """The template of what the compiled step takes."""
+        return self.template
+
+    def _mapped(
+        self, fn: Callable[..., PyTree], in_specs: PyTree, out_specs: PyTree, donate: tuple[int, ...] = ()
+    ) -> jax.stages.Wrapped:
+        return devices.mapped(fn, self.mesh, in_specs, out_specs, donate)
+
     def _tracers(self) -> dict[str, Callable[[], jax.stages.Traced]]:
         def trace_init() -> jax.stages.Traced:
             placed = [leaf.sharding for leaf in jax.tree.leaves(self.template)]
@@ -172,16 +187,16 @@ class Job(abc.ABC):
             return jax.jit(init, out_shardings=placed).trace(jax.random.key(0))
 
         def trace_step() -> jax.stages.Traced:
-            step = devices.mapped(self.algorithm.step, self.mesh, (STATE, BATCH), (STATE, REPLICATED))
-            return step.trace(self.template, self.batch_template)
+            step = self._mapped(self.algorithm.step, (STATE, BATCH), (STATE, REPLICATED))
+            return step.trace(self._stepped, self.batch_template)
 
         def trace_overwriting_step() -> jax.stages.Traced:
             def step(state: State, batch: Trajectories | None, buffer: PyTree) -> tuple[State, Update]:
                 return self.algorithm.step(buffers.with_buffer(state, buffer), batch)
 
-            mapped = devices.mapped(step, self.mesh, (STATE, BATCH, SPLIT), (STATE, REPLICATED), donate=(2,))
-            rest = buffers.with_buffer(self.template, ())
-            return mapped.trace(rest, self.batch_template, buffers.of(self.template))
+            mapped = self._mapped(step, (STATE, BATCH, SPLIT), (STATE, REPLICATED), donate=(2,))
+            rest = buffers.with_buffer(self._stepped, ())
+            return mapped.trace(rest, self.batch_template, buffers.of(self._stepped))
 
         # It is a program of its own, since XLA would copy a buffer that the step read before it wrote.
         def trace_undo() -> jax.stages.Traced:
@@ -189,7 +204,7 @@ class Job(abc.ABC):
                 assert self.algorithm.rows_to_overwrite is not None
                 return buffers.Undo.of(buffer, self.algorithm.rows_to_overwrite(buffer))
 
-            return devices.mapped(undo, self.mesh, (SPLIT,), SPLIT).trace(buffers.of(self.template))
+            return self._mapped(undo, (SPLIT,), SPLIT).trace(buffers.of(self._stepped))
 
         if self.overwrites_buffer:
             return {"step": trace_overwriting_step, "init": trace_init, "undo": trace_undo}
@@ -246,7 +261,7 @@ class Job(abc.ABC):
         if not self.overwrites_buffer:
             return self.watchdog.watch(lambda: step(state, batch), "computing an update")
         update = functools.partial(step, buffers.with_buffer(state, ()), batch)
-        like, undo = buffers.of(self.template), self.programs["undo"]
+        like, undo = buffers.of(self._stepped), self.programs["undo"]
         return self.watchdog.watch(lambda: buffers.step(state, like, undo, update), "computing an update")
 
     def lend(self, state: State) -> State:

@@ -34,9 +34,9 @@ class Undo(NamedTuple):
 
     def apply(self, buffer: PyTree) -> None:
         """To NumPy arrays, in place."""
-        environments = np.arange(len(self.rows))[:, None]
+        environments = np.indices(self.rows.shape, sparse=True)[:-1]  # and seeds, if they are stacked
         for leaf, values in zip(jax.tree.leaves(buffer), jax.tree.leaves(self.values), strict=True):
-            leaf[(environments, self.rows) if leaf.ndim > 1 else ...] = values
+            leaf[(*environments, self.rows) if leaf.ndim >= self.rows.ndim else ...] = values
 
 
 class _Version:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from jaxrl_sentinel.envs.host.trajectories import Trajectories
 from jaxrl_sentinel.envs.rarely import SEEDS
 from jaxrl_sentinel.leaves import is_key
 from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.jobs import memory
+from jaxrl_sentinel.training.jobs import buffers, memory
 from jaxrl_sentinel.training.jobs.base import Job
 from jaxrl_sentinel.training.jobs.on_device import DeviceJob
 from jaxrl_sentinel.upstream import quick_options
@@ -32,13 +31,10 @@ _SMALL_STEP = 1000
 """Equations of an environment beside which the networks take most of the time."""
 _OWNERS = "owners"
 """The mesh's axis along which devices hold different seeds."""
-_STATE: Any = State(jax.P(_OWNERS), jax.P(_OWNERS), jax.P(_OWNERS, AXIS))  # type: ignore[arg-type]
 
 
 class StackedJob(DeviceJob):
     """The job of the seed in one `row`. Its `mesh` and its states are those of that seed alone."""
-
-    overwrites_buffer = False
 
     def __init__(self, alone: DeviceJob, count: int) -> None:
         super().__init__(alone.settings, alone.loaded, alone.algorithm, alone.processes, alone.shown)
@@ -47,6 +43,12 @@ class StackedJob(DeviceJob):
         owners = self.mesh.size if count % self.mesh.size == 0 else 1
         self._whole_mesh = jax.sharding.Mesh(self.mesh.devices.reshape(owners, -1), (_OWNERS, AXIS))
         self.mesh = devices.mesh_of(self._whole_mesh.devices[0])
+
+    @property
+    def replica_devices(self) -> Sequence[jax.Device]:
+        return list(
+            self._whole_mesh.devices[self.row * self._whole_mesh.shape[_OWNERS] // self.seeds_at_once]
+        )
 
     def _digest(self) -> str:
         return self._alone.code_digest
@@ -75,8 +77,11 @@ class StackedJob(DeviceJob):
         record = jax.tree.map(
             lambda x: jax.device_put(np.asarray(x)[self.row]), update._replace(learner=None)
         )
-        proposed = self.own(update.learner, self.template.learner)
-        return self.own(result, self.template), record._replace(learner=proposed)
+        return self.own(result), record._replace(learner=self.own_learner(update.learner))
+
+    def lend(self, state: State) -> State:
+        """A seed's own buffer is a copy. The stack's is lent."""
+        return state
 
     def step_all(self, stack: State, batch: Trajectories | None) -> tuple[State, Update]:
         return super().step(stack, batch)
@@ -90,23 +95,40 @@ class StackedJob(DeviceJob):
             shards = np.array([_shards(leaf, self.mesh.devices) for leaf in leaves]).swapaxes(0, 1)
             return [each for owned in np.split(shards, owners, axis=1) for each in owned]
 
-        return _assembled(self._stack_template, list(map(pieces, *map(jax.tree.leaves, rows))), filler)
+        return super().lend(_assembled(self._stepped, list(map(pieces, *map(jax.tree.leaves, rows))), filler))
 
-    def own(self, stack: PyTree, like: PyTree) -> PyTree:
-        """This seed's row of a state or its learner, `like` the template. Diverged replicas stay so."""
-        owner, row = divmod(self.row, self.seeds_at_once // self._whole_mesh.shape[_OWNERS])
-        places = self._whole_mesh.devices[owner]
-        pieces = [[x[row, ...].copy() for x in _shards(leaf, places)] for leaf in jax.tree.leaves(stack)]
-        return _assembled(like, pieces, stack)
+    def own(self, stack: State) -> State:
+        """This seed's state. Replicas that have diverged stay so."""
+        if buffers.is_in_use(stack):  # by the next update, which may hang
+            self.watchdog.watch(lambda: buffers.wait_for(stack), "computing an update")
+        return self._own_part(buffers.whole(stack), self.template)
+
+    def own_learner(self, stack: PyTree) -> PyTree:
+        return self._own_part(stack, self.template.learner)
+
+    def _own_part(self, stack: PyTree, template: PyTree) -> PyTree:
+        places, row = self.replica_devices, self.row % (self.seeds_at_once // self._whole_mesh.shape[_OWNERS])
+
+        def pieces(leaf: jax.Array | np.ndarray) -> list[np.ndarray]:
+            if isinstance(leaf, np.ndarray):  # of a buffer
+                return np.split(leaf[self.row].copy(), len(places))
+            return [shard[row, ...].copy() for shard in _shards(leaf, places)]
+
+        return _assembled(template, list(map(pieces, jax.tree.leaves(stack))), stack)
 
     @functools.cached_property
-    def _stack_template(self) -> State:
-        def stacked(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+    def _stepped(self) -> State:
+        def stacked(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = jax.NamedSharding(self._whole_mesh, _by_owner(x.sharding.spec))
             return jax.ShapeDtypeStruct((self.seeds_at_once, *x.shape), x.dtype, sharding=sharding)
 
-        return jax.tree.map(
-            stacked, self.template, devices.shardings(self.template, self._whole_mesh, _STATE)
-        )
+        return jax.tree.map(stacked, self.template)
+
+    def _mapped(
+        self, fn: Callable[..., PyTree], in_specs: PyTree, out_specs: PyTree, donate: tuple[int, ...] = ()
+    ) -> jax.stages.Wrapped:
+        in_specs, out_specs = jax.tree.map(_by_owner, (in_specs, out_specs))
+        return devices.mapped(jax.vmap(fn, axis_name=SEEDS), self._whole_mesh, in_specs, out_specs, donate)
 
     def _compiler_options(self, program: str) -> Mapping[str, str | int | bool]:
         """On a CPU, LLVM's last level adds a third to the compilation, and helps only a large simulator."""
@@ -115,14 +137,6 @@ class StackedJob(DeviceJob):
         if usual or size > _SMALL_STEP or not quick_options():
             return usual
         return {"xla_backend_optimization_level": 2}
-
-    def _tracers(self) -> dict[str, Callable[[], jax.stages.Traced]]:
-        def trace_step() -> jax.stages.Traced:
-            each = jax.vmap(self.algorithm.step, axis_name=SEEDS)
-            step = devices.mapped(each, self._whole_mesh, (_STATE, None), (_STATE, jax.P(_OWNERS)))
-            return step.trace(self._stack_template, None)
-
-        return super()._tracers() | {"step": trace_step}
 
 
 @contextlib.contextmanager
@@ -160,6 +174,10 @@ def _obstacle(job: StackedJob) -> str | None:
         cause = str(error.__cause__ or error).partition("\n")[0]
         return f"vmap fails on the update ({cause})"
     return "the update has a side effect, such as jax.debug.print" if step.jaxpr.effects else None
+
+
+def _by_owner(spec: jax.P) -> jax.P:
+    return jax.P(_OWNERS, *spec)
 
 
 def _evenly(count: int, most: int) -> int:

@@ -102,8 +102,11 @@ class JumanjiEnv(Adapter):
                     "Pass the environment without it, or derive it from jumanji.wrappers.Wrapper."
                 )
         env = rewrapped([x for x in wrappers if not _is(x, "AutoResetWrapper")], self.innermost)
-        limit = getattr(env, "time_limit", None)
-        self.time_limit = int(limit) if limit else None
+        self._is_built_in = any(
+            kind.__module__.startswith("jumanji.environments.") for kind in type(self.innermost).__mro__
+        )
+        # `time_limit` is no part of the interface, so in another class it need not count steps.
+        self.time_limit = getattr(env, "time_limit", None) if self._is_built_in else None
         self._actions, self._ranges = env.action_spec, dict(_ranges(env.observation_spec, WHOLE))
         super().__init__(env, dtype, type(self.innermost).__name__)
 
@@ -116,8 +119,7 @@ class JumanjiEnv(Adapter):
             return spec_for(obs, self._ranges, action_size=low.size, low=low.ravel(), high=high.ravel())
         sizes = tuple((high.astype(int) - low + 1).ravel().tolist())
         # Jumanji's own tasks go on from a dead end, as when the snake is trapped or no block fits.
-        is_built_in = any(kind.__module__.startswith("jumanji.environments.") for kind in self._classes())
-        empty_masks = getattr(self.unwrapped, "empty_masks", is_built_in)
+        empty_masks = getattr(self.unwrapped, "empty_masks", self._is_built_in)
         discrete = functools.partial(spec_for, obs, self._ranges, discrete=True, empty_masks=empty_masks)
         if not actions.shape:
             return discrete(action_size=sizes[0], low=int(low) or None)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -115,7 +115,7 @@ class Spec(NamedTuple):
             for mask, choice in zip(masks, wanted, strict=True)
         ]
         samples = np.transpose(legal).reshape(len(obs), *self.actions.sample_shape).astype(np.int32)
-        return np.asarray(self.scaled(samples), actions.dtype).reshape(actions.shape)
+        return np.asarray(self.scaled(cast(Array, samples)), actions.dtype).reshape(actions.shape)
 
     def packed(self, obs: PyTree, action_mask: PyTree = None) -> Array:
         """A dictionary, tuple or discrete observation as one vector. Privileged entries may be missing."""

@@ -116,7 +116,7 @@ def rewrapped(wrappers: list[UserObject], inner: UserObject) -> UserObject:
 def copied(env: UserObject, kind: type, **attributes: object) -> UserObject:
     """`copy.copy` cannot be used on a wrapper that hands every unknown attribute on."""
     made: UserObject = object.__new__(kind)
-    vars(made).update(vars(env), **attributes)
+    made.__dict__.update(vars(env), **attributes)
     return made
 
 

@@ -1,7 +1,6 @@
 """gymnax as a suite. Its `step` resets by itself, so the trainer steps a copy that does not."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -95,7 +94,6 @@ def _changed(
     return (dataclasses.replace(params, **values) if changes else params), values
 
 
-@functools.cache
 def _without_resets(kind: type) -> type:
     """A subclass of `kind` in which gymnax's own `step` is replaced, even if it is reached by `super()`."""
     base = library().environments.environment.Environment

@@ -151,6 +151,10 @@ class JumanjiEnv(Adapter):
         return state, TimeStep(step.observation, step.reward, terminated), step.last()
 
     def frame(self, state: PyTree) -> np.ndarray:
+        if _is(self.innermost, "MMST"):
+            raise UsageError(
+                "MMST cannot be drawn: Jumanji 1.1's viewer leaves its graph outside the picture."
+            )
         return frames.plotted(lambda: self.unwrapped.render(state))
 
 

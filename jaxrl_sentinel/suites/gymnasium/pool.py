@@ -111,6 +111,7 @@ class GymnasiumPool:
 
     def _advance(self) -> Arrival:
         count = self._envs.num_envs
+        obs: np.ndarray
         if self._actions is None:
             obs, info = self._envs.reset(seed=self._seed)
             self.has_a_mask_in_info = MASK in info

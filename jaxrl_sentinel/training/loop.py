@@ -83,7 +83,9 @@ class _Loop:
         self.job.watchdog.while_waiting = self.runs[0].abandon_on_a_signal
         try:
             while self.unfinished and not self.stopper.reason:
-                self.train_until_a_pause(self.unfinished)
+                runs = self.unfinished
+                with runs[0].ending_at_a_fault():  # of an actor on the host, which feeds only one run
+                    self.train_until_a_pause(runs)
         except _Abandoned:
             pass
         finally:

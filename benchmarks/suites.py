@@ -2,7 +2,7 @@
 
 python benchmarks/suites.py gymnax CartPole-v1
 python benchmarks/suites.py gymnax Breakout-MinAtar --search
-python benchmarks/suites.py jumanji Snake-v1 --steps 500000
+python benchmarks/suites.py jumanji Snake-v1
 
 Every policy is scored by a loop over the library's own `step`, which uses nothing of the trainer's.
 """
@@ -16,7 +16,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import tyro
 
 import jaxrl_sentinel as js
@@ -35,36 +34,10 @@ def ours(library: str, name: str, seed: int, settings: dict[str, Any]) -> Act:
 
 
 def rejax_ppo(library: str, name: str, seed: int, settings: dict[str, Any]) -> Act:
-    """With every setting of ours that it has."""
-    import gymnax
-    import rejax
-    from gymnax.wrappers.compat import LegacyStepAPIWrapper
+    import rejax_peer
 
-    class FiveValues(LegacyStepAPIWrapper):
-        def __deepcopy__(self, memo: object) -> "FiveValues":  # Rejax copies it, and gymnax's would recurse
-            return self
-
-    same = resolve({"library": library, "env": name, **settings}).to_dict()
-    updates = -(-same["steps"] // (same["num_envs"] * same["unroll_length"]))
-    steps, rate = updates * same["num_envs"] * same["unroll_length"], same["learning_rate"]
-    descents = updates * same["num_updates_per_batch"] * same["num_minibatches"]
-    env, params = gymnax.make(name)
-    ppo = rejax.PPO.create(
-        env=FiveValues(env),
-        env_params=params,
-        agent_kwargs={"hidden_layer_sizes": same["policy_hidden_sizes"]},
-        total_timesteps=steps,
-        eval_freq=steps,
-        learning_rate=optax.linear_schedule(rate, rate / 10, descents),
-        num_steps=same["unroll_length"],
-        num_epochs=same["num_updates_per_batch"],
-        gamma=same["discounting"],
-        clip_eps=same["clipping_epsilon"],
-        ent_coef=same["entropy_cost"],
-        vf_coef=same["vf_coefficient"],
-        **{key: same[key] for key in ("num_envs", "num_minibatches", "gae_lambda", "max_grad_norm")},
-        **{key: same[key] for key in ("normalize_observations", "normalize_rewards")},
-    ).replace(eval_callback=lambda *_: ())
+    same = resolve({"library": library, "env": name, **settings, "num_evals": 1}).to_dict()
+    ppo = rejax_peer.ppo_with(same).replace(eval_callback=lambda *_: ())
     state, _ = jax.jit(lambda key: ppo.train(key))(jax.random.PRNGKey(seed))
 
     def act(obs: jax.Array, key: jax.Array | None) -> jax.Array:
@@ -119,9 +92,8 @@ def score(library: str, name: str, act: Act, samples: bool) -> dict[str, float]:
 
     def episode(key: jax.Array) -> jax.Array:
         key, reset_key = jax.random.split(key)
-        return jax.lax.while_loop(lambda now: ~now[3], step, (key, *reset(reset_key), False, jnp.zeros(4)))[
-            -1
-        ]
+        start = (key, *reset(reset_key), False, jnp.zeros(4))
+        return jax.lax.while_loop(lambda now: ~now[3], step, start)[-1]
 
     keys = jax.random.split(jax.random.PRNGKey(12345), EPISODES)
     reward, *counts = np.asarray(jax.jit(lambda keys: jax.lax.map(episode, keys))(keys)).sum(0).tolist()

@@ -44,6 +44,7 @@ class GymnasiumTask:
                 label, example.observation_space, example.action_space, reads_masks
             )
         self.kind = type(example.unwrapped)
+        self._shares_memory = example.observation_space.dtype != np.float16  # which needs Gymnasium 1.4
         # A new process cannot unpickle a class from a file that it has not loaded, so it gets the name.
         self._bare = functools.partial(
             single.for_pool, env if subprocesses else source, episode_length, keywords
@@ -78,7 +79,9 @@ class GymnasiumTask:
         if self._subprocesses:  # a fork would copy the locks of JAX's threads, and could hang on them
             try:
                 with children.signals_blocked():
-                    envs: _Vector = gymnasium.vector.AsyncVectorEnv(makers, context="spawn")
+                    envs: _Vector = gymnasium.vector.AsyncVectorEnv(
+                        makers, self._shares_memory, context="spawn"
+                    )
             except (EOFError, ConnectionError) as error:
                 raise RuntimeError(
                     "An environment's process died as it started. See its error above."

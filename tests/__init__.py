@@ -1,0 +1,1 @@
+"""A regular package, since Pgx installs one of this name that would otherwise hide it."""

@@ -41,6 +41,11 @@ class Attempt:
         """The learner, whether or not it was applied."""
         return self.update.learner
 
+    @property
+    def before_and_after(self) -> tuple[State, State]:
+        """`state` and `result`, for a reader that needs no replay buffer."""
+        return self.state, self.result
+
 
 class _OfOneSeed(Attempt):
     """Its states are taken out of the stack only if they are asked for, which after most updates is never."""
@@ -63,6 +68,10 @@ class _OfOneSeed(Attempt):
     @property
     def proposed(self) -> PyTree:
         return self._job.own_learner(self._whole.proposed)
+
+    @property
+    def before_and_after(self) -> tuple[State, State]:
+        return self._job.own_but_buffer(self._whole.state), self._job.own_but_buffer(self._whole.result)
 
 
 def in_step(

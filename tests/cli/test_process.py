@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import pytest
 
 from jaxrl_sentinel.training.devices import usable_cores
 from jaxrl_sentinel.training.faults.incidents import Incident
+from jaxrl_sentinel.training.processes import stopping
 from tests.runs import USER_ENVS, flags, incident, rows, strict, summary
 from tests.toys import STEPS
 
@@ -153,3 +155,14 @@ def test_inverted_pendulum_reaches_1000_with_no_flags_and_no_noise(tmp_path):
     ours = ("loading", "PPO on", "compiling", "evaluating", "training", "step ", "Finished", "The run is in")
     lines = (done.stdout + done.stderr).splitlines()
     assert not [line for line in lines if not line.startswith(ours) and "steps/s" not in line]
+
+
+def test_a_sigterm_that_is_heard_late_after_a_hang_up_does_not_cut_the_save_short(monkeypatch):
+    def insists(first, seconds):
+        user = stopping.Insistence()
+        for number, now in ((first, 1), (signal.SIGTERM, 1), (signal.SIGTERM, 1 + seconds)):
+            monkeypatch.setattr(stopping, "time", types.SimpleNamespace(monotonic=lambda now=now: now))
+            answer = user.insists(number)
+        return answer
+
+    assert insists(signal.SIGINT, 2) and not insists(signal.SIGHUP, 2) and insists(signal.SIGHUP, 20)

@@ -18,6 +18,7 @@ from jaxrl_sentinel.training.storage import store
 from tests import host_envs
 from tests.runs import TINY, USER_ENVS, flags, incident, rows, summary
 from tests.toys import SMALL, STEPS, Point, assert_close, flip_bit
+from tests.user_algorithms import FlakyTarget
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -263,6 +264,16 @@ def test_by_default_a_checkpoint_is_left_out_if_saving_would_take_too_long(tmp_p
     monkeypatch.setattr(loop, "_MOST_TIME_SAVING", 1e-9)
     js.train_seeds(Point, range(3), out=tmp_path, **FIVE | {"checkpoint_every": None})
     assert {int(path.name) for path in tmp_path.glob("seed-*/checkpoints/*")} == {STEPS, 4 * STEPS}
+
+
+@pytest.mark.long
+def test_each_seeds_quarantines_are_counted_and_explained_in_its_own_folder(tmp_path):
+    with pytest.warns(UserWarning, match=r"Seed \d: .*went non-finite"):
+        settings = QUICK | {"algo": Hoarder, "steps": 8 * STEPS, "max_quarantine_rate": 1}
+        results = js.train_seeds(FlakyTarget, range(2), out=tmp_path, **settings)
+    for result in results.values():
+        assert result.metrics["quarantined"] > 0
+        assert "the unlucky log" in summary(result.run_dir)["fault_lines"][0]["code"]
 
 
 def test_seeds_that_do_not_fit_in_memory_train_in_turn(tmp_path, monkeypatch, capsys):

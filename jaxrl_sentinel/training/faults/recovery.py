@@ -149,7 +149,7 @@ class Diagnoses:
             if first and first.evidence and first.update == int(attempt.counters.updates):
                 taken_up = first.evidence.steps
             room = _MOST_WAITING - len(self._waiting)
-            for broke in env_steps.local_breaks(attempt.state, attempt.result, room):
+            for broke in env_steps.local_breaks(*attempt.before_and_after, room):
                 if taken_up is None or broke.environment != taken_up.environment:
                     self._submit(broke, None)
         while self._waiting and self._waiting[0][0].has_ended():

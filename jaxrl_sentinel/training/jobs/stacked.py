@@ -103,6 +103,11 @@ class StackedJob(DeviceJob):
             self.watchdog.watch(lambda: buffers.wait_for(stack), "computing an update")
         return self._own_part(buffers.whole(stack), self.template)
 
+    def own_but_buffer(self, stack: State) -> State:
+        if buffers.of(stack) is None:
+            return self.own(stack)
+        return self._own_part(buffers.with_buffer(stack, ()), buffers.with_buffer(self.template, ()))
+
     def own_learner(self, stack: PyTree) -> PyTree:
         return self._own_part(stack, self.template.learner)
 

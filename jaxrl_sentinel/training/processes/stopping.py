@@ -14,7 +14,8 @@ HANG_UP = getattr(signal, "SIGHUP", None)
 SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, HANG_UP)))
 holding = threading.Event()
 """Set while a signal would be held back."""
-_ECHO = 0.3
+_ECHO, _ECHO_OF_A_HANG_UP = 0.3, 10.0
+"""Seconds. Python hears of a signal late if it is busy, and after a hang-up nobody is there to insist."""
 
 
 class Insistence:
@@ -25,12 +26,14 @@ class Insistence:
 
     def __init__(self) -> None:
         self._since: float | None = None
+        self._echo = _ECHO
 
     def insists(self, number: int) -> bool:
         if number == HANG_UP:
+            self._echo = _ECHO_OF_A_HANG_UP
             return False
         self._since = self._since or time.monotonic()
-        return time.monotonic() - self._since > _ECHO
+        return time.monotonic() - self._since > self._echo
 
 
 class Stopper:

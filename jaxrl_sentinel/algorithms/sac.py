@@ -59,6 +59,9 @@ class Config(RolloutConfig, AgentConfig):
         True, "Normalise the critics' hidden units over the minibatch, and fix the length of their weights."
     )
     q_network_layer_norm: bool = setting(False, "Give the critics layer normalisation instead, as Brax does.")
+    pessimism: float = setting(
+        0.5, "Values an action at the two critics' mean if 0, and at the lower one if 1.", high=1, zero=True
+    )
     entropy_per_action: float = setting(
         -1.0, "The entropy to aim at, for each entry of the action.", high=math.log(2), low=-100
     )
@@ -110,15 +113,22 @@ class Config(RolloutConfig, AgentConfig):
         return {"learning": "Lower --grad-updates-per-step, --batch-size or --value-hidden-sizes."}
 
 
-# Every checkpoint copies the buffer, so a short run gets a smaller one.
-_BUFFER: Preset = {
-    "max_replay_size": Derived(lambda settings: sorted([100_000, settings["steps"], 1_000_000])[1])
+def _decay_steps(settings: Preset) -> int | None:
+    """Weights that grow slow their own learning. Those of a fixed length need the rate to fall."""
+    is_fixed = settings["q_network_batch_norm"] and not settings["q_network_layer_norm"]
+    return settings["steps"] if is_fixed else None
+
+
+_BY_LENGTH: Preset = {
+    # Every checkpoint copies the buffer, so a short run gets a smaller one.
+    "max_replay_size": Derived(lambda settings: sorted([100_000, settings["steps"], 1_000_000])[1]),
+    "decay_steps": Derived(_decay_steps),
 }
 
-_ON_CPU: Preset = _BUFFER | {"steps": 100_000}
+_ON_CPU: Preset = _BY_LENGTH | {"steps": 100_000}
 
 # Brax's network sizes, and Playground's batch shape.
-_ON_ACCELERATOR: Preset = _BUFFER | {
+_ON_ACCELERATOR: Preset = _BY_LENGTH | {
     "steps": 5_000_000,
     "num_evals": 11,
     "num_eval_envs": 128,
@@ -387,7 +397,8 @@ class SAC(Algorithm):
             return (weight * x).mean()
 
         def q(critics: PyTree, obs: Array, action: Array) -> Array:
-            return self.q_values(critics, learner, steps, obs, action)
+            both = self.q_values(critics, learner, steps, obs, action)
+            return config.pessimism * both.min(0) + (1 - config.pessimism) * both.mean(0)
 
         def act(params: PyTree, obs: Array, noise: Array) -> tuple[Array, Array]:
             distribution: Any = self.agent.apply(params, learner.normalizer, obs)[0]
@@ -395,17 +406,17 @@ class SAC(Algorithm):
             return distribution.action(sample), distribution.log_prob(sample)
 
         next_action, next_log_prob = act(fixed, steps.next_obs, noise[1])
-        next_value = q(learner.target, steps.next_obs, next_action).min(0) - temperature * next_log_prob
+        next_value = q(learner.target, steps.next_obs, next_action) - temperature * next_log_prob
         target = steps.reward * config.reward_scaling + config.discounting * jnp.where(
             steps.terminated, 0, next_value
         )
-        values = q(params["q"], steps.obs, steps.action)
+        values = self.q_values(params["q"], learner, steps, steps.obs, steps.action)
         before = lax.stop_gradient(values)
         targets = before + tempered(target - before, jnp.stack([steps.valid] * 2), AXIS)
         q_loss = mean(0.5 * jnp.square(values - targets).sum(0))
 
         action, log_prob = act(params, steps.obs, noise[0])
-        policy_loss = mean(temperature * log_prob - q(fixed["q"], steps.obs, action).min(0))
+        policy_loss = mean(temperature * log_prob - q(fixed["q"], steps.obs, action))
         excess = lax.stop_gradient(mean(-log_prob - config.entropy_per_action * self.spec.action_size))
         return probe(q_loss + policy_loss + params["log_temperature"] * excess, "loss"), {
             "q_loss": q_loss,

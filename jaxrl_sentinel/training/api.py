@@ -114,6 +114,7 @@ def train(
     tau: float | None = None,
     q_network_batch_norm: bool | None = None,
     q_network_layer_norm: bool | None = None,
+    pessimism: float | None = None,
     entropy_per_action: float | None = None,
     **own_settings: object,
 ) -> Result:
@@ -231,6 +232,7 @@ def train(
         q_network_batch_norm: (sac) Normalise the critics' hidden units over the minibatch, and fix the length
             of their weights.
         q_network_layer_norm: (sac) Give the critics layer normalisation instead, as Brax does.
+        pessimism: (sac) Values an action at the two critics' mean if 0, and at the lower one if 1.
         entropy_per_action: (sac) The entropy to aim at, for each entry of the action.
         **own_settings: the fields of your own algorithm's or suite's `Config`.
 

@@ -36,7 +36,7 @@ RUN = SMALL | {"algo": "sac", "learning_rate": 0.01, "num_evals": 1, "checkpoint
 
 
 def test_the_loss_is_the_papers_and_each_term_moves_only_its_own_part():
-    config = js.SAC.Config(**SMALL, reward_scaling=2, q_network_layer_norm=True)
+    config = js.SAC.Config(**SMALL, reward_scaling=2, q_network_layer_norm=True, pessimism=1)
     sac, rng = js.SAC(Point.spec, config), np.random.default_rng(0)
     learner = sac.init_learner(jax.random.key(0))
     learner = learner._replace(target=sac.init_learner(jax.random.key(1)).target)
@@ -100,7 +100,8 @@ def test_with_batch_norm_the_gradient_is_the_slope_of_a_naive_loss_of_all_device
         scale = np.logaddexp(raw, 0) + 1e-3
         drawn = np.tanh(loc + scale * noise)
         log_prob = (stats.norm.logpdf(noise) - np.log(scale * (1 - drawn**2)))[:, 0]
-        return (naive_values(critics, seen, np.hstack([obs, drawn])).min(0) - temperature * log_prob)[valid]
+        low, high = np.sort(naive_values(critics, seen, np.hstack([obs, drawn])), 0)
+        return (0.75 * low + 0.25 * high - temperature * log_prob)[valid]
 
     goal = reward[valid] + 0.99 * ~ended[valid] * soft_value(params["policy"], target, next_obs, noise[1])
     losses = {
@@ -160,7 +161,7 @@ def test_four_devices_equal_one_and_learning_waits_for_the_buffer():
 
 
 def test_it_learns_on_the_device_and_resumes_exactly_with_its_buffer(tmp_path):
-    settings = RUN | {"devices": 2, "episode_length": 20, "discounting": 0.5}
+    settings = RUN | {"devices": 2, "episode_length": 20, "discounting": 0.5, "decay_steps": 1600}
     whole = js.train(Target(), out=tmp_path / "whole", steps=1600, **settings)
     assert whole.policy(jnp.zeros(1)) == pytest.approx(0.5, abs=0.1)
     js.train(Target(), out=tmp_path / "halves", steps=800, **settings)
@@ -321,6 +322,13 @@ def test_a_nan_in_the_buffer_is_named_and_not_learned_from():
     after, update = step(state._replace(local=state.local._replace(buffer=buffer)))
     assert update.after.report().leaves[0].path == "['replay'].reward"
     assert_close(after.learner, state.learner)
+
+
+def test_the_rate_decays_over_the_run_only_if_the_weights_have_a_fixed_length():
+    given = {"env": Target(), "algo": "sac", "steps": "5k"}
+    assert resolve(given).algorithm.decay_steps == 5000
+    for other in ({"q_network_layer_norm": True}, {"q_network_batch_norm": False}):
+        assert resolve(given | other).algorithm.decay_steps is None
 
 
 def test_the_sizes_are_fitted_or_refused():

@@ -96,7 +96,8 @@ def test_an_earlier_atari_run_keeps_its_clipped_rewards():
 def test_an_earlier_sac_run_with_plain_critics_keeps_them(of_0dae0ad):
     stored = tomllib.loads((of_0dae0ad / "sac" / "config.toml").read_text()) | {"q_network_layer_norm": False}
     for algo in ("sac", "mine.py:Subclass"):
-        assert not js.SAC.Config.pick(migrated(stored | {"algo": algo}, {})).has_batch_norm
+        config = js.SAC.Config.pick(migrated(stored | {"algo": algo}, {}))
+        assert (config.has_batch_norm, config.pessimism, config.tau) == (False, 1, 0.005)
     assert "q_network_batch_norm" not in migrated({"algo": "ppo"}, {})
 
 

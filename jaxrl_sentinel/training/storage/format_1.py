@@ -23,7 +23,7 @@ def migrated(stored: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str,
     if stored.get("algo") in _OURS or stored.keys() >= _OF_A_SUBCLASS:
         settings["observation_clip"] = 10.0
     if stored.keys() >= _OF_SAC:
-        settings["q_network_batch_norm"] = False
+        settings |= {"q_network_batch_norm": False, "pessimism": 1.0}
     if (
         stored.get("library") == "envpool" and is_of_frames and str(stored.get("env")).endswith("-v5")
     ):  # Atari

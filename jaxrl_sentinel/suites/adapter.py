@@ -4,6 +4,7 @@ Each library ends its own episodes, so the adapter keeps apart a real end and a 
 """
 
 import abc
+import inspect
 import math
 import types
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ from jaxrl_sentinel.aliases import PyTree, UserObject
 from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.packing import WHOLE, entries, is_mask
-from jaxrl_sentinel.errors import unknown
+from jaxrl_sentinel.errors import UsageError, unknown
 from jaxrl_sentinel.networks import is_board
 from jaxrl_sentinel.suites import frames, video
 from jaxrl_sentinel.suites.base import Loaded, Request, Suite, is_name
@@ -90,9 +91,11 @@ class Adapter(CheckedEnv, abc.ABC):
 
 
 def spec_for(obs: PyTree, ranges: Ranges, **actions: Any) -> Spec:
-    """For observations with the shapes of `obs`. An entry with a range is one-hot, along its channels."""
+    """For observations with the shapes of `obs`. An integer with a range is one-hot, along its channels."""
     shapes, choices = {key: jnp.shape(x) for key, x in entries(obs)}, {}
-    for key in sorted(shapes.keys() & ranges.keys()):
+    # A wrapper may have scaled an entry, and still hand on the range that it had.
+    integers = {key for key, x in entries(obs) if jnp.issubdtype(x.dtype, jnp.integer)}
+    for key in sorted(integers & ranges.keys()):
         low, high, shape = int(np.min(ranges[key][0])), int(np.max(ranges[key][1])), shapes[key]
         choices[key] = {"low": np.full(shape, low).tolist(), "high": np.full(shape, high).tolist()}
         kept = () if key == WHOLE else shape[:2]
@@ -111,6 +114,24 @@ def rewrapped(wrappers: list[UserObject], inner: UserObject) -> UserObject:
     for wrapper in reversed(wrappers):
         inner = copied(wrapper, type(wrapper), _env=inner)
     return inner
+
+
+def require_no_bound_step(resetting: list[UserObject]) -> None:
+    """A `step` that was bound earlier, as by `jax.jit(env.step)`, is the original's, and still resets."""
+    for holder in resetting:
+        for name, value in vars(holder).items():
+            method = (
+                inspect.unwrap(value, stop=inspect.ismethod) if name != "_env" and callable(value) else None
+            )
+            if (
+                inspect.ismethod(method)
+                and method.__name__ == "step"
+                and any(method.__self__ is x for x in resetting)
+            ):
+                raise UsageError(
+                    f"{type(holder).__name__}.{name} holds a step that resets by itself, which hides an "
+                    "episode's last observation. Call self._env.step itself, which the trainer compiles."
+                )
 
 
 def copied(env: UserObject, kind: type, **attributes: object) -> UserObject:

@@ -18,7 +18,15 @@ from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.packing import WHOLE, joined
 from jaxrl_sentinel.errors import UsageError, require_extra
 from jaxrl_sentinel.suites import construction, frames, import_extra
-from jaxrl_sentinel.suites.adapter import AdaptedSuite, Adapter, copied, layers, rewrapped, spec_for
+from jaxrl_sentinel.suites.adapter import (
+    AdaptedSuite,
+    Adapter,
+    copied,
+    layers,
+    require_no_bound_step,
+    rewrapped,
+    spec_for,
+)
 from jaxrl_sentinel.suites.base import Loaded, Request, inherits, is_factory, is_name
 from jaxrl_sentinel.tables import Table
 
@@ -120,6 +128,7 @@ class GymnaxEnv(Adapter):
             inner = inner.with_transition_gradients()
         elif request.differentiable and kind.__module__.startswith("gymnax."):
             raise UsageError(f"gymnax stops the gradient of {inner.name}, so {request.algo} cannot train it.")
+        require_no_bound_step(layers(env))
         self.innermost, self.params = copied(inner, _without_resets(kind)), params
         self._has_own_step = kind.step is not base.step
         self._has_horizon = any(
@@ -171,6 +180,11 @@ class GymnaxEnv(Adapter):
                     "info['final_observation']. Add that, or define step_env in its place."
                 )
             obs = info["final_observation"]
+        elif "final_observation" in info and _NOT_RESET not in info:
+            raise UsageError(
+                f"A wrapper of {self._name} does not step its `_env`, or leaves entries out of `info`. So "
+                "the trainer cannot be sure that it sees an episode's last observation."
+            )
         reward, terminated, truncated = map(jnp.squeeze, (reward, *ends))
         if self._has_horizon:
             terminated = jnp.logical_or(terminated, truncated)

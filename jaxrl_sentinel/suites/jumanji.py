@@ -19,7 +19,14 @@ from jaxrl_sentinel.envs.base import Spec, TimeStep
 from jaxrl_sentinel.envs.packing import MASK, WHOLE, is_mask, joined, members
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.suites import construction, frames, import_extra
-from jaxrl_sentinel.suites.adapter import AdaptedSuite, Adapter, layers, rewrapped, spec_for
+from jaxrl_sentinel.suites.adapter import (
+    AdaptedSuite,
+    Adapter,
+    layers,
+    require_no_bound_step,
+    rewrapped,
+    spec_for,
+)
 from jaxrl_sentinel.suites.base import Loaded, Request, inherits, is_name
 
 _MOST_VALUES = 40
@@ -90,7 +97,7 @@ def _is(env: UserObject, name: str) -> bool:
 class JumanjiEnv(Adapter):
     def __init__(self, env: UserObject, dtype: str) -> None:
         *wrappers, self.innermost = layers(env)
-        for wrapper in wrappers:
+        for index, wrapper in enumerate(wrappers):
             if _is(wrapper, "VmapWrapper") or _is(wrapper, "VmapAutoResetWrapper"):
                 raise UsageError(
                     f"{type(wrapper).__name__} steps a batch, and the trainer batches environments itself. "
@@ -101,6 +108,8 @@ class JumanjiEnv(Adapter):
                     f"{type(wrapper).__name__} resets by itself, which hides an episode's last observation. "
                     "Pass the environment without it, or derive it from jumanji.wrappers.Wrapper."
                 )
+            if _is(wrapper, "AutoResetWrapper"):
+                require_no_bound_step(wrappers[: index + 1])
         env = rewrapped([x for x in wrappers if not _is(x, "AutoResetWrapper")], self.innermost)
         self._is_built_in = any(
             kind.__module__.startswith("jumanji.environments.") for kind in type(self.innermost).__mro__
@@ -108,6 +117,8 @@ class JumanjiEnv(Adapter):
         # `time_limit` is no part of the interface, so in another class it need not count steps.
         self.time_limit = getattr(env, "time_limit", None) if self._is_built_in else None
         self._actions, self._ranges = env.action_spec, dict(_ranges(env.observation_spec, WHOLE))
+        if _is(self.innermost, "TSP") and "position" in self._ranges:  # which starts outside its own spec
+            self._ranges["position"] = jnp.array(-1), self._ranges["position"][1]
         super().__init__(env, dtype, type(self.innermost).__name__)
 
     def describe(self, obs: PyTree) -> Spec:
@@ -116,7 +127,8 @@ class JumanjiEnv(Adapter):
             raise UsageError(f"{self._name}.action_spec must be one array with bounds, not {actions}.")
         low, high = (np.broadcast_to(x, actions.shape) for x in (actions.minimum, actions.maximum))
         if jnp.issubdtype(actions.dtype, jnp.floating):
-            return spec_for(obs, self._ranges, action_size=low.size, low=low.ravel(), high=high.ravel())
+            low, high = np.atleast_1d(low, high)
+            return spec_for(obs, self._ranges, action_size=low.size, low=low, high=high)
         sizes = tuple((high.astype(int) - low + 1).ravel().tolist())
         # Jumanji's own tasks go on from a dead end, as when the snake is trapped or no block fits.
         empty_masks = getattr(self.unwrapped, "empty_masks", self._is_built_in)

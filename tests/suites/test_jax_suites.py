@@ -109,6 +109,42 @@ def test_env_config_reaches_the_constructor_and_the_parameters():
     assert "after 500 steps" in note
 
 
+def test_an_integer_that_a_wrapper_has_scaled_is_not_one_hot():
+    class Scaled(Doubled):
+        def reset(self, key, params=None):
+            obs, state = self._env.reset(key, params)
+            return (obs + 0.5) / 16, state
+
+        def step(self, key, state, action, params=None):
+            obs, *rest = self._env.step(key, state, action, params)
+            return (obs + 0.5) / 16, *rest
+
+    lake = gymnax.make("FrozenLake-misc")[0]
+    assert load(lake).env.reset(KEY)[1].obs.tolist() == [1] + [0] * 15
+    assert load(Scaled(lake)).env.reset(KEY)[1].obs.tolist() == 0.5 / 16
+
+
+def test_a_step_that_was_bound_with_its_reset_is_refused():
+    env, snake = Doubled(cartpole.CartPole()), wrappers.Wrapper(wrappers.AutoResetWrapper(Snake()))
+    for wrapper in (env, snake):
+        wrapper.fast = jax.jit(wrapper._env.step)
+        with pytest.raises(ValueError, match="fast holds a step that resets by itself"):
+            load(wrapper)
+    hidden = Doubled(cartpole.CartPole())
+    hidden.step = lambda *arguments: cartpole.CartPole().step(*arguments)
+    with pytest.raises(ValueError, match="does not step its `_env`"):
+        load(hidden)
+
+
+@pytest.mark.long
+def test_a_policy_takes_a_first_observation_in_numpy_and_gives_an_action_of_the_librarys_shape():
+    tsp = jumanji.make("TSP-v1")
+    first = jax.device_get(tsp.reset(jax.random.PRNGKey(0))[1].observation)
+    assert np.isfinite(load(tsp).env.spec.packed(first)).all()
+    rescue = wrappers.MultiToSingleWrapper(jumanji.make("SearchAndRescue-v0"))
+    assert load(rescue).env.spec.actions.idle().shape == rescue.action_spec.shape
+
+
 class Interrupted(Snake):
     def step(self, state, action):
         state, step = super().step(state, action)

@@ -1,7 +1,7 @@
 """Times eight seeds of gymnax's CartPole against Rejax's `vmap` of eight, from launch to exit. Needs rejax.
 
 python benchmarks/versus_rejax.py
-python benchmarks/versus_rejax.py --steps 2000000 --rounds 1
+python benchmarks/versus_rejax.py --sides 0 3 --rounds 1
 """
 
 import json
@@ -54,7 +54,7 @@ SIDES = {
 }
 
 
-def main(steps: int = 500_000, rounds: int = 3, sides: tuple[int, ...] = (0, 1, 2, 3)) -> None:
+def main(steps: int = 500_000, rounds: int = 3, sides: tuple[int, ...] = (0, 1, 2)) -> None:
     """Each launch has an empty compilation cache. `sides` picks from those above."""
     names = [list(SIDES)[side] for side in sides]
     times: dict[str, list[float]] = {name: [] for name in names}

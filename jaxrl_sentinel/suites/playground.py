@@ -128,7 +128,15 @@ _BRAX_DEFAULTS: Preset = {
     "policy_hidden_sizes": (32,) * 4,
     "value_hidden_sizes": (256,) * 5,
 }
-_BRAX_SAC_DEFAULTS: Preset = {"bootstrap_on_timeout": False, "entropy_per_action": -0.5, "reset_every": None}
+_BRAX_SAC_DEFAULTS: Preset = {
+    "bootstrap_on_timeout": False,
+    "entropy_per_action": -0.5,
+    "reset_every": None,
+    "decay_steps": None,
+    "pessimism": 1.0,
+    "q_network_batch_norm": False,
+    "tau": 0.005,
+}
 _OF_THE_TASK = ("episode_length", "action_repeat", "discounting", "reward_scaling")
 _RENAMED = {
     "num_timesteps": "steps",

@@ -11,7 +11,7 @@ from jaxrl_sentinel.training import evaluation
 from tests.honest_envs import TASKS, Tasks
 
 
-# At the level that users have. With the rounding of level 1, this seed on one of the cliffs earns only 31.
+# At the level that users have. With the rounding of level 1, this seed on Runaway earns only 31.
 @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 def train_and_play(task, played):
     ppo, judge = (js.PPO(Tasks(number), episode_length=50) for number in (task, played))

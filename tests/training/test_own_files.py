@@ -243,4 +243,4 @@ def test_the_files_behind_an_object_are_its_own_and_its_bases_but_no_librarys():
         pass
 
     files = {file.name for file in user_files.behind([Mine(), "ppo", None, js.PPO, pytest.raises])}
-    assert files == {"test_own_files.py", "toys.py", "runs.py", "user_algorithms.py"}
+    assert files == {"__init__.py", "test_own_files.py", "toys.py", "runs.py", "user_algorithms.py"}

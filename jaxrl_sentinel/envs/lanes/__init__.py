@@ -7,7 +7,7 @@ short for SIMD. With the environments innermost, each has a lane of the CPU's re
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.envs.lanes import rules
-from jaxrl_sentinel.envs.lanes.rules import Memory
+from jaxrl_sentinel.envs.lanes import last_turn, rules
+from jaxrl_sentinel.envs.lanes.site import Memory, Site, bind, spread, spread_each, varies
 from jaxrl_sentinel.jaxprs import Atom, aval
 
 
@@ -37,7 +37,7 @@ def vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return jax.vmap(fn)(*args)
         lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
         results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
-        results = [rules.spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
+        results = [spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
         return jax.tree.unflatten(structure, [jnp.moveaxis(x, -1, 0) for x in results])
 
     return mapped
@@ -53,16 +53,21 @@ class _Interpreter:
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
-        self._calls: dict[ClosedJaxpr, Callable[..., list[Array]]] = {}
+        self._calls: dict[Hashable, Callable[..., list[tuple[Array | None, Array | None]]]] = {}
 
-    def run(self, jaxpr: Jaxpr, consts: Sequence[Array], args: Sequence[Array]) -> list[Array]:
+    def run(
+        self, jaxpr: Jaxpr, consts: Sequence[Array], args: Sequence[Array], memory: Memory | None = None
+    ) -> list[Array]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        memory = Memory()
+        return self._evaluate(jaxpr.eqns, values, jaxpr.outvars, memory or Memory())
 
+    def _evaluate(
+        self, eqns: Sequence[JaxprEqn], values: dict[Var, Array], wanted: Sequence[Atom], memory: Memory
+    ) -> list[Array]:
         def read(var: Atom) -> Array:
             return var.val if isinstance(var, Literal) else values[var]
 
-        for eqn in jaxpr.eqns:
+        for eqn in eqns:
             # Each new equation takes the old one's source, so that `locate` names the simulator's line.
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
@@ -70,58 +75,70 @@ class _Interpreter:
             values.update(
                 zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True)
             )
-        return list(map(read, jaxpr.outvars))
+        return list(map(read, wanted))
 
     def _apply(self, eqn: JaxprEqn, operands: list[Array], memory: Memory) -> PyTree:
-        if not any(map(rules.varies, operands, eqn.invars)):
-            return rules.bind(eqn, *operands)
+        if not any(map(varies, operands, eqn.invars)):
+            return bind(eqn, *operands)
         if all(map(jaxprs.holds_only_arrays, jaxprs.inner_jaxprs(eqn))):
             if eqn.primitive.name == "jit":
-                return self._call(eqn)(*operands)
+                return self._call(eqn, operands, memory)
             if eqn.primitive.name == "scan":
                 return self._scan(eqn, operands)
             if eqn.primitive.name == "while":
                 return self._while(eqn, operands)
             by_value = eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
-            if by_value and rules.varies(operands[0], eqn.invars[0]):
+            if by_value and varies(operands[0], eqn.invars[0]):
                 return self._cond(eqn, *operands)
-        return rules.apply(rules.Site(eqn, self._lanes, memory), operands)
+        return rules.apply(Site(eqn, self._lanes, memory), operands)
 
-    def _call(self, eqn: JaxprEqn) -> Callable[..., list[Array]]:
-        """Each function is traced once, and keeps its name, by which `locate` knows a norm."""
-        body = eqn.params["jaxpr"]
-        if body not in self._calls:
+    def _call(self, eqn: JaxprEqn, operands: list[Array], memory: Memory) -> list[Array]:
+        """Each function keeps its name, by which `locate` knows a norm. What is stored stays so across it."""
+        body, operands = eqn.params["jaxpr"], list(map(memory.cheapest, operands))
+        held = tuple(map(memory.holds, operands))
 
-            def call(*operands: Array) -> list[Array]:
-                return self.run(*jaxprs.split(body), operands)
+        def call(*operands: Array) -> list[tuple[Array | None, Array | None]]:
+            inner = Memory()
+            for x in itertools.compress(operands, held):
+                inner.view(x)
+            results = self.run(*jaxprs.split(body), operands, inner)
+            return [(x, None) if inner.holds(x) else (None, x) for x in results]
 
+        if (body, held) not in self._calls:  # so that it is traced once
             call.__name__ = eqn.params["name"]
-            self._calls[body] = jax.jit(call)
-        return self._calls[body]
+            self._calls[body, held] = jax.jit(call)
+        results = self._calls[body, held](*operands)
+        return [other if stored is None else memory.view(stored) for stored, other in results]
 
     def _scan(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])
         fixed, carried = jaxprs.scan_layout(eqn)
-        varying = _reached(jaxpr, list(map(rules.varies, operands, eqn.invars)), fixed, carried)
-        carries = jaxpr.invars[fixed : fixed + carried]
+        varying = _reached(jaxpr, list(map(varies, operands, eqn.invars)), fixed, carried)
+        given = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
+        loop, inputs = last_turn.split(eqn), jaxpr.invars[fixed + carried :]
+        held = [*loop.carries, *loop.handed_on]
 
-        def spread(carry: Sequence[Array]) -> list[Array]:
+        def settled(values: Sequence[Array]) -> list[Array]:
             """A counter stays one number, so that a branch on it stays a branch."""
-            pairs = zip(carry, carries, strict=True)
-            return [
-                rules.spread(x, aval(var).shape, self._lanes) if var in varying else x for x, var in pairs
-            ]
+            pairs = zip(values, held, strict=True)
+            return [spread(x, aval(var).shape, self._lanes) if var in varying else x for x, var in pairs]
 
-        def body(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], list[Array]]:
-            results = self.run(jaxpr, consts, [*operands[:fixed], *carry, *inputs])
-            return spread(results[:carried]), results[carried:]
+        def body(carry: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+            values = given | dict(zip([*inputs, *loop.carries], [*row, *carry], strict=False))
+            wanted = [*loop.carries.values(), *loop.handed_on, *jaxpr.outvars[carried:]]
+            results = self._evaluate(loop.every_turn, values, wanted, Memory())
+            return settled(results[: len(held)]), results[len(held) :]
 
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        start, inputs = spread(operands[fixed : fixed + carried]), operands[fixed + carried :]
+        blanks = [lax.full(aval(var).shape, 0, aval(var).dtype) for var in loop.handed_on]
+        start = settled([*(given[var] for var in loop.carries), *blanks])
         # For a backward pass, computing each substep again is quicker than stacking its thousands of values.
         step = jax.checkpoint(body, prevent_cse=False) if options["length"] > 1 else body
-        end, stacked = lax.scan(step, start, inputs, **options)
-        return [*end, *stacked]
+        end, stacked = lax.scan(step, start, [given[var] for var in inputs], **options)
+        last = given | dict(zip(loop.handed_on, end[len(loop.carries) :], strict=True))
+        rest = self._evaluate(loop.last_turn, last, list(loop.left_out.values()), Memory())
+        final = dict(zip([*loop.carries, *loop.left_out], [*end[: len(loop.carries)], *rest], strict=True))
+        return [*(final[var] for var in jaxpr.invars[fixed : fixed + carried]), *stacked]
 
     def _while(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         """It runs until every environment is done. One that is done keeps its values."""
@@ -129,7 +146,7 @@ class _Interpreter:
 
         def going(carry: list[Array]) -> Array:
             (result,) = self.run(*jaxprs.split(eqn.params["cond_jaxpr"]), [*operands[:tested], *carry])
-            return rules.spread(result, (), self._lanes)
+            return spread(result, (), self._lanes)
 
         def body(before: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             carry, active = before
@@ -137,11 +154,11 @@ class _Interpreter:
             carry = list(map(functools.partial(self._select, active), eqn.outvars, results, carry))
             return carry, going(carry)
 
-        start = rules.spread_each(operands[fixed:], eqn.outvars, self._lanes)
+        start = spread_each(operands[fixed:], eqn.outvars, self._lanes)
         return lax.while_loop(lambda now: now[1].any(), body, (start, going(start)))[0]
 
     def _select(self, mask: Array, var: Atom, *choices: Array) -> Array:
-        chosen, other = rules.spread_each(choices, [var, var], self._lanes)
+        chosen, other = spread_each(choices, [var, var], self._lanes)
         return lax.select(jnp.broadcast_to(mask, chosen.shape), chosen, other)
 
     def _cond(self, eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
@@ -163,7 +180,7 @@ class _Interpreter:
             results = [lax.full(aval(var).shape, 0, aval(var).dtype) for var in eqn.outvars]
         else:
             results = self.run(*jaxprs.split(branches.pop(free)), operands)
-        results = rules.spread_each(results, eqn.outvars, self._lanes)
+        results = spread_each(results, eqn.outvars, self._lanes)
         for number, branch in branches.items():
             taken = index == number
             run = functools.partial(merged, branch, taken)

@@ -4,6 +4,7 @@ The gradient of a broadcast is a sum too. Both are primitives, so that everythin
 sentinel included, sees a plain sum and a plain broadcast.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,6 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 _Operation = Callable[..., jax.Array]
+
+WRITTEN_OUT = 8
+"""A sum of up to this many terms becomes additions, which also fuse with what follows them."""
 
 
 def fused_sum(terms: jax.Array) -> jax.Array:
@@ -50,6 +54,8 @@ def _plain_sum(terms: jax.Array) -> jax.Array:
 
 
 def _disguised_sum(terms: jax.Array) -> jax.Array:
+    if len(terms) <= WRITTEN_OUT:
+        return functools.reduce(lax.add, terms)
     return lax.reduce(terms, jnp.zeros((), terms.dtype), lambda total, term: total - (-term), [0])
 
 

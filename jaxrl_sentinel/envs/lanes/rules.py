@@ -1,103 +1,24 @@
-"""One operation for many environments. Any without a rule goes through `jax.vmap`.
-
-A value that varies has the environment axis after its variable's own axes.
-"""
+"""One operation for many environments. Any without a rule goes through `jax.vmap`."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import JaxprEqn
 
-from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.envs.lanes.fused_sum import broadcast, fused_sum
+from jaxrl_sentinel.envs.lanes import algebra
+from jaxrl_sentinel.envs.lanes.site import SHORT, Site, bind, spread, spread_each, varies
 from jaxrl_sentinel.jaxprs import Atom, aval
-
-
-class Memory:
-    """Decides where XLA's fused kernels end, for the values of one jaxpr.
-
-    Left alone, XLA computes a value again inside the kernel of each piece that is read from it, until the
-    kernel is too tangled for SIMD. A layout constraint is the one fence that every supported version keeps on
-    a CPU. This holds on to the values, so that their ids stay their own.
-    """
-
-    def __init__(self) -> None:
-        self._stored: dict[int, tuple[Array, Array]] = {}
-        self._pieces: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
-
-    def stored(self, x: Array) -> Array:
-        """`x`, written to memory once."""
-        if id(x) not in self._stored:
-            floating = jnp.issubdtype(x.dtype, jnp.floating)
-            kept = with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if floating else x
-            self._stored[id(x)] = x, self.view(kept)
-        return self._stored[id(x)][1]
-
-    def view(self, part: Array) -> Array:
-        """Notes that `part` is read straight from a stored value, and so needs no storing itself."""
-        self._stored[id(part)] = part, part
-        return part
-
-    def pieces(self, x: Array, axis: int) -> list[Array]:
-        """Slices of length one. As one split, their gradient is one concatenation and not a sum of pads."""
-        if (id(x), axis) not in self._pieces:
-            self._pieces[id(x), axis] = x, list(lax.split(x, [1] * x.shape[axis], axis))
-        return self._pieces[id(x), axis][1]
-
-
-SHORT = 4
-"""An axis up to this long is taken apart, so that its pieces fuse with the arithmetic around them."""
-
 
 Rule = Callable[..., Array | list[Array] | None]
 """It takes a `Site` and the operands, of which at least one varies. It gives None where it does not apply."""
 
 
-class Site(NamedTuple):
-    """One equation of an environment's jaxpr."""
-
-    eqn: JaxprEqn
-    lanes: int
-    memory: Memory
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the result, for all environments."""
-        return (*aval(self.eqn.outvars[0]).shape, self.lanes)
-
-    @property
-    def last(self) -> int:
-        """The result's environment axis."""
-        return len(self.shape) - 1
-
-
-def varies(x: Array, var: Atom) -> bool:
-    return bool(jnp.ndim(x) > aval(var).ndim)
-
-
-def spread(x: Array, shape: tuple[int, ...], lanes: int) -> Array:
-    """`x`, which has `shape` in one environment, with a copy for each if it does not vary."""
-    return x if jnp.ndim(x) > len(shape) else lax.broadcast_in_dim(x, (*shape, lanes), range(len(shape)))
-
-
-def spread_each(values: Sequence[Array], variables: Sequence[Atom], lanes: int) -> list[Array]:
-    """`spread`, for the values of a jaxpr's variables."""
-    return [spread(x, aval(var).shape, lanes) for x, var in zip(values, variables, strict=True)]
-
-
-def bind(eqn: JaxprEqn, *operands: Array, **changes: object) -> PyTree:
-    return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
-
-
 _ELEMENTWISE = """abs add add_any and ceil clamp convert_element_type div eq exp floor ge gt integer_pow
     is_finite le log log1p logistic lt max min mul ne neg not or rem round rsqrt select_n sign sqrt square
     sub tanh xor"""
-_COSTLY = "acos asin atan atan2 cos pow sin tan"
+_COSTLY = "acos asin atan atan2 cos sin tan"
 _ALONG_AXES = """argmax argmin concatenate copy cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod
     rev split squeeze stack stop_gradient unstack"""
 
@@ -114,17 +35,38 @@ def apply(site: Site, operands: list[Array]) -> Array | list[Array]:
 def _elementwise(site: Site, *operands: Array) -> Array:
     takes_scalars = site.eqn.primitive.name not in ("clamp", "select_n")
 
-    def widened(x: Array, var: Atom) -> Array:
-        if jnp.ndim(x) > site.last or (jnp.ndim(x) == 0 and takes_scalars):
-            return x
-        return lax.broadcast_in_dim(x, site.shape, [site.last] if varies(x, var) else range(jnp.ndim(x)))
+    pairs = zip(operands, site.eqn.invars, strict=True)
+    return bind(
+        site.eqn, *(x if takes_scalars and not jnp.ndim(x) else _widened(site, x, var) for x, var in pairs)
+    )
 
-    return bind(site.eqn, *map(widened, operands, site.eqn.invars))
+
+def _widened(site: Site, x: Array, var: Atom) -> Array:
+    """An operand with as many axes as the result."""
+    if jnp.ndim(x) > site.last:
+        return x
+    return lax.broadcast_in_dim(x, site.shape, [site.last] if varies(x, var) else range(jnp.ndim(x)))
 
 
 def _costly(site: Site, *operands: Array) -> Array:
     """A call into the maths library for each element, which XLA would repeat for each use."""
     return site.memory.stored(_elementwise(site, *operands))
+
+
+def _pow(site: Site, *operands: Array) -> Array:
+    """MuJoCo raises each constraint's distance to a power from the model, which is nearly always 2."""
+    if any(aval(var).dtype != aval(site.eqn.outvars[0]).dtype for var in site.eqn.invars):
+        return _costly(site, *operands)
+    return site.memory.view(_power(*map(functools.partial(_widened, site), operands, site.eqn.invars)))
+
+
+@jax.custom_jvp
+def _power(base: Array, exponent: Array) -> Array:
+    is_simple = ((exponent == 1) | (exponent == 2)).all()
+    return lax.cond(is_simple, lambda x, y: jnp.where(y == 2, x * x, x), lax.pow, base, exponent)
+
+
+_power.defjvp(functools.partial(jax.jvp, lax.pow))
 
 
 def _along_axes(site: Site, *operands: Array) -> Array | list[Array]:
@@ -145,7 +87,8 @@ def _slice(site: Site, x: Array) -> Array:
 
 
 def _transpose(site: Site, x: Array) -> Array:
-    return lax.transpose(x, (*site.eqn.params["permutation"], site.last))
+    turned = lax.transpose(x, (*site.eqn.params["permutation"], site.last))
+    return site.memory.view(turned) if site.memory.holds(x) else turned
 
 
 def _reshape(site: Site, x: Array) -> Array | None:
@@ -181,6 +124,10 @@ def _dynamic_slice(site: Site, x: Array, *starts: Array) -> Array | None:
 def _scatter(site: Site, x: Array, indices: Array, updates: Array) -> Array | None:
     if varies(indices, site.eqn.invars[1]):
         return None
+    if site.eqn.primitive.name == "scatter" and not varies(updates, site.eqn.invars[2]):  # a selection fuses
+        mask = bind(site.eqn, jnp.zeros(site.shape[:-1], bool), indices, jnp.ones(jnp.shape(updates), bool))
+        values = bind(site.eqn, jnp.zeros_like(x, shape=mask.shape), indices, updates)
+        return jnp.where(mask[..., None], values[..., None], x)
     x = spread(x, site.shape[:-1], site.lanes)
     updates = spread(updates, aval(site.eqn.invars[2]).shape, site.lanes)
     axes = site.eqn.params["dimension_numbers"]
@@ -188,109 +135,23 @@ def _scatter(site: Site, x: Array, indices: Array, updates: Array) -> Array | No
     return bind(site.eqn, x, indices, updates, dimension_numbers=axes)
 
 
-# Sums, products and factorisations of small matrices are written out as arithmetic on whole lanes. XLA would
-# hand each to a library, which takes one environment's matrix at a time and fuses with nothing.
-
-_MOST_TERMS, _MOST_ROWS = 256, 32
-"""Larger sums and matrices are left to the libraries, since writing them out lengthens compilation."""
-_FUSED_TERMS = 32
-"""XLA writes the terms of a longer reduction to memory first."""
-
-
-def _sum(site: Site, x: Array) -> Array | None:
-    axes = site.eqn.params["axes"]
-    if len(axes) != 1 or not _is_small(site, x.shape[axes[0]], _MOST_TERMS):
-        return None
-    return _total(site, _blocks(site, x, axes[0], [axis for axis in range(x.ndim) if axis not in axes]))
-
-
-def _dot(site: Site, left: Array, right: Array) -> Array | None:
-    (summed, batched), dtype = site.eqn.params["dimension_numbers"], aval(site.eqn.outvars[0]).dtype
-    if len(summed[0]) != 1 or not _is_small(site, jnp.shape(left)[summed[0][0]], _MOST_TERMS):
-        return None
-    factors, position = [], len(batched[0])
-    for x, var, (axis,), batch in zip((left, right), site.eqn.invars, summed, batched, strict=True):
-        free = [i for i in range(aval(var).ndim) if i != axis and i not in batch]
-        others = [*batch, *free, *range(aval(var).ndim, jnp.ndim(x))]
-        places = [*range(len(batch)), *range(position, position + len(free)), site.last][: len(others)]
-        whole = jnp.asarray(site.memory.stored(x) if varies(x, var) else x, dtype)
-        blocks, axes = _blocks(site, whole, axis, others), [0, *(place + 1 for place in places)]
-        widen = broadcast if whole.shape[axis] > SHORT else lax.broadcast_in_dim
-        factors.append([widen(block, (len(block), *site.shape), axes) for block in blocks])
-        position += len(free)
-    return _total(site, list(map(lax.mul, *factors)))
-
-
-def _blocks(site: Site, x: Array, axis: int, others: list[int]) -> list[Array]:
-    """The terms along `axis`, in blocks that have it first and then the `others`. A few terms come singly."""
-    terms = x.shape[axis]
-    if terms <= SHORT:
-        blocks = site.memory.pieces(x, axis)
-    else:
-        blocks = jnp.split(site.memory.stored(x), list(range(_FUSED_TERMS, terms, _FUSED_TERMS)), axis)
-    return [lax.transpose(block, [axis, *others]) for block in blocks]
-
-
-def _total(site: Site, blocks: list[Array]) -> Array:
-    sums = (site.memory.stored(fused_sum(x)) if len(x) > 1 else lax.squeeze(x, [0]) for x in blocks)
-    return functools.reduce(lax.add, sums)
-
-
-def _cholesky(site: Site, matrix: Array) -> Array | None:
-    """One column at a time. As in JAX, all of it is NaN if the matrix is not positive definite."""
-    size = len(matrix)
-    if matrix.ndim != 3 or not _is_small(site, size, _MOST_ROWS):
-        return None
-    columns, pivots = [], []
-    for done in range(size):
-        matrix = site.memory.stored(matrix)
-        pivot = matrix[:1, 0]
-        pivots.append(pivot)
-        column = site.memory.stored(matrix[:, 0] / lax.sqrt(pivot))
-        columns.append(jnp.pad(column, ((done, 0), (0, 0))))
-        matrix = matrix[1:, 1:] - column[1:, None] * column[None, 1:]
-    return jnp.where((jnp.stack(pivots) <= 0).any(0), column, jnp.stack(columns, 1))  # by then it is NaN
-
-
-def _triangular_solve(site: Site, *operands: Array) -> Array | None:
-    """By substitution, one unknown at a time."""
-    (matrix, rest), options = spread_each(operands, site.eqn.invars, site.lanes), site.eqn.params
-    plain = matrix.ndim == 3 and options["left_side"] and not options["unit_diagonal"]
-    size = len(matrix)
-    if not plain or not _is_small(site, size, _MOST_ROWS):
-        return None
-    matrix, unknowns = site.memory.stored(matrix), []
-    downwards = options["lower"] != options["transpose_a"]
-    for row in range(size) if downwards else reversed(range(size)):
-        column = (matrix[row] if options["transpose_a"] else matrix[:, row])[:, None]
-        rest = site.memory.stored(rest)
-        unknown = rest[0 if downwards else -1] / column[row]
-        unknowns.append(unknown)
-        rest = rest[1:] - column[row + 1 :] * unknown if downwards else rest[:-1] - column[:row] * unknown
-    return jnp.stack(unknowns if downwards else unknowns[::-1])
-
-
-def _is_small(site: Site, size: int, limit: int) -> bool:
-    """Types narrower than float32 are left to XLA, which sums them in a wider one."""
-    return aval(site.eqn.outvars[0]).dtype in (jnp.float32, jnp.float64) and 0 < size <= limit
-
-
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_COSTLY.split(), _costly),
     **dict.fromkeys(_ALONG_AXES.split(), _along_axes),
     "broadcast_in_dim": _broadcast,
-    "cholesky": _cholesky,
-    "dot_general": _dot,
+    "cholesky": algebra.cholesky,
+    "dot_general": algebra.product,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "pad": _pad,
-    "reduce_sum": _sum,
+    "pow": _pow,
+    "reduce_sum": algebra.total,
     "reshape": _reshape,
     "scatter": _scatter,
     "scatter-add": _scatter,
     "slice": _slice,
     "tile": _tile,
     "transpose": _transpose,
-    "triangular_solve": _triangular_solve,
+    "triangular_solve": algebra.triangular_solve,
 }

@@ -87,14 +87,20 @@ def _shared(settings: dict[str, Any], more_names: str) -> dict[str, Any]:
     }
 
 
+def playground_env(task: str) -> Any:
+    with robots.offline():
+        from mujoco_playground import registry
+
+        return registry.load(task, config_overrides={"impl": "jax"})
+
+
 def _environment(settings: dict[str, Any]) -> dict[str, Any]:
     if settings["library"] == "brax":
         backend = {"backend": settings["backend"]} if settings.get("backend") else {}
         return {"environment": envs.get_environment(settings["env"], **backend)}
-    with robots.offline():
-        from mujoco_playground import registry, wrapper
+    env = playground_env(settings["env"])
+    from mujoco_playground import wrapper
 
-        env = registry.load(settings["env"], config_overrides={"impl": "jax"})
     if iterations := settings.get("solver_iterations"):
         env._mjx_model = env.mjx_model.tree_replace({"opt.iterations": iterations})
     return {"environment": env, "wrap_env_fn": wrapper.wrap_for_brax_training}

@@ -12,7 +12,9 @@ from speed.settings import UPDATES, for_both, settings_for
 from speed.turns import NO_CACHE, Entry, Reading, interleave, launched
 
 _HUMANOID, _RATE = "humanoidstandup", "steps/s"
-_MJX_TASKS = ("CartpoleBalance", "CheetahRun", "Go1JoystickFlatTerrain")
+_GO1 = "Go1JoystickFlatTerrain"
+_MJX_TASKS = {"CartpoleBalance": 16, "CheetahRun": 8, "WalkerWalk": 4, "HumanoidWalk": 2, _GO1: 4}
+"""With the updates in a turn, which then takes about a second."""
 _PLAYGROUND = {"library": "playground", "reset_every": None}
 """Brax replaces cached starts only between its timed epochs, so here neither side does."""
 _EVERY_STEP = {"action_repeat": 1, "num_envs": 128, "unroll_length": 16, "batch_size": 16}
@@ -26,14 +28,24 @@ def ppo(name: str, updates: int, **changes: Any) -> Iterator[Figure]:
 
 def ppo_on_mjx() -> Iterator[Figure]:
     ratios = []
-    for task in _MJX_TASKS:
-        rates = _ppo_rates(for_both(task, **_PLAYGROUND), updates=4, seconds=20)
-        yield (figure := Figure(f"ppo_{task}", f"PPO on {task}, against Brax's", _RATE, *rates, None))
+    for task, updates in _MJX_TASKS.items():
+        given = {"settings": for_both(task, **_PLAYGROUND), "updates": updates}
+        functions = "our_trainer:throughput", "brax_trainer:ppo", "c_mujoco:steps"
+        ours, brax, in_c = _of("rate", _take_turns(*(Entry(each, given) for each in functions), seconds=25))
+        target = 1.6 if task == _GO1 else None
+        yield (figure := Figure(f"ppo_{task}", f"PPO on {task}, against Brax's", _RATE, ours, brax, target))
+        yield Figure(f"c_{task}", f"PPO on {task}, against C MuJoCo's physics alone", _RATE, ours, in_c, None)
         ratios.append(figure.ratio)
-    mean = statistics.geometric_mean(ratios)
-    yield Figure(
-        "mjx_throughput_ratio", "PPO on MJX: the geometric mean of those three", "", [mean], [1], 1.5
+    mean, label = (
+        statistics.geometric_mean(ratios),
+        "PPO on MJX, against Brax's: the geometric mean of the five",
     )
+    yield Figure("mjx_throughput_ratio", label, "", [mean], [1], 2)
+
+
+def sentinel_on_mjx() -> Iterator[Figure]:
+    for task, updates in _MJX_TASKS.items():
+        yield from sentinel(f"sentinel_{task}", for_both(task, **_PLAYGROUND), updates // 2, seconds=40)
 
 
 def apg(env: str, target: float, **changes: Any) -> Iterator[Figure]:
@@ -44,7 +56,7 @@ def apg(env: str, target: float, **changes: Any) -> Iterator[Figure]:
     changes["num_envs"] = unit * -(-preset["num_envs"] // unit)
     given = {"settings": settings_for(env, algo="apg", **changes), "updates": 2}
     pair = (Entry(function, given, NO_CACHE) for function in ("our_trainer:throughput", "brax_trainer:apg"))
-    readings = _take_turns(*pair, 30)
+    readings = _take_turns(*pair, seconds=30)
     yield Figure(f"apg_{env}", f"APG on {env}, against Brax's", _RATE, *_of("rate", readings), target)
     peaks = (side[-1:] for side in _of("peak_mb", readings))
     yield Figure(f"apg_{env}_memory", f"APG's peak memory on {env}, against Brax's", "MB", *peaks, 1, True)
@@ -55,17 +67,18 @@ def hopper() -> Iterator[Figure]:
         print("Hopper is left out. It needs: pip install stable-baselines3", file=sys.stderr)
         return
     given = {"settings": settings_for("Hopper-v4", library="envpool"), "updates": 4}
-    readings = _take_turns(Entry("our_trainer:throughput", given), Entry("sb3_trainer:ppo", given), 40)
+    pair = Entry("our_trainer:throughput", given), Entry("sb3_trainer:ppo", given)
+    readings = _take_turns(*pair, seconds=40)
     label = "PPO on EnvPool's Hopper-v4, against Stable-Baselines3's"
     yield Figure("hopper", label, _RATE, *_of("rate", readings), 5)
 
 
-def sentinel(name: str, settings: dict[str, Any], updates: int, target: float | None) -> Iterator[Figure]:
+def sentinel(name: str, settings: dict[str, Any], updates: int, seconds: float = 90) -> Iterator[Figure]:
     given = {"settings": settings, "updates": updates}
     pair = (Entry("our_trainer:throughput", given | {"sentinel": on}) for on in (True, False))
-    times = ([1e6 / rate for rate in side] for side in _of("rate", _take_turns(*pair, 90)))
+    times = ([1e6 / rate for rate in side] for side in _of("rate", _take_turns(*pair, seconds=seconds)))
     label = f"Time for a step of {_task(settings)}, against the sentinel off"
-    yield Figure(name, label, "µs", *times, target, True)
+    yield Figure(name, label, "µs", *times, 1.02, True)
 
 
 def fault() -> Iterator[Figure]:
@@ -103,11 +116,9 @@ MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
     "ppo-every-step": lambda: ppo("ppo_every_step", 4, **_EVERY_STEP),
     "apg": lambda: apg(_HUMANOID, 1),
     "hopper": hopper,
-    "sentinel": lambda: sentinel("sentinel_brax", settings_for(_HUMANOID), 2, 1.02),
-    "sentinel-every-step": lambda: sentinel(
-        "sentinel_every_step", settings_for(_HUMANOID, **_EVERY_STEP), 4, 1.02
-    ),
-    "sentinel-mjx": lambda: sentinel("sentinel_mjx", for_both(_MJX_TASKS[0], **_PLAYGROUND), 8, None),
+    "sentinel": lambda: sentinel("sentinel_brax", settings_for(_HUMANOID), 2),
+    "sentinel-every-step": lambda: sentinel("sentinel_every_step", settings_for(_HUMANOID, **_EVERY_STEP), 4),
+    "sentinel-mjx": sentinel_on_mjx,
     "fault": fault,
     "locate": locate,
     "launch": launch,
@@ -123,11 +134,11 @@ def _task(settings: dict[str, Any]) -> str:
 def _ppo_rates(settings: dict[str, Any], updates: int, seconds: float) -> list[list[float]]:
     given = {"settings": settings, "updates": updates}
     pair = (Entry(function, given) for function in ("our_trainer:throughput", "brax_trainer:ppo"))
-    return _of("rate", _take_turns(*pair, seconds))
+    return _of("rate", _take_turns(*pair, seconds=seconds))
 
 
-def _take_turns(ours: Entry, theirs: Entry, seconds: float) -> tuple[list[Reading], list[Reading]]:
-    return interleave(ours, theirs, seconds, most=int(0.95 * UPDATES) // ours.arguments["updates"])
+def _take_turns(*entries: Entry, seconds: float) -> list[list[Reading]]:
+    return interleave(entries, seconds, most=int(0.95 * UPDATES) // entries[0].arguments["updates"])
 
 
 def _of(name: str, readings: Any) -> list[list[float]]:

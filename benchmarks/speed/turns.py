@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -77,18 +77,18 @@ def alone(entry: Entry, seconds: float, log: IO[str]) -> Iterator[Contestant]:
             timer.cancel()
 
 
-def interleave(first: Entry, second: Entry, seconds: float, most: int) -> tuple[list[Reading], list[Reading]]:
-    """Pairs of turns for about `seconds`, but at least five. They take it in turns to go first."""
-    with launched(first, second) as pair:
-        for contestant in pair:
+def interleave(entries: Sequence[Entry], seconds: float, most: int) -> list[list[Reading]]:
+    """Rounds of turns for about `seconds`, but at least five. Every other round is in reverse order."""
+    with launched(*entries) as contestants:
+        for contestant in contestants:
             contestant.read()
-        for contestant in pair:  # Brax may compile again for its second call
+        for contestant in contestants:  # Brax may compile again for its second call
             contestant.turn()
-        readings, end = ([], []), time.perf_counter() + seconds
-        while (done := len(readings[0])) < 5 or (done < most and time.perf_counter() < end):
-            for side in (done % 2, 1 - done % 2):
-                readings[side].append(pair[side].turn())
-    return readings
+        readings, end = {contestant: [] for contestant in contestants}, time.perf_counter() + seconds
+        while (done := len(readings[contestants[0]])) < 5 or (done < most and time.perf_counter() < end):
+            for contestant in reversed(contestants) if done % 2 else contestants:
+                readings[contestant].append(contestant.turn())
+    return list(readings.values())
 
 
 def resident_peak_mb() -> float:

@@ -101,13 +101,19 @@ def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[
     """Takes `length` steps in each environment. It uses `local.keys` up, so the caller replaces them."""
 
     def advance(local: Local, keys: PRNGKeyArray) -> tuple[Local, Steps]:
-        (action_keys, reset_keys), obs = split_each(keys, 2), local.episodes.obs
+        (action_keys, reset_keys), obs = keys, local.episodes.obs
         carry, action, sample, log_prob = jax.vmap(policy.act_with_log_prob)(local.carry, obs, action_keys)
-        episodes, outcome = envs.step(local.episodes, action, reset_keys)
-        after = local._replace(episodes=episodes, carry=reset_carries(policy, carry, outcome.ended))
+        episodes, outcome = envs.step(envs.restored(local.episodes), action, reset_keys)
+        after = local._replace(
+            episodes=envs.carried(episodes), carry=reset_carries(policy, carry, outcome.ended)
+        )
         return after, Steps(obs, sample, log_prob, local.carry, outcome)
 
-    local, steps = lax.scan(advance, local, split_each(local.keys, length))
+    local = local._replace(episodes=envs.carried(envs.prepare(local.episodes, length)))
+    local, steps = lax.scan(
+        advance, local, jax.vmap(split_each, (0, None))(split_each(local.keys, length), 2)
+    )
+    local = local._replace(episodes=envs.restored(local.episodes))
     experience, spec = as_experience(steps, envs.env.metric_names), envs.env.spec
     if spec.masked:
         is_sound = jax.vmap(finite_rows)(steps.obs)  # a NaN may empty a mask, and is quarantined

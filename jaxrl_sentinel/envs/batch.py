@@ -1,5 +1,6 @@
 """Many environments side by side, with a time limit, automatic resets and quarantine."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,13 +10,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.kept_steps import Keeper, KeptSteps
 from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.envs.rows import finite_rows, keep_rows, select_rows
 from jaxrl_sentinel.envs.starts import Spare, Start, reset_rows
+from jaxrl_sentinel.sentinel.endless import allowance
 from jaxrl_sentinel.sentinel.probe import probe
+
+_BESIDE_THE_STEP = 0.005
+"""The `allowance` of the policy and the bookkeeping in one step of a rollout: some 500 operations."""
 
 
 class MetricSums(NamedTuple):
@@ -81,8 +87,6 @@ class EnvBatch:
     def reset(self, keys: PRNGKeyArray) -> Episodes:
         start, resets = self._draw(keys), self.env.rules.resets
         spare = Spare(start, jnp.full(len(keys), resets == "ahead"), keys, jnp.zeros(len(keys), jnp.int32))
-        if resets == "ahead":  # the first start is in use, so the next comes from other keys
-            spare = spare._replace(keys=jax.vmap(lambda key: jax.random.fold_in(key, 2**31))(keys))
         kept = self.keeper.nothing(jax.random.key_data(keys)) if self.keeper else None
         return self._begin(start, keys)._replace(spare=None if resets == "fresh" else spare, kept_steps=kept)
 
@@ -95,6 +99,32 @@ class EnvBatch:
         even = jnp.arange(1, count + 1) / count * self.episode_length
         limits = jnp.ceil(even * (1 - 1e-6))  # not 7.0000001
         return episodes._replace(limit=limits.astype(jnp.int32))
+
+    def prepare(self, episodes: Episodes, length: int) -> Episodes:
+        """Draws the starts for a rollout of this `length`, which then needs no branch for a costly reset."""
+        spare, steps = episodes.spare, length * self.env.rules.action_repeat
+        if spare is None or self._resets_in_the_step:
+            return episodes
+        if self.env.rules.resets == "cached":
+            spare = spare._replace(stale=spare.stale | self._is_due(episodes, within=steps))
+            wanted = spare.stale.any()
+        else:
+            time_outs = (episodes.length + steps >= episodes.limit).sum()
+            wanted = spare.stale.any() & (2 * (spare.stale.sum() + time_outs) > len(spare.stale))
+        return episodes._replace(spare=rarely(wanted, functools.partial(spare.renewed, self._draw), spare))
+
+    def carried(self, episodes: Episodes) -> Episodes:
+        """For a loop to carry. In lanes, a state with the environments first is transposed at every step."""
+        return (
+            episodes._replace(state=lanes.to_last(episodes.state))
+            if self.env.vmap is lanes.vmap
+            else episodes
+        )
+
+    def restored(self, carried: Episodes) -> Episodes:
+        return (
+            carried._replace(state=lanes.to_first(carried.state)) if self.env.vmap is lanes.vmap else carried
+        )
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:
         """Steps every environment. Those whose episode ends begin another, with `keys` for any reset."""
@@ -116,11 +146,19 @@ class EnvBatch:
             earlier_reward=episodes.total_reward,
             metric_sums=after.metric_sums,
         )
-        after = rarely(outcome.ended.any(), lambda: self._restart(after, outcome, keys), after)
+        after = self._restart_if_ended(after, outcome, keys)
         if self.keeper and episodes.kept_steps:
             kept = self.keeper.updated(episodes.kept_steps, episodes, actions, state, broken)
             after = after._replace(kept_steps=kept)
         return after, outcome
+
+    @functools.cached_property
+    def _resets_in_the_step(self) -> bool:
+        """With `ahead`, that holds for a reset which is cheap enough to run at every step."""
+        if self.env.rules.resets != "ahead":
+            return self.env.rules.resets == "fresh"
+        reset, step = (allowance(traced.jaxpr) for traced in (self.env.traced_reset, self.env.traced_step))
+        return reset <= step * self.env.rules.action_repeat / 2 + _BESIDE_THE_STEP
 
     def _draw(self, keys: PRNGKeyArray) -> Start:
         state, first = self.mapped(self.env.reset)(keys)
@@ -143,26 +181,50 @@ class EnvBatch:
             spare=spare and spare._replace(age=spare.age + steps),
         )
 
-    def _is_due(self, episodes: Episodes) -> Bool[Array, "B"]:
-        """Whether it is time to replace every cached start."""
+    def _is_due(self, episodes: Episodes, within: int = 0) -> Bool[Array, "B"]:
+        """Whether it is time for every environment to begin from a new cached start."""
         if episodes.spare is None or self.env.rules.reset_every is None:
             return jnp.zeros(len(episodes.length), bool)
-        return episodes.spare.age >= self.env.rules.reset_every
+        return episodes.spare.age + within >= self.env.rules.reset_every
+
+    def _restart_if_ended(self, after: Episodes, outcome: Outcome, keys: PRNGKeyArray) -> Episodes:
+        if jax.default_backend() != "cpu":  # a GPU would wait for the host at a branch
+            return self._restart(after, outcome, keys)
+        spare = after.spare
+
+        def without_starts(episodes: Episodes) -> Episodes:
+            """A branch copies its results."""
+            return self.carried(episodes)._replace(
+                spare=episodes.spare and episodes.spare._replace(start=None)
+            )
+
+        def with_starts(held: Episodes) -> Episodes:
+            return self.restored(held)._replace(
+                spare=spare and held.spare and held.spare._replace(start=spare.start)
+            )
+
+        held = without_starts(after)
+
+        def restart() -> Episodes:
+            return without_starts(self._restart(with_starts(held), outcome, keys))
+
+        return with_starts(rarely(outcome.ended.any(), restart, held))
 
     def _restart(self, after: Episodes, outcome: Outcome, keys: PRNGKeyArray) -> Episodes:
         ended, due, spare = outcome.ended, self._is_due(after), after.spare
         cached = self.env.rules.resets == "cached"
-        anew = outcome.broken | due if cached else ended
-        if spare is None:
-            start = reset_rows(
-                self._draw, ended, keys, jax.tree.map(jnp.zeros_like, (after.state, after.obs))
-            )
+        if spare is None or self._resets_in_the_step:
+            nothing = jax.tree.map(jnp.zeros_like, (after.state, after.obs))
+            start = reset_rows(self._draw, ended, keys, nothing)
         else:
-            take = spare.take_own if cached else spare.take_unused
-            spare, start, keys = take(anew, keys, self._draw)
+            spare, rows = spare.own_rows(outcome.broken, keys) if cached else spare.unused_rows(ended, keys)
+            start, keys = jax.tree.map(lambda x: x[rows], (spare.start, spare.keys))
             spare = spare._replace(age=keep_rows(~due, spare.age))
         # No gradient passes from one episode to the next.
-        state = jax.vmap(self.env.restart)(lax.stop_gradient(after.state), start[0], ~anew, outcome.broken)
+        as_before = cached & ~(outcome.broken | due)
+        state = jax.vmap(self.env.restart)(
+            lax.stop_gradient(after.state), start[0], as_before, outcome.broken
+        )
         begun, left = self._begin((state, start[1]), keys), after.limit - after.length
         # An episode that was cut short by `reset_every` hands on its time limit, so they stay staggered.
         begun = begun._replace(limit=jnp.where(due & (left > 0), left, begun.limit))

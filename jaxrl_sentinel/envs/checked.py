@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 
 from jaxrl_sentinel import user_code
 from jaxrl_sentinel.aliases import PyTree, UserObject
+from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Env, Spec, TimeStep
+from jaxrl_sentinel.envs.lanes import choice
 from jaxrl_sentinel.envs.packing import MASK, is_mask, joined, require_unprivileged
 from jaxrl_sentinel.envs.starts import Resets
 from jaxrl_sentinel.errors import UsageError
@@ -76,7 +78,6 @@ class CheckedEnv:
     def _trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         self._env = env = self._as_env()
         self.spec = normal_form(getattr(env, "spec", None), self._name, self._reads_masks)
-        self.vmap = getattr(env, "vmap", jax.vmap)
         # Under jit, the programs on one mesh share a trace of the simulator.
         self._reset, self._step = jax.jit(self._checked_reset), jax.jit(self._checked_step)
         with user_code.blamed(f"{self._name}.reset"):
@@ -93,6 +94,7 @@ class CheckedEnv:
                 if [leaf.dtype for leaf in jax.tree.leaves(state)] == self._types:
                     break
         self.metric_names = tuple(step.metrics)
+        self.vmap = getattr(env, "vmap", lanes.vmap if choice.suits(self.traced_step.jaxpr) else jax.vmap)
         self.step_arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, action))
         return self.traced_reset, self.traced_step
 

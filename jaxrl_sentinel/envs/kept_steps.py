@@ -101,6 +101,8 @@ class Keeper:
                 breaks=kept.breaks + broken,
             )
 
+        if jax.default_backend() != "cpu":  # a GPU would wait for the host at a branch
+            return record(kept)
         healthy = [~broken.any(), *(jnp.isfinite(x).all() for x in new if is_float(x.dtype))]
         # A loop that never runs copies nothing, unlike a `cond`. The `cond` within keeps XLA from moving the
         # work out of the loop.

@@ -1,8 +1,8 @@
 """Where the start of each new episode comes from. A reset can cost as much as hundreds of steps.
 
-fresh    `reset` runs when an episode ends, for the environments whose episode it was.
-ahead    A device holds as many spare starts as it has environments, and any of those may take one. When they
-         run out, all are replaced. That suits an accelerator, where a few resets take as long as thousands.
+fresh    `reset` runs when an episode ends. An accelerator runs it at every step, so that it need not branch.
+ahead    Like fresh if a reset is cheap. Otherwise a device holds as many spare starts as it has environments,
+         and any of those may take one. They are replaced between rollouts.
 cached   Each environment goes back to the same start, as in Brax's and Playground's wrappers.
 """
 
@@ -15,7 +15,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.envs.rarely import rarely
 from jaxrl_sentinel.envs.rows import select_rows
 
 Resets = Literal["fresh", "ahead", "cached"]
@@ -33,35 +32,32 @@ class Spare(NamedTuple):
 
     start: Start
     stale: Bool[Array, "B"]
-    """Whether the start has to be replaced before it is taken."""
+    """Whether the start is used up, and waits to be replaced."""
     keys: PRNGKeyArray
-    """What the start was made from or, if it is stale, what it will be replaced from."""
+    """What the start was made from."""
     age: Int[Array, "B"]
     """Steps since all the environments were last reset together."""
 
-    def take_unused(
-        self, needed: Bool[Array, "B"], keys: PRNGKeyArray, reset: Reset
-    ) -> tuple["Spare", Start, PRNGKeyArray]:
-        """Gives each row that `needed` marks a start that nobody has had, with the key that it came from."""
-        spare = self._replaced_if(needed.sum() > (~self.stale).sum(), lambda: reset(self.keys))
-        (unused,) = jnp.nonzero(~spare.stale, size=len(needed))
-        rows = unused[jnp.cumsum(needed) - 1]
-        taken = ~spare.stale & (jnp.cumsum(~spare.stale) <= needed.sum())
-        return spare._expired(taken, keys), jax.tree.map(lambda x: x[rows], spare.start), spare.keys[rows]
+    def unused_rows(self, needed: Bool[Array, "B"], keys: PRNGKeyArray) -> tuple["Spare", Int[Array, "B"]]:
+        """For each environment that `needed` marks, a start that nobody has had, for as long as they last."""
+        (unused,), rank = jnp.nonzero(~self.stale, size=len(needed)), jnp.cumsum(needed) - 1
+        rows = jnp.where(rank < (~self.stale).sum(), unused[rank], _any_rows(keys))
+        return self._replace(stale=self.stale | (jnp.cumsum(~self.stale) <= needed.sum())), rows
 
-    def take_own(
-        self, anew: Bool[Array, "B"], keys: PRNGKeyArray, reset: Reset
-    ) -> tuple["Spare", Start, PRNGKeyArray]:
-        """Gives each row its own start again, after replacing those that `anew` marks."""
-        old = self._expired(anew, keys)
-        spare = old._replaced_if(anew.any(), lambda: reset_rows(reset, anew, old.keys, old.start))
-        return spare, spare.start, spare.keys
+    def own_rows(self, spoiled: Bool[Array, "B"], keys: PRNGKeyArray) -> tuple["Spare", Int[Array, "B"]]:
+        """Each environment's own start. One whose start is `spoiled` borrows others until it is replaced."""
+        stale = self.stale | spoiled
+        return self._replace(stale=stale), jnp.where(stale, _any_rows(keys), jnp.arange(len(keys)))
 
-    def _expired(self, mask: Bool[Array, "B"], keys: PRNGKeyArray) -> "Spare":
-        return self._replace(stale=self.stale | mask, keys=select_rows(mask, keys, self.keys))
+    def renewed(self, reset: Reset) -> "Spare":
+        """With new starts in place of the stale ones."""
+        keys = jax.vmap(lambda key: jax.random.fold_in(key, 2**31))(self.keys)
+        start, keys = select_rows(self.stale, (reset(keys), keys), (self.start, self.keys))
+        return Spare(start, jnp.zeros_like(self.stale), keys, self.age)
 
-    def _replaced_if(self, condition: Bool[Array, ""], draw: Callable[[], Start]) -> "Spare":
-        return rarely(condition, lambda: self._replace(start=draw(), stale=self.stale & False), self)
+
+def _any_rows(keys: PRNGKeyArray) -> Int[Array, "B"]:
+    return jax.vmap(lambda key: jax.random.bits(key, dtype="uint32") % len(keys))(keys).astype(jnp.int32)
 
 
 def reset_rows(reset: Reset, mask: Bool[Array, "B"], keys: PRNGKeyArray, others: Start) -> Start:

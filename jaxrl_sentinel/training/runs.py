@@ -33,6 +33,11 @@ from jaxrl_sentinel.training.storage import setups, sources, store, trust, versi
 from jaxrl_sentinel.training.storage.checkpoints import Checkpoint
 from jaxrl_sentinel.training.storage.run_folder import PathLike, RunFolder
 
+_WRONG_LANES = (
+    "Lanes are off, so the physics is slower: in a short check, their steps were not those of jax.vmap. To "
+    "skip the check, train with --no-lanes."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -96,8 +101,11 @@ def new_job(
         paths = processes.on_first(lambda: [str(folder.path) for folder in unused(out, settings.run.env)])
         with processes.together():
             job = stack.enter_context(launch.create(settings, processes, sink))
-            init_from.attach(job, sink)
             sink.phase("compiling")
+            if job.doubts_lanes():  # the setting is stored, so the run also resumes without them
+                sink.warning("lanes", _WRONG_LANES)
+                job = stack.enter_context(launch.create(settings.with_run(lanes=False), processes, sink))
+            init_from.attach(job, sink)
             if traces:
                 job.trace()
             with blaming(type(job.algorithm)):

@@ -1,4 +1,4 @@
-"""Every model that is batched in lanes by default, against `jax.vmap`: values and gradients, in float64."""
+"""The libraries' models that take lanes by default, against `jax.vmap`: values and gradients in float64."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from jax import lax
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.suites.base import Request
-from jaxrl_sentinel.suites.brax.adapter import MJX_MODELS, Options
+from jaxrl_sentinel.suites.brax.adapter import Options
 from jaxrl_sentinel.suites.brax.suite import BUNDLED
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
@@ -20,6 +20,11 @@ BRAX_MODELS = [
     *((name, each) for name, has in BUNDLED.items() for each in ("positional", "spring") if each in has),
     *((name, "generalized") for name in ("inverted_pendulum", "reacher")),
 ]
+# A task for each model of Playground's control suite, and for each robot that walks.
+MJX_TASKS = """AcrobotSwingup BallInCup CartpoleBalance CheetahRun FingerSpin FishSwim HopperStand
+    HumanoidWalk PendulumSwingup PointMass ReacherEasy SwimmerSwimmer6 WalkerWalk ApolloJoystickFlatTerrain
+    BarkourJoystick BerkeleyHumanoidJoystickFlatTerrain G1JoystickFlatTerrain Go1JoystickFlatTerrain
+    Go1JoystickRoughTerrain H1JoystickGaitTracking Op3Joystick SpotFlatTerrainJoystick T1JoystickFlatTerrain"""
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +66,11 @@ def assert_unchanged(env, derivative):
         np.testing.assert_allclose(actual, expected, 1e-6, 1e-6 * scale, strict=True)
 
 
+def plain(step, state, action):
+    after, result = step(state, action)
+    return after, result, after.data.qvel
+
+
 def backward(step, state, action):
     """The next state, the time step, and a gradient with respect to the action."""
 
@@ -83,8 +93,13 @@ def test_braxs_physics_is_unchanged(name, backend):
     assert_unchanged(brax.load(name, backend, Options(dtype="float64")), backward)
 
 
-@pytest.mark.parametrize("task", MJX_MODELS.values())
+@pytest.mark.parametrize("task", MJX_TASKS.split())
 def test_mjx_is_unchanged(task, load_task):
+    assert_unchanged(load_task(task), plain)
+
+
+@pytest.mark.parametrize("task", ["CartpoleBalance", "CheetahRun", "Go1JoystickFlatTerrain"])
+def test_mjxs_derivatives_are_unchanged(task, load_task):
     if (env := load_task(task)).unwrapped.mj_model.opt.iterations > 1:
         assert_unchanged(env, forward)
         env = load_task(task, solver_iterations=1)

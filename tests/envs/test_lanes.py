@@ -1,7 +1,6 @@
 """`lanes.vmap` against `jax.vmap`: values, gradients, and where a NaN goes."""
 
 import types
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import lax
 from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 import jaxrl_sentinel as js
+from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.envs import brax, lanes
 from jaxrl_sentinel.envs.lanes import rules
 from jaxrl_sentinel.suites.brax import adapter
@@ -38,6 +38,25 @@ def substeps(m, v):
     return lax.scan(substep, (jnp.ones(3), 0), m, reverse=True)
 
 
+def overwriting(m, v):
+    """Some carries are never read. Others look alike, and are."""
+
+    def substep(carry, row):
+        position, _, sensors, log, summed, same, echo, _, count = carry
+        position = jnp.sin(position + row)
+        sensors = sensors.at[np.array([0, 2])].set(position[:2] * row[0]).at[3].set(count)
+        log, summed = log.at[count].set(position[0]), summed.at[0].add(position[1])
+        return (position, jnp.exp(position) * v, sensors, log, summed, same, position, echo, count + 1), count
+
+    return lax.scan(substep, (v, v, m[:, 0], m[:, 1], m[:, 2], v, v, v, 0), m)
+
+
+def large_factors(m, v):
+    """Several blocks of unknowns, and a last one that is short."""
+    rows = jnp.sin(jnp.outer(jnp.arange(1.0, 12), m.ravel()))
+    return cho_solve(cho_factor(rows @ rows.T + jnp.eye(11)), jnp.stack([rows[:, 0], rows[:, 1] * v[0]], 1))
+
+
 # Each takes a [4, 3] matrix and a vector of 3.
 FUNCTIONS = {
     "broadcasts": lambda m, v: (m * v + FIXED - v[0], m[:, :1] / FIXED[1:2], 2 ** v[1], v**3),
@@ -61,6 +80,14 @@ FUNCTIONS = {
         m.at[v.argmax()].add(1),
     ),
     "loops": substeps,
+    "carries that are overwritten": overwriting,
+    "powers": lambda m, v: (
+        jnp.abs(m) ** np.float32([1, 2, 2]),
+        jnp.abs(m) ** np.float32([1, 2, 2.5]),
+        jnp.abs(m[0]) ** (2 + v - lax.stop_gradient(v)),
+    ),
+    "fixed entries": lambda m, v: ((m > 0).at[:2].set(True), m.at[np.array([3, 9]), 1].set(FIXED[1:3, 0])),
+    "large factors": large_factors,
     "branches": lambda m, v: lax.cond(v[0] > 0, lambda: m * 2, lambda: m + v),
     "switches": lambda m, v: lax.switch(
         v.argmax(), [lambda: (m, 1), lambda: (FIXED * v, 2), lambda: (jnp.sin(m), v.argmin())]
@@ -127,6 +154,14 @@ def test_long_products_can_be_mapped_again_and_differentiated_twice():
 
     ours, theirs = (jax.jit(curvature, static_argnums=0)(x, *arguments(0)) for x in (lanes.vmap, jax.vmap))
     assert_same(ours, theirs, 1e-3)
+
+
+def test_a_carry_that_no_turn_reads_is_computed_once_after_the_loop():
+    (loop,) = (
+        eqn for eqn in jax.make_jaxpr(lanes.vmap(overwriting))(*arguments(0)).eqns if "length" in eqn.params
+    )
+    names = [eqn.primitive.name for eqn in jaxprs.equations(loop.params["jaxpr"].jaxpr)]
+    assert "sin" in names and "exp" not in names and names.count("scatter") == 1  # the log's
 
 
 def test_every_elementwise_rule_names_a_primitive():
@@ -285,18 +320,3 @@ def test_the_gradient_through_a_solver_that_stops_early_is_unchanged():
 def test_only_a_small_model_with_a_long_solver_takes_lanes(freedoms, iterations, expected):
     model = types.SimpleNamespace(solver_iterations=iterations, qd_size=lambda: freedoms)
     assert adapter.gains_from_lanes(types.SimpleNamespace(backend="generalized", sys=model)) is expected
-
-
-@pytest.mark.parametrize(
-    ("path", "impl", "expected"),
-    [
-        ("/mujoco_playground/xmls/cheetah.xml", "jax", True),
-        ("/mujoco_playground/xmls/cheetah.xml", "warp", False),
-        ("/mujoco_playground/xmls/walker.xml", "jax", False),
-        ("/my_robots/cheetah.xml", "jax", False),
-    ],
-)
-def test_of_mjxs_models_only_those_that_were_compared_with_vmap_take_lanes(path, impl, expected):
-    env = mock.Mock(["xml_path", "mjx_model"], xml_path=path)
-    env.mjx_model.impl.value = impl
-    assert adapter.gains_from_lanes(env) is expected

@@ -1,5 +1,7 @@
 """Where each episode starts from, repeated actions, and the environment's own metrics."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,17 +33,32 @@ class Walk(js.Env):
         return obs, js.TimeStep(obs, obs[1], action[0] * obs[1] > 1.5, metrics)
 
 
-def play(rules, actions, length=5, columns=slice(None)):
+class Settling(Walk):
+    """Its reset is too costly to run at every step."""
+
+    def reset(self, key):
+        obs, _ = super().reset(key)
+        obs = lax.fori_loop(0, 1000, lambda _, obs: jnp.abs(obs), obs)
+        return obs, js.TimeStep(obs)
+
+
+def play(rules, actions, length=5, columns=slice(None), env=Walk, rollout=1):
     """The observation after each step and any restart, and the outcomes."""
-    envs = EnvBatch(CheckedEnv(Walk()).under(rules), length)
+    envs = EnvBatch(CheckedEnv(env()).under(rules), length)
     keys = jax.random.split(jax.random.key(0), (len(actions) + 1, actions.shape[1]))[:, columns]
 
     def advance(episodes, inputs):
         episodes, outcome = envs.step(episodes, *inputs)
         return episodes, (episodes.obs, outcome)
 
-    run = jax.jit(lambda: lax.scan(advance, envs.reset(keys[0]), (actions[:, columns, None], keys[1:]))[1])
-    return jax.device_get(run())
+    def roll(episodes, inputs):
+        return lax.scan(advance, envs.prepare(episodes, rollout), inputs)
+
+    def run():
+        inputs = [x.reshape(-1, rollout, *x.shape[1:]) for x in (actions[:, columns, None], keys[1:])]
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), lax.scan(roll, envs.reset(keys[0]), inputs)[1])
+
+    return jax.device_get(jax.jit(run)())
 
 
 def test_only_the_rows_that_ended_are_reset_and_each_from_its_own_key():
@@ -65,9 +82,11 @@ def test_only_the_rows_that_ended_are_reset_and_each_from_its_own_key():
 ENDING_OFTEN = np.random.default_rng(0).choice(np.float32([0, 0.6, 2]), (30, 40))
 
 
-@pytest.mark.parametrize("resets", ["fresh", "ahead"])
-def test_every_episode_has_a_new_start(resets):
-    obs, outcome = play(Rules(resets=resets), ENDING_OFTEN)
+@pytest.mark.parametrize(
+    ("resets", "env", "rollout"), [("fresh", Settling, 30), ("ahead", Walk, 30), ("ahead", Settling, 1)]
+)
+def test_every_episode_has_a_new_start(resets, env, rollout):
+    obs, outcome = play(Rules(resets=resets), ENDING_OFTEN * (np.arange(40) < 20), env=env, rollout=rollout)
     starts = [*outcome.obs[0, :, 0], *obs[outcome.ended, 0]]
     assert len(set(starts)) == len(starts) > 300 and not obs[outcome.ended, 1].any()
 
@@ -77,7 +96,7 @@ def test_a_fresh_start_does_not_depend_on_the_other_environments():
     np.testing.assert_array_equal(some, every[:, :3])
 
 
-def test_spare_starts_are_replaced_once_for_as_many_episodes_as_there_are_environments(monkeypatch):
+def test_spare_starts_are_replaced_once_half_are_used(monkeypatch):
     draws, draw = [], EnvBatch._draw
 
     def counted(self, keys):
@@ -87,9 +106,52 @@ def test_spare_starts_are_replaced_once_for_as_many_episodes_as_there_are_enviro
     monkeypatch.setattr(EnvBatch, "_draw", counted)
     actions = np.zeros((60, 40), np.float32)
     actions[:, :2] = 2  # these two end at every step, and the others never
-    ended = play(Rules(resets="ahead"), actions, length=100)[1].ended.sum()
+    ended = play(Rules(resets="ahead"), actions, length=100, env=Settling)[1].ended.sum()
     jax.effects_barrier()
-    assert (ended, len(draws)) == (120, 1 + 120 // 40)
+    assert (ended, len(draws)) == (120, 1 + math.ceil(120 / 22))
+
+
+def test_spare_starts_that_run_out_within_a_rollout_are_all_used_and_then_repeated_evenly():
+    obs, _ = play(Rules(resets="ahead"), np.full((60, 40), 2, np.float32), env=Settling, rollout=30)
+    first, second = obs[:30, :, 0], obs[30:, :, 0]
+    assert len(set(first[0])) == len(set(second[0])) == 40 and not np.isin(second, first).any()
+    counts = np.unique(first, return_counts=True)[1]
+    assert len(counts) == 40 and counts.min() > 10 and counts.max() < 55
+
+
+def test_a_cached_start_that_broke_is_left_at_once_and_replaced_after_the_rollout():
+    actions = np.zeros((12, 50), np.float32)
+    actions[1, 7] = np.nan
+
+    class Fragile(Walk):
+        def step(self, obs, action):
+            return super().step(obs + 0 * action, action)
+
+    obs, outcome = play(Rules(resets="cached"), actions, length=3, env=Fragile, rollout=6)
+    starts = obs[..., 0]
+    assert outcome.broken.sum() == 1 and starts[1, 7] in np.delete(starts[0], 7)
+    assert starts[7, 7] == starts[10, 7] not in starts[0]
+    assert not np.ptp(np.delete(starts, 7, axis=1), axis=0).any()
+
+
+@pytest.mark.parametrize("resets", ["fresh", "ahead", "cached"])
+def test_an_accelerators_steps_without_branches_give_what_a_cpus_do(resets, monkeypatch):
+    class Fragile(Settling):
+        def step(self, obs, action):
+            return super().step(obs + 0 * action, action)
+
+    def run():
+        envs = EnvBatch(CheckedEnv(Fragile()).under(Rules(resets=resets, keeps_steps=True)), 5)
+        actions = np.where(np.arange(1200).reshape(30, 40) % 97 == 0, np.nan, ENDING_OFTEN)[..., None]
+        keys = jax.random.split(jax.random.key(0), (31, 40))
+        episodes = envs.prepare(envs.reset(keys[0]), 30)
+        end, outcomes = lax.scan(lambda now, given: envs.step(now, *given), episodes, (actions, keys[1:]))
+        return end.obs, end.kept_steps.last_break, end.kept_steps.start_key, end.kept_steps.breaks, outcomes
+
+    on_a_cpu = jax.jit(run)()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(lambda: run())(), on_a_cpu)
+    assert on_a_cpu[3].sum() == 13
 
 
 def test_a_cached_start_comes_back_until_all_are_replaced():

@@ -36,11 +36,20 @@ def vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         if not supports(closed):
             return jax.vmap(fn)(*args)
         lanes, (shapes, structure) = len(leaves[0]), jax.tree.flatten(shapes)
-        results = _Interpreter(lanes).run(*jaxprs.prune(closed), [jnp.moveaxis(x, 0, -1) for x in leaves])
+        results = _Interpreter(lanes).run(*jaxprs.prune(closed), to_last(leaves))
         results = [spread(x, one.shape, lanes) for x, one in zip(results, shapes, strict=True)]
-        return jax.tree.unflatten(structure, [jnp.moveaxis(x, -1, 0) for x in results])
+        return jax.tree.unflatten(structure, to_first(results))
 
     return mapped
+
+
+def to_last(tree: PyTree) -> PyTree:
+    """With the environment axis last. XLA cancels this against the `to_first` that ends `vmap`."""
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), tree)
+
+
+def to_first(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
 
 
 def supports(closed: ClosedJaxpr) -> bool:

@@ -14,7 +14,7 @@ from jaxrl_sentinel.envs.lanes.fused_sum import WRITTEN_OUT, broadcast, fused_su
 from jaxrl_sentinel.envs.lanes.site import SHORT, Site, spread_each, varies
 from jaxrl_sentinel.jaxprs import aval
 
-_MOST_TERMS, _MOST_ROWS = 256, 32
+_MOST_TERMS, _MOST_ROWS = 256, 40
 """Larger sums and matrices are left to the libraries, since writing them out lengthens compilation."""
 _FUSED_TERMS = 32
 """XLA writes the terms of a longer reduction to memory first."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from jaxrl_sentinel.envs.lanes import algebra
 from jaxrl_sentinel.envs.lanes.site import SHORT, Site, bind, spread, spread_each, varies
@@ -30,6 +31,10 @@ def apply(site: Site, operands: list[Array]) -> Array | list[Array]:
         return result
     axes = [-1 if varies(x, var) else None for x, var in zip(operands, site.eqn.invars, strict=True)]
     return jax.vmap(functools.partial(bind, site.eqn), axes, out_axes=-1)(*operands)
+
+
+def covers(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _RULES
 
 
 def _elementwise(site: Site, *operands: Array) -> Array:

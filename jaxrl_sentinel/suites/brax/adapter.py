@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -48,7 +47,8 @@ class BraxEnv(CheckedEnv):
     def __init__(self, env: Env, options: "Options") -> None:
         self._options = options
         super().__init__(env, options.dtype)
-        self.vmap = lanes.vmap if gains_from_lanes(env) else jax.vmap
+        if gains_from_lanes(env):
+            self.vmap = lanes.vmap
         self._reads_time_out = options.bootstrap_on_timeout
         if self._reads_time_out is None:  # Brax's own pendulum sets `time_out` when its pole falls
             self._reads_time_out = not inherits(
@@ -328,25 +328,12 @@ def _with(model: PyTree, leaves: dict[str, Array]) -> PyTree:
 
 
 _MANY_ITERATIONS, _FEW_FREEDOMS = 50, 6
-MJX_MODELS = {
-    "cartpole.xml": "CartpoleBalance",
-    "cheetah.xml": "CheetahRun",
-    "go1/xmls/scene_mjx_feetonly_flat_terrain.xml": "Go1JoystickFlatTerrain",
-}
-"""The files of Playground's models, each with a task that uses it."""
 
 
 def gains_from_lanes(env: Env) -> bool:
-    """Short vectors do, and so does a small solver with iterations to spare.
-
-    These models are batched in lanes by default. `test_lane_models.py` checks each against vmap.
-    """
-    if jax.default_backend() != "cpu":
+    """Of Brax's own physics, short vectors do, and so does a small solver with iterations to spare."""
+    if jax.default_backend() != "cpu" or not hasattr(env, "sys"):
         return False
-    if not hasattr(env, "sys"):
-        path = PurePath(getattr(env, "xml_path", None) or "")
-        listed = "mujoco_playground" in path.parts and any(map(path.match, MJX_MODELS))
-        return listed and env.mjx_model.impl.value == "jax"
     if env.backend == "generalized":
         return bool(env.sys.solver_iterations >= _MANY_ITERATIONS and env.sys.qd_size() <= _FEW_FREEDOMS)
     return env.backend in ("positional", "spring")

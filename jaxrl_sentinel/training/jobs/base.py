@@ -125,6 +125,10 @@ class Job(abc.ABC):
     def uses_lanes(self) -> bool:
         return False
 
+    def doubts_lanes(self) -> bool:
+        """Whether lanes are only this model's default, and fail a short check against `jax.vmap`."""
+        return False
+
     @property
     def overwrites_buffer(self) -> bool:
         """`debug_nans` makes an update twice from one state, so it needs the buffer as it was."""

@@ -15,6 +15,7 @@ from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.batch import EnvBatch
 from jaxrl_sentinel.envs.checked import CheckedEnv, Rules
+from jaxrl_sentinel.envs.lanes import choice
 from jaxrl_sentinel.errors import UsageError
 from jaxrl_sentinel.sentinel import endless
 from jaxrl_sentinel.sentinel.logic import Finding, LogicReport
@@ -52,8 +53,7 @@ class DeviceJob(Job):
             "action_repeat": 1,
             "matmul_precision": "highest",
             "num_eval_envs": Derived(_episodes_to_evaluate),
-            # An algorithm that differentiates would store the spare starts again at every step.
-            "resets": "ahead" if accelerator and not algorithm.differentiates_env else "fresh",
+            "resets": "ahead" if accelerator else "fresh",
         }
 
     @classmethod
@@ -85,6 +85,11 @@ class DeviceJob(Job):
     @property
     def uses_lanes(self) -> bool:
         return self.algorithm.envs.env.vmap is lanes.vmap
+
+    def doubts_lanes(self) -> bool:
+        env = self.algorithm.envs.env
+        is_a_default = self.settings.run.lanes is None and choice.suits(env.traced_step.jaxpr)
+        return self.uses_lanes and is_a_default and not choice.agrees_with_vmap(env)
 
     def check_logic(self) -> Callable[[], Sequence[Finding]]:
         env = self.algorithm.envs.env

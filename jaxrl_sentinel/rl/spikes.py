@@ -13,6 +13,7 @@ ABSURD = 1e5
 """A spike that is this far from the rest of its batch is unlikely to be a sensor's reading."""
 
 _TIMES_THE_REST, _MARGIN, _LARGEST_SHARE = 100, 10, 1 / 4
+_TOO_FEW_FOR_SIMD = 8
 
 
 class Range(NamedTuple):
@@ -40,16 +41,18 @@ def usual_range(
     """
     entries = x.shape[valid.ndim :]
     x, rows = lax.stop_gradient(x).reshape(valid.size, -1), valid.reshape(-1, 1)
+    along = int(x.shape[1] < _TOO_FEW_FOR_SIMD)  # the axis of the samples
+    x, rows = (x.T, rows.T) if along else (x, rows)
 
     def extremes(x: Array, among: Array) -> Range:
         ends = jnp.stack(
-            [(-x).max(0, where=among, initial=-jnp.inf), x.max(0, where=among, initial=-jnp.inf)]
+            [signed.max(along, where=among, initial=-jnp.inf, keepdims=True) for signed in (-x, x)]
         )
         low, high = lax.pmax(ends, axis_name)
         return Range(*(jnp.where(jnp.isfinite(end), end, 0) for end in (-low, high)))
 
     def count(among: Array) -> Array:
-        return lax.psum(among.sum(0), axis_name)
+        return lax.psum(among.sum(along, keepdims=True), axis_name)
 
     def peel(before: tuple[Range, Array]) -> tuple[Range, Array]:
         """Spikes of very different sizes come off one size at a time."""
@@ -58,7 +61,8 @@ def usual_range(
 
         def narrow(so_far: tuple[Array, Array], share: Array) -> tuple[tuple[Array, Array], None]:
             near = so_far[0]
-            middle = lax.psum((held / jnp.maximum(count(near), 1)).sum(0, where=near), axis_name)
+            terms = held / jnp.maximum(count(near), 1)
+            middle = lax.psum(terms.sum(along, where=near, keepdims=True), axis_name)
             reach = jnp.maximum(high - middle, middle - low)
             return (rows & (jnp.abs(held - middle) <= reach / share), reach), None
 

@@ -102,7 +102,8 @@ def new_job(
         with processes.together():
             job = stack.enter_context(launch.create(settings, processes, sink))
             sink.phase("compiling")
-            if job.doubts_lanes():  # the setting is stored, so the run also resumes without them
+            if job.doubts_lanes(*["step"] if traces else []):
+                # The setting is stored, so the run also resumes without them.
                 sink.warning("lanes", _WRONG_LANES)
                 job = stack.enter_context(launch.create(settings.with_run(lanes=False), processes, sink))
             init_from.attach(job, sink)

@@ -24,7 +24,8 @@ BRAX_MODELS = [
 MJX_TASKS = """AcrobotSwingup BallInCup CartpoleBalance CheetahRun FingerSpin FishSwim HopperStand
     HumanoidWalk PendulumSwingup PointMass ReacherEasy SwimmerSwimmer6 WalkerWalk ApolloJoystickFlatTerrain
     BarkourJoystick BerkeleyHumanoidJoystickFlatTerrain G1JoystickFlatTerrain Go1JoystickFlatTerrain
-    Go1JoystickRoughTerrain H1JoystickGaitTracking Op3Joystick SpotFlatTerrainJoystick T1JoystickFlatTerrain"""
+    Go1JoystickRoughTerrain H1JoystickGaitTracking Op3Joystick SpotFlatTerrainJoystick
+    T1JoystickFlatTerrain"""
 
 
 @pytest.fixture(autouse=True)

@@ -2,24 +2,25 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.background import Background
 from jaxrl_sentinel.envs import lanes
-from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.lanes import rules
 from jaxrl_sentinel.upstream import quick_options
 
+if TYPE_CHECKING:
+    from jaxrl_sentinel.envs.checked import CheckedEnv
+
 _LEAST_SHARE = 0.8
-_ENVIRONMENTS, _STEPS_TO_LAND, _STEPS = 8, 20, 2
-_TOLERANCE = 1e-3
+_ENVIRONMENTS, _STEPS = 8, 20
+_TOLERANCE, _LEAST_AGREEMENT = 1e-3, 0.75
 
 
 def suits(step: jaxprs.Closed) -> bool:
@@ -34,31 +35,24 @@ def suits(step: jaxprs.Closed) -> bool:
     return bool(np.average(list(map(rules.covers, eqns)), weights=sizes) >= _LEAST_SHARE)
 
 
-def agrees_with_vmap(env: Env) -> bool:
-    """Random actions bring the bodies into contact, and then both ways take a few steps from one state.
+def agrees_with_vmap(env: "CheckedEnv") -> bool:
+    """Random actions bring the bodies into contact, and each step is taken in both ways from one state.
 
-    A contact can magnify rounding, so it is enough that most of the environments agree.
+    A contact can magnify rounding, so it is enough that nearly all of the steps agree.
     """
-    keys = jax.random.split(jax.random.key(0), _ENVIRONMENTS)
-    state, first = jax.eval_shape(jax.vmap(env.reset), keys)
-    idle = env.spec.actions.idle(dtype=first.reward.dtype)
-    shape = (_STEPS_TO_LAND + _STEPS, _ENVIRONMENTS, *([idle.size] if idle.shape else []))
-    draws = np.random.default_rng(0).uniform(-1, 1, shape)
-    actions = env.spec.actions.spanning(draws).astype(idle.dtype)
+    _, action = env.step_arguments
+    shape = (_STEPS, _ENVIRONMENTS, *([action.size] if action.shape else []))
+    actions = env.spec.actions.spanning(np.random.default_rng(0).uniform(-1, 1, shape)).astype(action.dtype)
 
-    def compiling(fn: Callable[..., PyTree], *args: PyTree) -> Background[jax.stages.Compiled]:
-        lowered = jax.jit(fn).lower(*args)
-        return Background("the check of lanes", functools.partial(lowered.compile, quick_options()))
+    def both(state: PyTree, actions: Array) -> tuple[PyTree, list[Array]]:
+        results = [vmap(env.step)(state, actions) for vmap in (jax.vmap, lanes.vmap)]
+        seen = [jnp.column_stack([step.obs.reshape(_ENVIRONMENTS, -1), step.reward]) for _, step in results]
+        return results[0][0], seen
 
-    work = [compiling(vmap(env.step), state, actions[0]) for vmap in (jax.vmap, lanes.vmap)]
-    reset, plain, in_lanes = (each.result() for each in [compiling(jax.vmap(env.reset), keys), *work])
+    @functools.partial(jax.jit, compiler_options=quick_options())
+    def play(key: Array, actions: Array) -> list[Array]:
+        return lax.scan(both, jax.vmap(env.reset)(jax.random.split(key, _ENVIRONMENTS))[0], actions)[1]
 
-    def play(step: jax.stages.Compiled, state: PyTree, actions: np.ndarray) -> tuple[PyTree, Array]:
-        for action in actions:
-            state, last = step(state, action)
-        return state, jnp.column_stack([last.obs.reshape(_ENVIRONMENTS, -1), last.reward])
-
-    landed, _ = play(plain, reset(keys)[0], actions[:_STEPS_TO_LAND])
-    expected, actual = (np.asarray(play(step, landed, actions[-_STEPS:])[1]) for step in (plain, in_lanes))
+    expected, actual = jax.device_get(play(jax.random.key(0), actions))
     is_close = np.isclose(actual, expected, _TOLERANCE, _TOLERANCE, equal_nan=True)
-    return bool(is_close.all(1).mean() >= 0.5)
+    return bool(is_close.all(-1).mean() >= _LEAST_AGREEMENT)

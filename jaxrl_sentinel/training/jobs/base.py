@@ -125,8 +125,11 @@ class Job(abc.ABC):
     def uses_lanes(self) -> bool:
         return False
 
-    def doubts_lanes(self) -> bool:
-        """Whether lanes are only this model's default, and fail a short check against `jax.vmap`."""
+    def doubts_lanes(self, *meanwhile: str) -> bool:
+        """Whether lanes are only this model's default, and fail a short check against `jax.vmap`.
+
+        The programs named compile while the check does.
+        """
         return False
 
     @property

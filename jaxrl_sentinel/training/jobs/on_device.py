@@ -86,10 +86,12 @@ class DeviceJob(Job):
     def uses_lanes(self) -> bool:
         return self.algorithm.envs.env.vmap is lanes.vmap
 
-    def doubts_lanes(self) -> bool:
+    def doubts_lanes(self, *meanwhile: str) -> bool:
         env = self.algorithm.envs.env
-        is_a_default = self.settings.run.lanes is None and choice.suits(env.traced_step.jaxpr)
-        return self.uses_lanes and is_a_default and not choice.agrees_with_vmap(env)
+        if self.settings.run.lanes or not self.uses_lanes or not choice.suits(env.traced_step.jaxpr):
+            return False
+        self.programs.start(*meanwhile)
+        return not choice.agrees_with_vmap(env)
 
     def check_logic(self) -> Callable[[], Sequence[Finding]]:
         env = self.algorithm.envs.env

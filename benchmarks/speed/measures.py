@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxrl_sentinel.training.devices import usable_cores
 from speed.figures import Figure
 from speed.settings import UPDATES, for_both, settings_for
 from speed.turns import NO_CACHE, Entry, Reading, interleave, launched
@@ -31,7 +32,8 @@ def ppo_on_mjx() -> Iterator[Figure]:
     for task, updates in _MJX_TASKS.items():
         given = {"settings": for_both(task, **_PLAYGROUND), "updates": updates}
         functions = "our_trainer:throughput", "brax_trainer:ppo", "c_mujoco:steps"
-        ours, brax, in_c = _of("rate", _take_turns(*(Entry(each, given) for each in functions), seconds=25))
+        entries = (Entry(each, given, _spare_threads(task) if "brax" in each else {}) for each in functions)
+        ours, brax, in_c = _of("rate", _take_turns(*entries, seconds=25))
         target = 1.6 if task == _GO1 else None
         yield (figure := Figure(f"ppo_{task}", f"PPO on {task}, against Brax's", _RATE, ours, brax, target))
         yield Figure(f"c_{task}", f"PPO on {task}, against C MuJoCo's physics alone", _RATE, ours, in_c, None)
@@ -124,6 +126,11 @@ MEASURES: dict[str, Callable[[], Iterator[Figure]]] = {
     "launch": launch,
 }
 QUICK = ("ppo", "sentinel", "ppo-mjx")
+
+
+def _spare_threads(task: str) -> dict[str, str]:
+    """Without them Brax hangs: all of XLA's threads wait in batches of large Cholesky factorisations."""
+    return {"PJRT_NPROC": str(3 * usable_cores())} if task == "HumanoidWalk" else {}
 
 
 def _task(settings: dict[str, Any]) -> str:

@@ -190,25 +190,12 @@ class EnvBatch:
     def _restart_if_ended(self, after: Episodes, outcome: Outcome, keys: PRNGKeyArray) -> Episodes:
         if jax.default_backend() != "cpu":  # a GPU would wait for the host at a branch
             return self._restart(after, outcome, keys)
-        spare = after.spare
-
-        def without_starts(episodes: Episodes) -> Episodes:
-            """A branch copies its results."""
-            return self.carried(episodes)._replace(
-                spare=episodes.spare and episodes.spare._replace(start=None)
-            )
-
-        def with_starts(held: Episodes) -> Episodes:
-            return self.restored(held)._replace(
-                spare=spare and held.spare and held.spare._replace(start=spare.start)
-            )
-
-        held = without_starts(after)
+        held = self.carried(after)
 
         def restart() -> Episodes:
-            return without_starts(self._restart(with_starts(held), outcome, keys))
+            return self.carried(self._restart(self.restored(held), outcome, keys))
 
-        return with_starts(rarely(outcome.ended.any(), restart, held))
+        return self.restored(rarely(outcome.ended.any(), restart, held))
 
     def _restart(self, after: Episodes, outcome: Outcome, keys: PRNGKeyArray) -> Episodes:
         ended, due, spare = outcome.ended, self._is_due(after), after.spare

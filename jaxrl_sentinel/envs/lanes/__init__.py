@@ -62,7 +62,7 @@ class _Interpreter:
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
-        self._calls: dict[Hashable, Callable[..., list[tuple[Array | None, Array | None]]]] = {}
+        self._calls: dict[Hashable, Callable[..., list[dict[bool, Array]]]] = {}
 
     def run(
         self, jaxpr: Jaxpr, consts: Sequence[Array], args: Sequence[Array], memory: Memory | None = None
@@ -106,18 +106,19 @@ class _Interpreter:
         body, operands = eqn.params["jaxpr"], list(map(memory.cheapest, operands))
         held = tuple(map(memory.holds, operands))
 
-        def call(*operands: Array) -> list[tuple[Array | None, Array | None]]:
+        def call(*operands: Array) -> list[dict[bool, Array]]:
+            """Each result is under the key of whether it is stored, which `jit` then remembers."""
             inner = Memory()
             for x in itertools.compress(operands, held):
                 inner.view(x)
             results = self.run(*jaxprs.split(body), operands, inner)
-            return [(x, None) if inner.holds(x) else (None, x) for x in results]
+            return [{inner.holds(x): x} for x in results]
 
         if (body, held) not in self._calls:  # so that it is traced once
             call.__name__ = eqn.params["name"]
             self._calls[body, held] = jax.jit(call)
         results = self._calls[body, held](*operands)
-        return [other if stored is None else memory.view(stored) for stored, other in results]
+        return [memory.view(x[True]) if True in x else x[False] for x in results]
 
     def _scan(self, eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         jaxpr, consts = jaxprs.split(eqn.params["jaxpr"])

@@ -120,6 +120,11 @@ def is_draw(eqn: JaxprEqn) -> bool:
     return "shard_map" not in names and not names.isdisjoint(_DRAWS)
 
 
+def is_overwrite(eqn: JaxprEqn) -> bool:
+    """Whether it is `x.at[i].set(y)`. The same primitive stands for `x.at[i].apply(f)`."""
+    return eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is None
+
+
 def transformations(eqn: JaxprEqn) -> set[str]:
     """The names, such as "jvp", of those that staged it, and of its named scopes."""
     return {entry.name for entry in eqn.source_info.name_stack.stack}

@@ -49,7 +49,7 @@ class Episodes(NamedTuple):
     metric_sums: MetricSums | None = None
     spare: Spare | None = None
     start_key: UInt32[Array, "B *key"] | None = None
-    """The raw key of the episode's reset. It is there only with `kept_steps`."""
+    """The raw key of the episode's reset. It is there only with `kept_steps` or cached starts."""
     kept_steps: KeptSteps | None = None
 
 
@@ -169,7 +169,8 @@ class EnvBatch:
         zeros, shape = jnp.zeros(count, jnp.int32), (count, len(names))
         sums = MetricSums(jnp.zeros(shape, dtype), jnp.ones(shape, bool)) if names else None
         episodes = Episodes(*start, zeros, jnp.zeros(count, dtype), zeros + self.episode_length, sums)
-        return episodes._replace(start_key=jax.random.key_data(keys) if self.keeper else None)
+        remembers = self.keeper or self.env.rules.resets == "cached"
+        return episodes._replace(start_key=jax.random.key_data(keys) if remembers else None)
 
     def _advanced(self, episodes: Episodes, reward: Array, metrics: dict[str, Array]) -> Episodes:
         sums, spare, steps = episodes.metric_sums, episodes.spare, self.env.rules.action_repeat
@@ -207,8 +208,10 @@ class EnvBatch:
             spare, rows = spare.own_rows(outcome.broken, keys) if cached else spare.unused_rows(ended, keys)
             start, keys = jax.tree.map(lambda x: x[rows], (spare.start, spare.keys))
             spare = spare._replace(age=keep_rows(~due, spare.age))
-        # No gradient passes from one episode to the next.
         as_before = cached & ~(outcome.broken | due)
+        if after.start_key is not None:  # zeros are from a checkpoint that did not hold it
+            as_before &= (after.start_key == jax.random.key_data(keys)).all(1) | ~after.start_key.any(1)
+        # No gradient passes from one episode to the next.
         state = jax.vmap(self.env.restart)(
             lax.stop_gradient(after.state), start[0], as_before, outcome.broken
         )

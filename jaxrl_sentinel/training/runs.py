@@ -100,18 +100,23 @@ def new_job(
         processes.require_same(settings.to_dict() | versions.installed())
         paths = processes.on_first(lambda: [str(folder.path) for folder in unused(out, settings.run.env)])
         with processes.together():
-            job = stack.enter_context(launch.create(settings, processes, sink))
-            sink.phase("compiling")
-            if job.doubts_lanes(*["step"] if traces else []):
-                # The setting is stored, so the run also resumes without them.
-                sink.warning("lanes", _WRONG_LANES)
-                job = stack.enter_context(launch.create(settings.with_run(lanes=False), processes, sink))
+            job = _job_to_train(settings, stack, sink, compiles=traces)
             init_from.attach(job, sink)
+            sink.phase("compiling")
             if traces:
                 job.trace()
             with blaming(type(job.algorithm)):
                 privileged.require_unread(job.algorithm)
         yield job, list(map(RunFolder, paths))
+
+
+def _job_to_train(settings: Settings, stack: contextlib.ExitStack, sink: Sink, compiles: bool) -> Job:
+    """If lanes have to be checked and this `compiles`, the step does so meanwhile."""
+    job = stack.enter_context(launch.create(settings, joining.current(), sink))
+    if not job.doubts_lanes(*["step"] if compiles else []):
+        return job
+    sink.warning("lanes", _WRONG_LANES)
+    return stack.enter_context(launch.create(settings.with_run(lanes=False), joining.current(), sink))
 
 
 def train_new(folder: RunFolder, job: Job, sinks: Broadcast) -> Result:
@@ -172,7 +177,7 @@ def settings_to_resume(
 def job_to_resume(settings: Settings, stack: contextlib.ExitStack, sink: Sink) -> Job:
     processes = joining.current()
     with processes.together():
-        job = stack.enter_context(launch.create(settings, processes, sink))
+        job = _job_to_train(settings, stack, sink, compiles=False)
         settings.algorithm.require_divisible(job.layout(job.mesh.size))
     return job
 

@@ -87,6 +87,10 @@ FUNCTIONS = {
         jnp.abs(m[0]) ** (2 + v - lax.stop_gradient(v)),
     ),
     "fixed entries": lambda m, v: ((m > 0).at[:2].set(True), m.at[np.array([3, 9]), 1].set(FIXED[1:3, 0])),
+    "applied functions": lambda m, v: (
+        lax.fori_loop(0, 3, lambda _, x: lax.stop_gradient(x).at[0].apply(jnp.sin), v)
+        + lax.scan(lambda x, _: (x.at[1].apply(jnp.cos), None), lax.stop_gradient(v), length=3)[0]
+    ),
     "large factors": large_factors,
     "branches": lambda m, v: lax.cond(v[0] > 0, lambda: m * 2, lambda: m + v),
     "switches": lambda m, v: lax.switch(
@@ -162,6 +166,11 @@ def test_a_carry_that_no_turn_reads_is_computed_once_after_the_loop():
     )
     names = [eqn.primitive.name for eqn in jaxprs.equations(loop.params["jaxpr"].jaxpr)]
     assert "sin" in names and "exp" not in names and names.count("scatter") == 1  # the log's
+
+
+def test_a_fixed_power_of_a_negative_number_has_a_slope_in_forward_mode():
+    x = jnp.float32([[-3, 2], [0, -1]])
+    assert_same(jax.jvp(lanes.vmap(lambda x: x**2.0), [x], [jnp.ones_like(x)])[1], 2 * x)
 
 
 def test_every_elementwise_rule_names_a_primitive():

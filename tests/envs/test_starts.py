@@ -44,7 +44,7 @@ class Settling(Walk):
 
 def play(rules, actions, length=5, columns=slice(None), env=Walk, rollout=1):
     """The observation after each step and any restart, and the outcomes."""
-    envs = EnvBatch(CheckedEnv(env()).under(rules), length)
+    envs = EnvBatch(CheckedEnv.of(env()).under(rules), length)
     keys = jax.random.split(jax.random.key(0), (len(actions) + 1, actions.shape[1]))[:, columns]
 
     def advance(episodes, inputs):
@@ -160,6 +160,31 @@ def test_a_cached_start_comes_back_until_all_are_replaced():
     assert changed.tolist() == [7, 14]
     assert (np.flatnonzero(outcome.truncated[:, 0]) + 1).tolist() == [3, 6, 7, 9, 12, 14, 15]
     assert (np.flatnonzero(outcome.finished[:, 0]) + 1).tolist() == [3, 6, 12]
+
+
+def test_what_is_kept_from_the_last_episode_always_belongs_to_the_cached_start():
+    class Paired(js.Env):
+        """Its `reset` makes two equal entries. `Keeping` keeps the second, as Brax's wrappers keep `info`."""
+
+        spec = js.Spec(observation_shape=(2,), action_size=1)
+
+        def reset(self, key):
+            obs = jnp.full(2, jax.random.uniform(key))
+            return obs, js.TimeStep(obs)
+
+        def step(self, obs, action):
+            return obs, js.TimeStep(obs, action[0], False)
+
+    class Keeping(CheckedEnv):
+        def restart(self, previous, start, cached, broken):
+            return start.at[1].set(jnp.where(cached, previous[1], start[1]))
+
+    actions = np.zeros((24, 5), np.float32)
+    actions[1, 0] = np.nan
+    rules = Rules(resets="cached", reset_every=16)
+    _, outcome = play(rules, actions, length=2, env=lambda: Keeping(Paired()), rollout=4)
+    np.testing.assert_array_equal(outcome.obs[..., 0], outcome.obs[..., 1])
+    assert len(set(outcome.obs[:, 0, 0])) >= 3 and len(set(outcome.obs[:, 1, 0])) == 2
 
 
 def test_a_repeated_action_sums_its_rewards_and_stops_with_the_episode():

@@ -113,6 +113,7 @@ def nan_gradient(patch, number):
     patch.setattr(ppo, "clipped_objective", kinked)
 
 
+@pytest.mark.long
 def test_a_missing_pmean_is_a_divergence_that_recurs(tmp_path):
     message = halt(make_job(missing_pmean), tmp_path)
     report = incident(tmp_path)

@@ -45,7 +45,7 @@ def split(scan: JaxprEqn) -> Loop:
         if not readers[var]:
             return results.count(var) == (var is end)
         reader, *others = readers[var]
-        if others or var in results or reader.primitive.name != "scatter" or reader.invars[0] is not var:
+        if others or var in results or not jaxprs.is_overwrite(reader) or reader.invars[0] is not var:
             return False
         return changing.isdisjoint(_variables(reader.invars[1:2])) and is_overwritten(reader.outvars[0], end)
 

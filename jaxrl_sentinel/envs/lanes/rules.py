@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxrl_sentinel.envs.lanes import algebra
 from jaxrl_sentinel.envs.lanes.site import SHORT, Site, bind, spread, spread_each, varies
-from jaxrl_sentinel.jaxprs import Atom, aval
+from jaxrl_sentinel.jaxprs import Atom, aval, is_overwrite
 
 Rule = Callable[..., Array | list[Array] | None]
 """It takes a `Site` and the operands, of which at least one varies. It gives None where it does not apply."""
@@ -71,7 +71,15 @@ def _power(base: Array, exponent: Array) -> Array:
     return lax.cond(is_simple, lambda x, y: jnp.where(y == 2, x * x, x), lax.pow, base, exponent)
 
 
-_power.defjvp(functools.partial(jax.jvp, lax.pow))
+@functools.partial(_power.defjvp, symbolic_zeros=True)
+def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A fixed exponent must add no term, since that has the logarithm of the base."""
+    moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, jax.custom_derivatives.SymbolicZero)}
+
+    def power(moved: dict[int, Array]) -> Array:
+        return lax.pow(*(moved.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(power, [{i: primals[i] for i in moving}], [moving])
 
 
 def _along_axes(site: Site, *operands: Array) -> Array | list[Array]:
@@ -129,7 +137,7 @@ def _dynamic_slice(site: Site, x: Array, *starts: Array) -> Array | None:
 def _scatter(site: Site, x: Array, indices: Array, updates: Array) -> Array | None:
     if varies(indices, site.eqn.invars[1]):
         return None
-    if site.eqn.primitive.name == "scatter" and not varies(updates, site.eqn.invars[2]):  # a selection fuses
+    if is_overwrite(site.eqn) and not varies(updates, site.eqn.invars[2]):  # a selection fuses
         mask = bind(site.eqn, jnp.zeros(site.shape[:-1], bool), indices, jnp.ones(jnp.shape(updates), bool))
         values = bind(site.eqn, jnp.zeros_like(x, shape=mask.shape), indices, updates)
         return jnp.where(mask[..., None], values[..., None], x)

@@ -87,11 +87,12 @@ class DeviceJob(Job):
         return self.algorithm.envs.env.vmap is lanes.vmap
 
     def doubts_lanes(self, *meanwhile: str) -> bool:
-        env = self.algorithm.envs.env
-        if self.settings.run.lanes or not self.uses_lanes or not choice.suits(env.traced_step.jaxpr):
+        envs = [self.algorithm.envs.env, *([self._evaluated.env] if self.settings.run.eval_env else [])]
+        untried = [env for env in envs if env.vmap is lanes.vmap and choice.suits(env.traced_step.jaxpr)]
+        if self.settings.run.lanes or not untried:
             return False
         self.programs.start(*meanwhile)
-        return not choice.agrees_with_vmap(env)
+        return not all(map(choice.agrees_with_vmap, untried))
 
     def check_logic(self) -> Callable[[], Sequence[Finding]]:
         env = self.algorithm.envs.env

@@ -48,7 +48,9 @@ def pytest_collection_modifyitems(config, items):
     """The sampled tests come first, so that no worker is left to run one alone at the end."""
     if config.getoption("sample") is None:
         return
-    long = [item for item in items if item.get_closest_marker("long")]
+    long = [
+        item for item in items if item.get_closest_marker("long") and not item.get_closest_marker("heavy")
+    ]
     for item in random.Random(config.getoption("sample")).sample(long, min(2, len(long))):
         item.add_marker("sampled")
         items.insert(0, items.pop(items.index(item)))

@@ -130,7 +130,7 @@ QUICK = ("ppo", "sentinel", "ppo-mjx")
 
 def _spare_threads(task: str) -> dict[str, str]:
     """Without them Brax hangs: all of XLA's threads wait in batches of large Cholesky factorisations."""
-    return {"PJRT_NPROC": str(3 * usable_cores())} if task == "HumanoidWalk" else {}
+    return {"PJRT_NPROC": str(usable_cores() + 1)} if task == "HumanoidWalk" else {}
 
 
 def _task(settings: dict[str, Any]) -> str:

@@ -102,9 +102,9 @@ class _Attempts:
 
     def _start(self, state: State) -> Attempt:
         attempt = self._attempt(state)
-        if jax.default_backend() != "cpu":  # these then travel as soon as they exist
-            for leaf in jax.tree.leaves((_record(attempt.update), attempt.counters)):
-                leaf.copy_to_host_async()
+        # These travel as soon as they exist, so the host finds them there when it looks.
+        for leaf in jax.tree.leaves((_record(attempt.update), attempt.counters)):
+            leaf.copy_to_host_async()
         return attempt
 
     def _attempt(self, state: State) -> Attempt:

@@ -79,6 +79,7 @@ def test_a_terminal_gets_a_live_bar(unbroken):
     assert "compiling..." not in shown
 
 
+@pytest.mark.long
 def test_a_run_survives_a_hang_up_sigterm_and_sigkill_with_the_same_digest(unbroken, tmp_path):
     with subprocess.Popen(
         [*COMMAND, *training(tmp_path)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -124,6 +125,7 @@ def test_an_environments_prints_stay_out_of_the_json_and_its_childs_signal_is_no
     assert all(word in done.stderr for word in ("hello", "native", "goodbye"))
 
 
+@pytest.mark.long
 def test_an_endless_loop_is_a_stall_that_names_its_line_and_keeps_the_progress(tmp_path):
     given = flags(out=tmp_path, devices=1, num_evals=1, episode_length=1000, num_eval_envs=1)
     done = call(

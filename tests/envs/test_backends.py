@@ -9,9 +9,8 @@ from tests.toys import STEPS
 
 
 @pytest.mark.usefixtures("quick_compiles")
-@pytest.mark.parametrize(
-    "backend", ["spring", *(pytest.param(name, marks=pytest.mark.long) for name in ("positional", "mjx"))]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["spring", "positional", "mjx"])
 def test_a_backend_trains_resets_and_resumes(backend, tmp_path):
     # The test of inverted_pendulum's return covers `generalized`.
     settings = TINY | {"steps": 2 * STEPS, "episode_length": 2, "num_evals": 1}

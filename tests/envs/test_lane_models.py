@@ -13,7 +13,12 @@ from jaxrl_sentinel.suites.base import Request
 from jaxrl_sentinel.suites.brax.adapter import Options
 from jaxrl_sentinel.suites.brax.suite import BUNDLED
 
-pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.long,
+    pytest.mark.heavy,
+    pytest.mark.usefixtures("quick_compiles"),
+]
 
 ENVS, STEPS = 3, 20
 BRAX_MODELS = [

@@ -6,8 +6,6 @@ python benchmarks/playground_returns.py WalkerWalk --steps 5_000_000 --points 10
 The settings are our preset for this hardware, with a constant learning rate, since Brax's does not decay.
 """
 
-import functools
-import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,7 +19,7 @@ import jaxrl_sentinel as js
 import robots
 from jaxrl_sentinel.suites import playground
 from jaxrl_sentinel.training import resolving
-from speed.brax_trainer import playground_env, supply_device_put_replicated
+from speed.brax_trainer import playground_env, ppo_arguments, supply_device_put_replicated
 
 SAME_NAMES = """action_repeat batch_size clipping_epsilon discounting entropy_cost episode_length gae_lambda
     learning_rate normalize_observations num_envs num_eval_envs num_evals num_minibatches
@@ -46,21 +44,14 @@ def ours(settings: dict[str, Any], progress: Progress, out: Path) -> None:
 
 def brax(settings: dict[str, Any], progress: Progress, out: Path) -> None:
     library = playground.library()
-    from brax.training.agents.ppo import networks, train
+    from brax.training.agents.ppo import train
 
     supply_device_put_replicated()
-    keys = {name: settings[name] for name in ("policy_obs_key", "value_obs_key") if settings.get(name)}
     train.train(
         playground_env(settings["env"]),
         num_timesteps=settings["steps"],
         num_resets_per_eval=settings["steps"] // _stretch(settings),
-        max_grad_norm=None if math.isinf(settings["max_grad_norm"]) else settings["max_grad_norm"],
-        network_factory=functools.partial(
-            networks.make_ppo_networks,
-            policy_hidden_layer_sizes=settings["policy_hidden_sizes"],
-            value_hidden_layer_sizes=settings["value_hidden_sizes"],
-            **keys,
-        ),
+        **ppo_arguments(settings),
         wrap_env_fn=library.wrapper.wrap_for_brax_training,
         deterministic_eval=True,
         progress_fn=progress,

@@ -29,24 +29,33 @@ def supply_device_put_replicated() -> None:
     jax.device_put_replicated = replicated
 
 
-def ppo(report: Report, settings: dict[str, Any], updates: int) -> None:
-    from brax.training.agents.ppo import networks, train
-
-    def progress(steps: int, row: dict[str, Any]) -> None:
-        report(rate=float(row["training/sps"]))
+def ppo_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of our settings that Brax's PPO takes in another form."""
+    from brax.training.agents.ppo import networks
 
     keys = {name: settings[name] for name in ("policy_obs_key", "value_obs_key") if settings.get(name)}
-    train.train(
-        **_shared(settings, _SAME_IN_PPO),
-        num_timesteps=_TURNS * updates * steps_per_update(settings),
-        max_grad_norm=settings["max_grad_norm"] if math.isfinite(settings["max_grad_norm"]) else None,
-        run_evals=False,
-        network_factory=functools.partial(
+    return {
+        "max_grad_norm": settings["max_grad_norm"] if math.isfinite(settings["max_grad_norm"]) else None,
+        "network_factory": functools.partial(
             networks.make_ppo_networks,
             policy_hidden_layer_sizes=settings["policy_hidden_sizes"],
             value_hidden_layer_sizes=settings["value_hidden_sizes"],
             **keys,
         ),
+    }
+
+
+def ppo(report: Report, settings: dict[str, Any], updates: int) -> None:
+    from brax.training.agents.ppo import train
+
+    def progress(steps: int, row: dict[str, Any]) -> None:
+        report(rate=float(row["training/sps"]))
+
+    train.train(
+        **_shared(settings, _SAME_IN_PPO),
+        **ppo_arguments(settings),
+        num_timesteps=_TURNS * updates * steps_per_update(settings),
+        run_evals=False,
         progress_fn=progress,
     )
 

@@ -38,10 +38,8 @@ def ppo_on_mjx() -> Iterator[Figure]:
         yield (figure := Figure(f"ppo_{task}", f"PPO on {task}, against Brax's", _RATE, ours, brax, target))
         yield Figure(f"c_{task}", f"PPO on {task}, against C MuJoCo's physics alone", _RATE, ours, in_c, None)
         ratios.append(figure.ratio)
-    mean, label = (
-        statistics.geometric_mean(ratios),
-        "PPO on MJX, against Brax's: the geometric mean of the five",
-    )
+    mean = statistics.geometric_mean(ratios)
+    label = "PPO on MJX, against Brax's: the geometric mean of the five"
     yield Figure("mjx_throughput_ratio", label, "", [mean], [1], 2)
 
 

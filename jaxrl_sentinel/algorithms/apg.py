@@ -302,10 +302,8 @@ def differentiate(
 ) -> tuple[Rollout, Gradients]:
     """`policy_of(params)` is what is differentiated. `value(obs)` stands for the rewards beyond a cut."""
     action_keys, reset_keys = (split_each(each, config.horizon_length) for each in split_each(start.keys, 2))
-    policy, start = (
-        policy_of(params),
-        start._replace(episodes=envs.prepare(start.episodes, config.horizon_length)),
-    )
+    policy = policy_of(params)
+    start = start._replace(episodes=envs.prepare(start.episodes, config.horizon_length))
 
     def advance(local: Local, inputs: tuple[Array, ...]) -> tuple[Local, Steps]:
         (perturbation, action_keys, reset_keys), obs = inputs, local.episodes.obs

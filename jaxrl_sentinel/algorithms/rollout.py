@@ -110,9 +110,8 @@ def collect(envs: EnvBatch, policy: Policy, local: Local, length: int) -> tuple[
         return after, Steps(obs, sample, log_prob, local.carry, outcome)
 
     local = local._replace(episodes=envs.carried(envs.prepare(local.episodes, length)))
-    local, steps = lax.scan(
-        advance, local, jax.vmap(split_each, (0, None))(split_each(local.keys, length), 2)
-    )
+    keys = jax.vmap(split_each, (0, None))(split_each(local.keys, length), 2)
+    local, steps = lax.scan(advance, local, keys)
     local = local._replace(episodes=envs.restored(local.episodes))
     experience, spec = as_experience(steps, envs.env.metric_names), envs.env.spec
     if spec.masked:

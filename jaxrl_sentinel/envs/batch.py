@@ -115,16 +115,10 @@ class EnvBatch:
 
     def carried(self, episodes: Episodes) -> Episodes:
         """For a loop to carry. In lanes, a state with the environments first is transposed at every step."""
-        return (
-            episodes._replace(state=lanes.to_last(episodes.state))
-            if self.env.vmap is lanes.vmap
-            else episodes
-        )
+        return episodes._replace(state=lanes.to_last(episodes.state)) if self.env.in_lanes else episodes
 
     def restored(self, carried: Episodes) -> Episodes:
-        return (
-            carried._replace(state=lanes.to_first(carried.state)) if self.env.vmap is lanes.vmap else carried
-        )
+        return carried._replace(state=lanes.to_first(carried.state)) if self.env.in_lanes else carried
 
     def step(self, episodes: Episodes, actions: Array, keys: PRNGKeyArray) -> tuple[Episodes, Outcome]:
         """Steps every environment. Those whose episode ends begin another, with `keys` for any reset."""

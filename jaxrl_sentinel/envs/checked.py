@@ -102,6 +102,10 @@ class CheckedEnv:
     def of(cls, env: Env, dtype: str = "float32") -> "CheckedEnv":
         return env if isinstance(env, CheckedEnv) else CheckedEnv(env, dtype)
 
+    @property
+    def in_lanes(self) -> bool:
+        return self.vmap is lanes.vmap
+
     def batched_by(self, vmap: Callable[..., Callable[..., PyTree]]) -> "CheckedEnv":
         env = copy.copy(self)
         env.vmap = vmap

@@ -84,12 +84,14 @@ class DeviceJob(Job):
 
     @property
     def uses_lanes(self) -> bool:
-        return self.algorithm.envs.env.vmap is lanes.vmap
+        return self.algorithm.envs.env.in_lanes
 
     def doubts_lanes(self, *meanwhile: str) -> bool:
+        if self.settings.run.lanes:
+            return False
         envs = [self.algorithm.envs.env, *([self._evaluated.env] if self.settings.run.eval_env else [])]
-        untried = [env for env in envs if env.vmap is lanes.vmap and choice.suits(env.traced_step.jaxpr)]
-        if self.settings.run.lanes or not untried:
+        untried = [env for env in envs if env.in_lanes and choice.suits(env.traced_step.jaxpr)]
+        if not untried:
             return False
         self.programs.start(*meanwhile)
         return not all(map(choice.agrees_with_vmap, untried))
@@ -178,8 +180,8 @@ def _episodes_to_evaluate(settings: Preset) -> int:
 
 def _with_lanes(env: CheckedEnv, wanted: bool | None, sink: Sink) -> CheckedEnv:
     """With `wanted` None, the environment's own `vmap` decides."""
-    if not (env.vmap is lanes.vmap if wanted is None else wanted):
-        return env.batched_by(jax.vmap) if env.vmap is lanes.vmap else env
+    if not (env.in_lanes if wanted is None else wanted):
+        return env.batched_by(jax.vmap) if env.in_lanes else env
     if lanes.supports(env.traced_step.jaxpr):
         return env.batched_by(lanes.vmap)
     reason = "the environment's step has a side effect, such as jax.debug.print, or uses a mutable reference"

@@ -42,6 +42,11 @@ IDENTITIES = frozenset(
     stage stop_gradient with_memory_space_constraint""".split()  # noqa: SIM905
 )
 
+COLLECTIVES = frozenset(
+    """all_gather all_gather_invariant all_to_all pmax pmin ppermute psum psum_invariant
+    reduce_scatter""".split()  # noqa: SIM905
+)
+
 
 def split(closed: Closed) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """A jaxpr and the values of its constants, whether or not it comes wrapped in a `ClosedJaxpr`."""
@@ -214,7 +219,7 @@ def needs_transposing(closed: Closed) -> bool:
     return any(eqn.primitive.name == "custom_lin" for eqn in equations(prune(closed)[0]))
 
 
-def axis_names(jaxpr: Jaxpr) -> set[Hashable]:
+def axis_names(jaxpr: Jaxpr | JaxprEqn) -> set[Hashable]:
     """The names of the mapped axes that its collectives use."""
     effects: Iterable[Any] = jaxpr.effects  # JAX does not export their type
     return {effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect"}

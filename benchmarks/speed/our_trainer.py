@@ -43,7 +43,7 @@ def sentinel_switched(on: bool) -> contextlib.ExitStack:
     """The trainer has no such switch. This takes out all that it does to find a fault, or to survive one."""
     stack = contextlib.ExitStack()
     without = [
-        (base.Algorithm, "step", _unchecked_step),
+        (base.Algorithm, "_mapped_step", _unchecked_step),
         (base.Algorithm, "quarantined", lambda _, experience, counters: experience.batch),
         (batch, "Keeper", lambda _: None),
         (monitor.Monitor, "after_update", lambda *_: None),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jaxrl_sentinel.algorithms import audited, axis, quarantine, rollout, signs
+from jaxrl_sentinel.algorithms import audited, axis, ordering, quarantine, rollout, signs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.algorithms.config import EPISODE_LENGTH, Layout, Preset, RolloutConfig
 from jaxrl_sentinel.algorithms.policy import Policy, initial_carries, require_sound
@@ -223,7 +223,7 @@ class Algorithm(abc.ABC):
             The next state, and a record of the update. The record has `applied`, `metrics`, and the
             checks `before` and `after`, each with a `report()`.
         """
-        return axis.call_mapped(self._mapped_step, state, batch)
+        return axis.call_mapped(ordering.in_order(self._mapped_step), state, batch)
 
     def propose(self, state: State, batch: Trajectories | None = None) -> Proposal:
         """One device's part of an update, not yet checked. By default it collects a batch and calls `learn`.

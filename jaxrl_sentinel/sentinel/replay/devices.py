@@ -18,13 +18,6 @@ from jaxrl_sentinel.sentinel.replay.arrays import Array, ArrayFunction, SameArra
 from jaxrl_sentinel.sentinel.replay.context import tool_name
 from jaxrl_sentinel.sentinel.replay.program import Axes
 
-# Collectives that differ from a plain one only in what the type checker knows about the result.
-PLAIN_COLLECTIVES = {"psum_invariant": "psum", "all_gather_invariant": "all_gather"}
-COLLECTIVES = frozenset(
-    {"all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter", *PLAIN_COLLECTIVES}
-)
-
-
 # The copies of a replicated array can differ. A `Prefer` takes one copy, as a NumPy or JAX array, and marks
 # the elements that should survive when the copies are merged. Elsewhere, the first device's copy is used.
 Prefer = ArrayFunction

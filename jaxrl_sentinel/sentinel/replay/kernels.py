@@ -18,7 +18,7 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive
 
 from jaxrl_sentinel.aliases import PyTree
-from jaxrl_sentinel.jaxprs import Params
+from jaxrl_sentinel.jaxprs import COLLECTIVES, Params
 from jaxrl_sentinel.sentinel.replay import devices
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.program import Axes, Op
@@ -94,7 +94,7 @@ def _kernel(
         pairs = zip(ins, key_dtypes, strict=True)
         operands = [x if dtype is None else jax.random.wrap_key_data(x, dtype=dtype) for x, dtype in pairs]
         outs: PyTree
-        if primitive.name in devices.COLLECTIVES:
+        if primitive.name in COLLECTIVES:
             outs = [devices.bind_collective(primitive, x, params) for x in operands]
         elif primitive.name in _SCATTERS:
             outs = _SCATTERS[primitive.name](*operands, **{key: params[key] for key in _SCATTER_PARAMS})

@@ -14,6 +14,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import Layout, Preset
+from jaxrl_sentinel.algorithms.ordering import in_order
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.aliases import PyTree, UserObject
@@ -191,7 +192,9 @@ class Job(abc.ABC):
             def init(key: jax.Array) -> list[jax.Array]:
                 return jax.tree.leaves(self.algorithm.init(key))
 
-            return jax.jit(init, out_shardings=placed).trace(jax.random.key(0))
+            # Shared among CPU devices, it would get collectives from XLA that `in_order` cannot reach.
+            is_cpu = self.mesh.devices[0].platform == "cpu"
+            return jax.jit(init, out_shardings=None if is_cpu else placed).trace(jax.random.key(0))
 
         def trace_step() -> jax.stages.Traced:
             step = self._mapped(self.algorithm.step, (STATE, BATCH), (STATE, REPLICATED))
@@ -238,6 +241,7 @@ class Job(abc.ABC):
         self.compile_to_begin()
         init, key = self.programs["init"], seeded_key(self.settings.run.seed, stream=0)
         leaves = self.watchdog.watch(lambda: jax.block_until_ready(init(key)), "starting", uneven=True)
+        leaves = list(map(_placed_as, leaves, jax.tree.leaves(self.template)))
         # A learner may hold functions, as Flax's TrainState does, and each trace of `init` makes new ones.
         state = jax.tree.unflatten(jax.tree.structure(self.template), leaves)
         for warm_start in self.warm_starts:
@@ -298,7 +302,7 @@ class Job(abc.ABC):
         def inspect(state: State, batch: Trajectories | None) -> PyTree:
             return jax.tree.map(lambda x: x[None], select(self.algorithm.propose(state, batch)))
 
-        return devices.mapped(inspect, self.mesh, (STATE, BATCH), SPLIT)
+        return devices.mapped(in_order(inspect), self.mesh, (STATE, BATCH), SPLIT)
 
     @abc.abstractmethod
     def evaluate(self, state: State, meanwhile: Callable[[], object] | None = None) -> dict[str, float]:
@@ -366,7 +370,7 @@ def blaming(algorithm: type[Algorithm]) -> Iterator[None]:
 
 
 def _placed_as(values: PyTree, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if is_key(values):
+    if is_key(values) or getattr(values, "sharding", None) == like.sharding:
         return jax.device_put(values, like.sharding)
     return devices.place(np.asarray(values, like.dtype), like.sharding)
 

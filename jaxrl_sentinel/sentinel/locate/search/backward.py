@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jaxrl_sentinel.jaxprs import COLLECTIVES
 from jaxrl_sentinel.sentinel.locate.nonfinite import (
     any_nonfinite,
     gave_nonfinite,
@@ -33,7 +34,6 @@ from jaxrl_sentinel.sentinel.replay import operations
 from jaxrl_sentinel.sentinel.replay.arrays import Arrays, align
 from jaxrl_sentinel.sentinel.replay.build import identity
 from jaxrl_sentinel.sentinel.replay.context import report_progress
-from jaxrl_sentinel.sentinel.replay.devices import COLLECTIVES
 from jaxrl_sentinel.sentinel.replay.kernels import numpy_move
 from jaxrl_sentinel.sentinel.replay.operations import Operand
 from jaxrl_sentinel.sentinel.replay.program import Block, Branch, Loop, Op, Var

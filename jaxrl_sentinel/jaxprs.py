@@ -219,7 +219,7 @@ def needs_transposing(closed: Closed) -> bool:
     return any(eqn.primitive.name == "custom_lin" for eqn in equations(prune(closed)[0]))
 
 
-def axis_names(jaxpr: Jaxpr | JaxprEqn) -> set[Hashable]:
+def axis_names(jaxpr: Jaxpr) -> set[Hashable]:
     """The names of the mapped axes that its collectives use."""
     effects: Iterable[Any] = jaxpr.effects  # JAX does not export their type
     return {effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect"}

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 import jaxlib.version
 from jax import lax
 from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var
-from jax.interpreters import ad
 
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.algorithms.axis import AXIS
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.leaves import is_key
 
-_LETS_THEM_RACE = jaxlib.version.__version_info__ < (0, 12, 2)
+
+def can_race(devices: int) -> bool:
+    return devices > 1 and jax.default_backend() == "cpu" and jaxlib.version.__version_info__ < (0, 12, 2)
 
 
 def in_order(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -28,8 +29,7 @@ def in_order(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
     def ordered(*args: PyTree) -> PyTree:
         mesh = jax.sharding.get_abstract_mesh()
-        is_shared = AXIS in mesh.manual_axes and mesh.shape[AXIS] > 1
-        if not (is_shared and _LETS_THEM_RACE and jax.default_backend() == "cpu"):
+        if not (AXIS in mesh.manual_axes and can_race(mesh.shape[AXIS])):
             return fn(*args)
         closed, shapes = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
         jaxpr, consts = jaxprs.prune(closed)
@@ -52,9 +52,9 @@ def _ordered(body: Any) -> Any:
     for i in places:
         eqn = eqns[i].replace(params=jax.tree.map(_ordered, dict(eqns[i].params)))
         results = [var for var in eqn.outvars if _can_be_awaited(var)]
-        if any(jaxprs.inner_jaxprs(eqn)):
+        if _needs_a_branch(eqn):  # whose results all come at its end, so that one of them is enough
             eqns[i] = _after(of_last_loop + since, eqn, jaxpr) if len(places) > 1 else eqn
-            of_last_loop, since = results[:1], []
+            of_last_loop, since = results[:1] or of_last_loop + since, []
         else:  # XLA can still merge the collectives between two loops
             eqns[i] = _after(of_last_loop, eqn, jaxpr) if of_last_loop else eqn
             since += results
@@ -62,10 +62,14 @@ def _ordered(body: Any) -> Any:
 
 
 def _communicates(eqn: JaxprEqn) -> bool:
-    inner = (each for body in jaxprs.inner_jaxprs(eqn) for each in body.eqns)
-    return AXIS in jaxprs.axis_names(eqn) and (
-        eqn.primitive.name in jaxprs.COLLECTIVES or any(map(_communicates, inner))
-    )
+    inner = (each for body in jaxprs.inner_jaxprs(eqn) for each in jaxprs.equations(body))
+    collectives = (each.params for each in (eqn, *inner) if each.primitive.name in jaxprs.COLLECTIVES)
+    return any(AXIS in jax.tree.leaves([each.get("axes"), each.get("axis_name")]) for each in collectives)
+
+
+def _needs_a_branch(eqn: JaxprEqn) -> bool:
+    """A plain collective can wait through its operands. XLA neither splits a branch nor hoists from it."""
+    return any(jaxprs.inner_jaxprs(eqn)) or not all(isinstance(atom, Var) for atom in eqn.invars)
 
 
 def _can_be_awaited(var: Var) -> bool:
@@ -82,18 +86,25 @@ def _after(awaited: Sequence[Var], eqn: JaxprEqn, within: Jaxpr) -> JaxprEqn:
         def compute(operands: list[jax.Array]) -> list[jax.Array]:
             return jax.core.eval_jaxpr(alone, [], *operands)
 
+        # Even with nothing to await, the condition must not be a constant.
         always = _true_after(lax.stop_gradient([lax.axis_index(AXIS), *awaited]))
-        if any(jaxprs.inner_jaxprs(eqn)):  # XLA neither splits a branch nor hoists anything out of it
-            return lax.cond(always, compute, lambda _: [ad.zeros_like_aval(x.aval) for x in used], operands)
+        if _needs_a_branch(eqn):
+            return lax.cond(always, compute, lambda _: list(map(_zeros_like, used)), operands)
         return compute([lax.select(always, x, jnp.zeros_like(x)) for x in operands])
 
-    (call,) = jaxprs.trace_beside(eqn, jax.jit(delayed), [], awaited, operands).eqns
+    with jax.disable_jit(False):
+        (call,) = jaxprs.trace_beside(eqn, jax.jit(delayed), [], awaited, operands).eqns
     return call.replace(invars=[*awaited, *operands], outvars=used, source_info=eqn.source_info)
+
+
+def _zeros_like(var: Var) -> jax.Array:
+    like = jaxprs.aval(var)
+    return lax.pcast(jnp.zeros(like.shape, like.dtype), tuple(like.manual_axis_type.varying), to="varying")
 
 
 @jax.custom_batching.custom_vmap
 def _true_after(values: list[jax.Array]) -> jax.Array:
-    """XLA does not simplify this comparison."""
+    """True, even for a NaN. XLA does not simplify the comparison, and so it waits for the values."""
     firsts = ((jax.random.key_data(x) if is_key(x) else x)[(0,) * x.ndim].ravel()[0] for x in values)
     total = sum(x.real.astype(jnp.float32) for x in firsts)
     return ~jnp.less(total, total)

@@ -15,7 +15,7 @@ from jaxrl_sentinel.training import devices
 from jaxrl_sentinel.training.devices import REPLICATED, SPLIT, STATE
 from tests.toys import Point, small_ppo
 
-older = pytest.mark.skipif(not ordering._LETS_THEM_RACE, reason="This jaxlib keeps the order by itself.")
+older = pytest.mark.skipif(not ordering.can_race(2), reason="This jaxlib keeps the order by itself.")
 
 
 def unordered(compiled):
@@ -27,20 +27,23 @@ def unordered(compiled):
         )
     }
 
+    def is_plain(text):
+        return re.search(r" (all-reduce|all-gather|collective-permute)\(", text)
+
     def names(text):
         return re.findall(r"%([\w.-]+)", text)
 
     @functools.cache
     def is_loop(text):
         inner = (each for name in names(text) for _, each in bodies.get(name, ()))
-        return any(" all-reduce(" in each or is_loop(each) for each in inner)
+        return any(is_plain(each) or is_loop(each) for each in inner)
 
     pairs = []
     for body in bodies.values():
         before, loops, seen = {}, set(), set()
         for name, text in body:
             before[name] = set().union(*(before.get(each, ()) for each in names(text)))
-            if is_loop(text) or " all-reduce(" in text:
+            if is_loop(text) or is_plain(text):
                 pairs += [(other, name) for other in (seen if is_loop(text) else loops) - before[name]]
                 for group in (before[name], seen, *([loops] if is_loop(text) else [])):
                     group.add(name)
@@ -83,6 +86,39 @@ def test_the_order_holds_in_a_loop_and_under_vmap():
 
     assert unordered(stacked(nested))
     assert not unordered(stacked(ordering.in_order(nested)))
+
+
+def with_a_key(x):
+    def epoch(carry, _):
+        key, own = jax.random.split(carry[1])
+        return (carry[0] + lax.pmean(jax.random.normal(own), js.AXIS), key), None
+
+    key = jax.random.fold_in(jax.random.key(0), lax.axis_index(js.AXIS))
+    return lax.scan(epoch, (x, key), length=3)[0][0], lax.psum(x, js.AXIS)
+
+
+def passed_round(x):
+    return lax.fori_loop(0, 3, lambda _, x: lax.ppermute(x, js.AXIS, [(0, 1), (1, 0)]) * 2, x)
+
+
+OTHERS = {
+    "a key in the carry": with_a_key,
+    "ppermute": lambda x: (passed_round(x), lax.psum(x, js.AXIS)),
+    "a constant": lambda x: (passed_round(x), x + lax.pmax(1.5, js.AXIS)),
+    "a call": lambda x: (passed_round(x), jax.jit(lambda x: lax.all_gather(x, js.AXIS))(x)),
+}
+
+
+@older
+@pytest.mark.parametrize("fn", OTHERS.values(), ids=OTHERS)
+def test_a_users_loops_keep_their_results_and_get_an_order(fn):
+    x, run = X[:2, :3], on_two(ordering.in_order(fn), out_specs=SPLIT)
+    assert unordered(on_two(fn, out_specs=SPLIT).lower(x).compile())
+    assert not unordered(run.lower(x).compile())
+    for actual, expected in zip(run(x), jax.vmap(fn, axis_name=js.AXIS)(x[:, None]), strict=True):
+        np.testing.assert_allclose(actual.ravel(), expected.ravel(), 1e-5)
+    with jax.disable_jit():
+        assert jax.eval_shape(on_two(ordering.in_order(fn), out_specs=SPLIT), x) == jax.eval_shape(run, x)
 
 
 @older

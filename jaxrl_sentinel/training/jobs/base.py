@@ -14,7 +14,7 @@ from jaxrl_sentinel import user_code
 from jaxrl_sentinel.algorithms import registry
 from jaxrl_sentinel.algorithms.base import Algorithm
 from jaxrl_sentinel.algorithms.config import Layout, Preset
-from jaxrl_sentinel.algorithms.ordering import in_order
+from jaxrl_sentinel.algorithms.ordering import can_race, in_order
 from jaxrl_sentinel.algorithms.policy import Policy
 from jaxrl_sentinel.algorithms.state import Proposal, State, Update
 from jaxrl_sentinel.aliases import PyTree, UserObject
@@ -193,8 +193,8 @@ class Job(abc.ABC):
                 return jax.tree.leaves(self.algorithm.init(key))
 
             # Shared among CPU devices, it would get collectives from XLA that `in_order` cannot reach.
-            is_cpu = self.mesh.devices[0].platform == "cpu"
-            return jax.jit(init, out_shardings=None if is_cpu else placed).trace(jax.random.key(0))
+            is_whole = can_race(self.mesh.size)
+            return jax.jit(init, out_shardings=None if is_whole else placed).trace(jax.random.key(0))
 
         def trace_step() -> jax.stages.Traced:
             step = self._mapped(self.algorithm.step, (STATE, BATCH), (STATE, REPLICATED))
@@ -370,9 +370,13 @@ def blaming(algorithm: type[Algorithm]) -> Iterator[None]:
 
 
 def _placed_as(values: PyTree, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if is_key(values) or getattr(values, "sharding", None) == like.sharding:
-        return jax.device_put(values, like.sharding)
-    return devices.place(np.asarray(values, like.dtype), like.sharding)
+    sharding, fits = like.sharding, isinstance(values, jax.Array) and values.dtype == like.dtype
+    if fits and (sharding.is_fully_addressable or values.sharding == sharding):
+        return jax.device_put(values, sharding)
+    if is_key(values):
+        data = devices.place(np.asarray(jax.random.key_data(values)), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(values))
+    return devices.place(np.asarray(values, like.dtype), sharding)
 
 
 def seeded_key(seed: int, stream: int) -> jax.Array:

@@ -78,7 +78,7 @@ def _frames(model: MjModel, places: list[tuple[np.ndarray, np.ndarray]]) -> Iter
     """The bodies are put where the simulator had them, even if that pulls a joint apart."""
     import mujoco
 
-    data, size = mujoco.MjData(model), model.vis.global_
+    data, size, camera = mujoco.MjData(model), model.vis.global_, camera_of(model)
     size.offwidth, size.offheight = _WIDTH, _HEIGHT
     model.vis.quality.shadowsize, model.vis.quality.offsamples = 1024, 0  # these take most of a CPU's time
     model.geom_size[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, :2] = 0  # endless, as for the physics
@@ -98,8 +98,18 @@ def _frames(model: MjModel, places: list[tuple[np.ndarray, np.ndarray]]) -> Iter
                     mujoco.mj_local2Global(data, *item, 0)
             for update in (mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_tendon):
                 update(model, data)
-            renderer.update_scene(data, camera=0 if model.ncam else -1)
+            renderer.update_scene(data, camera)
             yield renderer.render()
+
+
+def camera_of(model: MjModel) -> int:
+    """The first that follows a free body, which would walk out of a fixed one's view. Or else the first."""
+    import mujoco
+
+    free = model.jnt_bodyid[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
+    modes = [mujoco.mjtCamLight.mjCAMLIGHT_TRACK.value, mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM.value]
+    follows = np.isin(model.cam_mode, modes) & np.isin(model.body_rootid[model.cam_bodyid], free)
+    return int(follows.argmax()) if model.ncam else -1
 
 
 if __name__ == "__main__":

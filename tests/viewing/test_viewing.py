@@ -154,3 +154,15 @@ def test_a_comparison_groups_seeds_and_lists_the_settings_that_differ(tmp_path, 
     assert page.tags.count("svg") == 2 and "<b>" in page.text
     assert main(["report", str(tmp_path / "slow"), str(tmp_path / "typo")]) == 2
     assert "typo is not a run folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("joint", "expected"), [("<freejoint/>", "following"), ("<joint/>", "fixed")])
+def test_the_camera_follows_a_body_that_can_walk_away(joint, expected):
+    mujoco = pytest.importorskip("mujoco")
+    body = (
+        f'<body>{joint}<geom size="1"/><camera name="eye"/><camera name="following" mode="trackcom"/></body>'
+    )
+    model = mujoco.MjModel.from_xml_string(
+        f'<mujoco><worldbody><camera name="fixed"/>{body}</worldbody></mujoco>'
+    )
+    assert model.camera(video.camera_of(model)).name == expected

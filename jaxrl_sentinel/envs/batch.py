@@ -14,7 +14,7 @@ from jaxrl_sentinel.envs import lanes
 from jaxrl_sentinel.envs.base import Env
 from jaxrl_sentinel.envs.checked import CheckedEnv
 from jaxrl_sentinel.envs.kept_steps import Keeper, KeptSteps
-from jaxrl_sentinel.envs.rarely import rarely
+from jaxrl_sentinel.envs.rarely import can_branch_in_a_rollout, rarely
 from jaxrl_sentinel.envs.rows import finite_rows, keep_rows, select_rows
 from jaxrl_sentinel.envs.starts import Spare, Start, reset_rows
 from jaxrl_sentinel.sentinel.endless import allowance
@@ -183,7 +183,7 @@ class EnvBatch:
         return episodes.spare.age + within >= self.env.rules.reset_every
 
     def _restart_if_ended(self, after: Episodes, outcome: Outcome, keys: PRNGKeyArray) -> Episodes:
-        if jax.default_backend() != "cpu":  # a GPU would wait for the host at a branch
+        if not can_branch_in_a_rollout():
             return self._restart(after, outcome, keys)
         held = self.carried(after)
 

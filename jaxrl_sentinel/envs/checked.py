@@ -94,7 +94,8 @@ class CheckedEnv:
                 if [leaf.dtype for leaf in jax.tree.leaves(state)] == self._types:
                     break
         self.metric_names = tuple(step.metrics)
-        self.vmap = getattr(env, "vmap", lanes.vmap if choice.suits(self.traced_step.jaxpr) else jax.vmap)
+        self.has_untried_lanes = not hasattr(env, "vmap") and choice.suits(self.traced_step.jaxpr)
+        self.vmap = getattr(env, "vmap", lanes.vmap if self.has_untried_lanes else jax.vmap)
         self.step_arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, action))
         return self.traced_reset, self.traced_step
 
@@ -154,8 +155,6 @@ class CheckedEnv:
 
     def check_logic(self, plays: bool) -> logic.LogicReport:
         """Unless it `plays` the start of some episodes, it compiles nothing."""
-        _, action = self.step_arguments
-        shape = (action.size,) if action.shape else ()
         traces = logic.Traces(
             self.traced_reset,
             self.traced_step,
@@ -165,12 +164,14 @@ class CheckedEnv:
             self.stored_obs,
             lambda action, obs: self.spec.made_legal(np.asarray(action)[None], np.asarray(obs)[None])[0],
         )
+        return logic.check_traces(traces, self.changed_by_tracing, self.actions_from if plays else None)
 
-        def actions(numbers: np.ndarray) -> np.ndarray:
-            leading = numbers.shape[: numbers.ndim - len(action.shape)]
-            return self.spec.actions.spanning(numbers.reshape(*leading, *shape)).astype(action.dtype)
-
-        return logic.check_traces(traces, self.changed_by_tracing, actions if plays else None)
+    def actions_from(self, numbers: np.ndarray) -> np.ndarray:
+        """From numbers between -1 and 1, whose last axes have the shape of an action."""
+        _, action = self.step_arguments
+        leading = numbers.shape[: numbers.ndim - len(action.shape)]
+        flat = numbers.reshape(*leading, *([action.size] if action.shape else []))
+        return self.spec.actions.spanning(flat).astype(action.dtype)
 
     def _classes(self) -> list[object]:
         """Those that the environment is written in."""

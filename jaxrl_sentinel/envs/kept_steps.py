@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Int, UInt8, UInt32
 from jaxrl_sentinel import jaxprs
 from jaxrl_sentinel.aliases import PyTree
 from jaxrl_sentinel.envs.checked import CheckedEnv
+from jaxrl_sentinel.envs.rarely import can_branch_in_a_rollout
 from jaxrl_sentinel.envs.rows import keep_rows, select_rows
 from jaxrl_sentinel.leaves import is_float, is_key
 
@@ -101,7 +102,7 @@ class Keeper:
                 breaks=kept.breaks + broken,
             )
 
-        if jax.default_backend() != "cpu":  # a GPU would wait for the host at a branch
+        if not can_branch_in_a_rollout():
             return record(kept)
         healthy = [~broken.any(), *(jnp.isfinite(x).all() for x in new if is_float(x.dtype))]
         # A loop that never runs copies nothing, unlike a `cond`. The `cond` within keeps XLA from moving the

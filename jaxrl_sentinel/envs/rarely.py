@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 from jax import lax
 from jaxtyping import Array, Bool
 
@@ -9,6 +10,11 @@ from jaxrl_sentinel.envs.rows import Tree
 
 SEEDS = "stacked seeds"
 """The name of the trainer's `vmap` over seeds. No user's own axis should have it."""
+
+
+def can_branch_in_a_rollout() -> bool:
+    """A GPU would wait for the host at each branch, so there the work is done at every step."""
+    return jax.default_backend() == "cpu"
 
 
 def rarely(condition: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrl_sentinel.aliases import PyTree
+from jaxrl_sentinel.envs.rarely import can_branch_in_a_rollout
 from jaxrl_sentinel.envs.rows import select_rows
 
 Resets = Literal["fresh", "ahead", "cached"]
@@ -62,7 +63,7 @@ def _any_rows(keys: PRNGKeyArray) -> Int[Array, "B"]:
 
 def reset_rows(reset: Reset, mask: Bool[Array, "B"], keys: PRNGKeyArray, others: Start) -> Start:
     """`reset(keys)` where `mask` is true, and `others` elsewhere. On a CPU, the rest are not computed."""
-    if jax.default_backend() != "cpu" or len(mask) <= _FEW_ENVIRONMENTS:
+    if not can_branch_in_a_rollout() or len(mask) <= _FEW_ENVIRONMENTS:
         return select_rows(mask, reset(keys), others)
     (rows,) = jnp.nonzero(mask, size=len(mask))
 

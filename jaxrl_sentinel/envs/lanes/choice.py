@@ -40,9 +40,8 @@ def agrees_with_vmap(env: "CheckedEnv") -> bool:
 
     A contact can magnify rounding, so it is enough that nearly all of the steps agree.
     """
-    _, action = env.step_arguments
-    shape = (_STEPS, _ENVIRONMENTS, *([action.size] if action.shape else []))
-    actions = env.spec.actions.spanning(np.random.default_rng(0).uniform(-1, 1, shape)).astype(action.dtype)
+    shape = (_STEPS, _ENVIRONMENTS, *env.step_arguments[1].shape)
+    actions = env.actions_from(np.random.default_rng(0).uniform(-1, 1, shape))
 
     def both(state: PyTree, actions: Array) -> tuple[PyTree, list[Array]]:
         results = [vmap(env.step)(state, actions) for vmap in (jax.vmap, lanes.vmap)]

@@ -90,7 +90,7 @@ class DeviceJob(Job):
         if self.settings.run.lanes:
             return False
         envs = [self.algorithm.envs.env, *([self._evaluated.env] if self.settings.run.eval_env else [])]
-        untried = [env for env in envs if env.in_lanes and choice.suits(env.traced_step.jaxpr)]
+        untried = [env for env in envs if env.in_lanes and env.has_untried_lanes]
         if not untried:
             return False
         self.programs.start(*meanwhile)

@@ -1,9 +1,9 @@
 """Our PPO's returns on a Playground task, beside Brax's at the same settings, steps and seeds.
 
 python benchmarks/playground_returns.py CartpoleBalance
-python benchmarks/playground_returns.py WalkerWalk --steps 5_000_000 --points 10 --seeds 0 --out walker
+python benchmarks/playground_returns.py BarkourJoystick --steps 24_576_000 --points 12 --seeds 0 --out barkour
 
-The settings are our preset for this hardware, with a constant learning rate, since Brax's does not decay.
+The settings are our preset for this hardware and any `CHANGES`, with a constant learning rate, as Brax has.
 """
 
 import tempfile
@@ -24,14 +24,21 @@ from speed.brax_trainer import playground_env, ppo_arguments, supply_device_put_
 SAME_NAMES = """action_repeat batch_size clipping_epsilon discounting entropy_cost episode_length gae_lambda
     learning_rate normalize_observations num_envs num_eval_envs num_evals num_minibatches
     num_updates_per_batch reward_scaling seed unroll_length"""
+# Small networks take twice as many steps a second as the published ones. A larger batch is steadier.
 CHANGES = {
-    # These networks take twice as many steps a second as the published ones. A larger batch is steadier.
+    "BarkourJoystick": {
+        "policy_hidden_sizes": (128, 128),
+        "value_hidden_sizes": (128, 128),
+        "batch_size": 64,
+        "num_updates_per_batch": 3,
+        "reward_scaling": 10,
+    },
     "Go1JoystickFlatTerrain": {
         "policy_hidden_sizes": (128, 128, 128),
         "value_hidden_sizes": (256, 128),
         "batch_size": 80,
         "learning_rate": 5e-4,
-    }
+    },
 }
 
 Progress = Callable[[int, dict[str, Any]], None]

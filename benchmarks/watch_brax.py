@@ -65,16 +65,22 @@ def cost(name: str, backend: str, pairs: int, gradient: bool) -> None:
         jax.block_until_ready(fn(start, actions))
         return time.perf_counter() - began
 
-    watched, ratios = js.watch(env.step), []
-    sides = rollout_with(watched), rollout_with(env.step)
-    for pair in range(pairs + 1):
-        times = {side: seconds(sides[side]) for side in (pair % 2, 1 - pair % 2)}
-        ratios.append(times[0] / times[1])
+    def with_one_callback(start: envs.State, actions: jax.Array) -> Any:
+        result = plain(start, actions)
+        jax.lax.cond(jnp.isnan(result[0]).any(), lambda: jax.debug.callback(print), lambda: None)
+        return result
+
+    watched, plain = js.watch(env.step), rollout_with(env.step)
+    others = {"watch": rollout_with(watched), "one idle callback": jax.jit(with_one_callback)}
+    for label, other in others.items():
+        ratios = []
+        for pair in range(pairs + 1):
+            times = {side: seconds((other, plain)[side]) for side in (pair % 2, 1 - pair % 2)}
+            ratios.append(times[0] / times[1])
+        low, middle, high = (ratio - 1 for ratio in statistics.quantiles(ratios[1:]))
+        case = f"{name} on {backend}{', gradient' * gradient}, {label}"
+        print(f"{case}: {middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})")
     assert watched.diagnosis is None
-    low, middle, high = (ratio - 1 for ratio in statistics.quantiles(ratios[1:]))
-    print(
-        f"{name} on {backend}{', gradient' * gradient}: {middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})"
-    )
 
 
 def main(part: Literal["trainers", "cost"], /, pairs: int = 100) -> None:

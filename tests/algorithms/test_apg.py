@@ -102,6 +102,7 @@ def test_the_gradient_matches_a_naive_loop_through_resets_and_terminal_values():
     )
 
 
+@pytest.mark.long
 def test_four_devices_give_the_update_of_one_under_shard_map_and_pmap():
     algorithm = small_apg(Point(), terminal_value=True, max_grad_norm=0.5)
     algorithm.optimizer = optax.sgd(0.1)  # Adam would hide a gradient of the wrong size

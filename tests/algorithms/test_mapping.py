@@ -27,13 +27,8 @@ def after_an_update(algorithm, key):
     return algorithm.step(algorithm.init(key))[0].learner
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        pytest.param(x, id=name, marks=() if name == "ppo" else pytest.mark.long)
-        for name, x in ALGORITHMS.items()
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("make", ALGORITHMS.values(), ids=ALGORITHMS)
 def test_plain_jit_and_vmap_over_the_device_axis_agree(make):
     algorithm = make()
     alone = jax.jit(after_an_update, static_argnums=0)(algorithm, KEY)

@@ -84,7 +84,9 @@ def test_an_environment_that_cannot_be_traced_is_refused_with_its_line():
         js.check_env(Branches())
 
 
-@pytest.mark.parametrize("name", ["PPO", "APG", "VTrace", "SAC"])
+@pytest.mark.parametrize(
+    "name", ["PPO", *(pytest.param(x, marks=pytest.mark.long) for x in ("APG", "VTrace", "SAC"))]
+)
 def test_our_algorithms_reuse_no_key_on_four_devices(name):
     kind = getattr(js, name)
     algorithm = kind(Puck(), kind.Config(num_envs=8, policy_hidden_sizes=8), 20)

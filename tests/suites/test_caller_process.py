@@ -26,7 +26,10 @@ assert state() == before, [pair for pair in zip(before, state()) if pair[0] != p
 
 @pytest.mark.parametrize(
     ("library", "name"),
-    [("envpool", "CartPole-v1"), pytest.param("playground", "PendulumSwingup", marks=pytest.mark.slow)],
+    [
+        ("envpool", "CartPole-v1"),
+        pytest.param("playground", "PendulumSwingup", marks=[pytest.mark.slow, pytest.mark.long]),
+    ],
 )
 def test_no_filter_variable_or_handler_is_left_and_no_space_warns(library, name, monkeypatch):
     for variable in ("MPLBACKEND", "MPLCONFIGDIR"):

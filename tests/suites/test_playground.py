@@ -105,6 +105,7 @@ def test_warp_is_refused_where_it_cannot_run():
         js.train("CartpoleBalance", "apg", library="playground", env_config={"impl": "warp"})
 
 
+@pytest.mark.long
 def test_a_brax_script_traces_a_whole_training_step_on_warp(monkeypatch, tmp_path):
     from jaxrl_sentinel.compat.brax import ppo
 

@@ -160,6 +160,7 @@ def test_another_object_with_weights_of_the_same_shape_is_refused(project):
         js.load_policy(project / "runs" / "a", network=names["Net"])
 
 
+@pytest.mark.long
 def test_runs_are_seeds_of_one_group_only_with_the_same_code_and_other_seeds(project):
     def train(name, seed, **changes):
         settings = TINY | {"steps": STEPS, "network": f"{project}/net.py:Net"} | changes

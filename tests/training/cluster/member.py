@@ -169,7 +169,7 @@ def play(folder, address, process):
     small = ["--devices=2", "--num-evals=1", "--checkpoint-every=1M", "--policy-hidden-sizes=8"]
     train("apg", "brax", f"{USER_ENVS}:Kinked", "--algo=apg", "--horizon-length=6", *small)
     train(
-        "vtrace", "envpool", "CartPole-v1", "--algo=vtrace", "--steps=200k", "--env-batch-size=48", *small[:3]
+        "vtrace", "envpool", "CartPole-v1", "--algo=vtrace", "--steps=300k", "--env-batch-size=48", *small[:3]
     )
     with a_bit_flipped_on_the_last_device():
         train("rollback", *reach, "--on-fault=skip")

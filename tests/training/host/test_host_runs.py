@@ -73,6 +73,7 @@ def test_vtrace_learns_from_an_asynchronous_pool_with_bounded_lag(tmp_path):
     assert 1 <= max(lags) <= 2 + 2 * 3
 
 
+@pytest.mark.long
 def test_continuous_actions_are_scaled_and_resuming_restores_the_learner(tmp_path):
     settings = TINY | {
         "num_envs": 16,
@@ -159,7 +160,11 @@ def test_a_constructor_that_hangs_is_a_stall(tmp_path, monkeypatch):
             thread.join()
 
 
-@pytest.mark.parametrize("flags", [[], ["--subprocesses"]], ids=["on a thread", "in subprocesses"])
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param([], marks=pytest.mark.long), ["--subprocesses"]],
+    ids=["on a thread", "in subprocesses"],
+)
 def test_a_frozen_environment_exits_4_and_leaves_nothing_running(tmp_path, flags):
     out = tmp_path / "run"
     command = arguments("gymnasium", f"{FILE}:Freezes", out, stall_timeout=2, num_envs=2)

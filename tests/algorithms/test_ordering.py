@@ -11,9 +11,8 @@ from jax import lax
 
 import jaxrl_sentinel as js
 from jaxrl_sentinel.algorithms import ordering
-from jaxrl_sentinel.training import devices
-from jaxrl_sentinel.training.devices import REPLICATED, SPLIT, STATE
-from tests.toys import Point, small_ppo
+from jaxrl_sentinel.training.devices import REPLICATED, SPLIT
+from tests.toys import Point, on_devices, small_ppo
 
 older = pytest.mark.skipif(not ordering.can_race(2), reason="This jaxlib keeps the order by itself.")
 
@@ -62,8 +61,8 @@ def beside_a_loop(x):
     return sums, chain[1:], [lax.pmax(x[2], js.AXIS)[: i + 1] for i in range(8)]
 
 
-def on_two(fn, in_specs=(SPLIT,), out_specs=REPLICATED):
-    return devices.mapped(fn, devices.mesh_of(jax.devices()[:2]), in_specs, out_specs)
+def on_two(fn, out_specs=REPLICATED):
+    return on_devices(fn, 2, (SPLIT,), out_specs)
 
 
 X = np.random.default_rng(0).normal(size=(512, 512)).astype(np.float32)
@@ -125,5 +124,5 @@ def test_a_users_loops_keep_their_results_and_get_an_order(fn):
 @pytest.mark.usefixtures("quick_compiles")
 def test_a_step_has_its_collectives_in_order():
     algorithm = small_ppo(Point())
-    step = on_two(algorithm.step, (STATE,), (STATE, REPLICATED))
+    step = on_devices(algorithm.step, 2)
     assert not unordered(step.lower(jax.eval_shape(algorithm.init, jax.random.key(0))).compile())

@@ -87,11 +87,9 @@ class DeviceJob(Job):
         return self.algorithm.envs.env.in_lanes
 
     def doubts_lanes(self, *meanwhile: str) -> bool:
-        if self.settings.run.lanes:
-            return False
         envs = [self.algorithm.envs.env, *([self._evaluated.env] if self.settings.run.eval_env else [])]
         untried = [env for env in envs if env.in_lanes and env.has_untried_lanes]
-        if not untried:
+        if self.settings.run.lanes or not untried:
             return False
         self.programs.start(*meanwhile)
         return not all(map(choice.agrees_with_vmap, untried))
